@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOCOL := a5_operator/agent/protocol
+
+.PHONY: demo test lint generate bench
+
+demo: .venv/.sandbox
+	@$(BIN)/a5ctl demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Rewrites the files that come from the models and the .proto files.
+generate: .venv/.dev
+	$(BIN)/python -m a5_operator.api.crds > charts/a5-operator/templates/crds.yaml
+	cd operator && ../$(BIN)/python -m grpc_tools.protoc -I. \
+		--python_out=. --pyi_out=. --grpc_python_out=. $(PROTOCOL)/*.proto
+
+bench: .venv/.sandbox
+	$(BIN)/python benchmarks/ranktable.py
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: pass PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.sandbox: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e '.[sandbox]'
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e '.[sandbox,dev]'
+	@touch $@ .venv/.sandbox

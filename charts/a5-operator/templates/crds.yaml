@@ -1,0 +1,585 @@
+# Written by `make generate` from the models in a5_operator.api. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: npunodes.a5-operator.io
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: a5-operator.io
+  scope: Cluster
+  names:
+    kind: NPUNode
+    singular: npunode
+    plural: npunodes
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Status
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Product
+      type: string
+      jsonPath: .status.product
+    - name: NPUs
+      type: integer
+      jsonPath: .status.summary.npus
+    - name: Healthy
+      type: integer
+      jsonPath: .status.summary.healthy
+    - name: Used
+      type: integer
+      jsonPath: .status.summary.allocated
+    - name: SuperPod
+      type: integer
+      jsonPath: .status.superPodId
+    - name: Rack
+      type: integer
+      jsonPath: .status.rackId
+    - name: Networks
+      type: string
+      jsonPath: .status.summary.networks
+    - name: Problem
+      type: string
+      jsonPath: .status.conditions[?(@.status=="False")].reason
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Chip
+      type: string
+      jsonPath: .status.chip.name
+      priority: 1
+    - name: Driver
+      type: string
+      jsonPath: .status.driver.version
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.status=="False")].message
+      priority: 1
+    subresources:
+      status: {}
+    schema:
+      openAPIV3Schema:
+        description: 'The NPUs of the node of the same name: their ids, health, addresses and links, and who holds
+          them.'
+        properties:
+          metadata:
+            type: object
+          status:
+            description: Written by the node's agent alone.
+            properties:
+              product:
+                type: string
+                description: The accelerator-type that the hardware is. Some boards have none.
+              mainboard:
+                type: string
+              chip:
+                description: The chip of every NPU of the node.
+                properties:
+                  name:
+                    type: string
+                  aiCores:
+                    type: integer
+                  memoryMiB:
+                    type: integer
+                required:
+                - name
+                type: object
+              driver:
+                description: Where the facts come from.
+                properties:
+                  source:
+                    enum:
+                    - dcmi
+                    - rootinfo
+                    - simulated
+                    type: string
+                  version:
+                    type: string
+                required:
+                - source
+                type: object
+              topology:
+                description: The topology file that reach was resolved against.
+                properties:
+                  path:
+                    type: string
+                  digest:
+                    pattern: ^sha256:[0-9a-f]{64}$
+                    type: string
+                required:
+                - path
+                - digest
+                type: object
+              superPodId:
+                exclusiveMaximum: 4294967296
+                minimum: 0
+                type: integer
+              rackId:
+                exclusiveMaximum: 4294967296
+                minimum: 0
+                type: integer
+              serverIndex:
+                exclusiveMaximum: 4294967296
+                minimum: 0
+                type: integer
+              npus:
+                items:
+                  description: One NPU.
+                  properties:
+                    physicalId:
+                      description: 'Its place in the host: kubelet''s npu-<n> and the table''s device_id.'
+                      maximum: 64
+                      minimum: 0
+                      type: integer
+                    logicalId:
+                      description: The driver's handle, and the number in /dev/davinci<n>.
+                      minimum: 0
+                      type: integer
+                    localId:
+                      description: Its id in the topology file.
+                      maximum: 63
+                      minimum: 0
+                      type: integer
+                    health:
+                      enum:
+                      - Healthy
+                      - Unhealthy
+                      type: string
+                    numaNode:
+                      type: integer
+                    levels:
+                      items:
+                        description: An NPU on one network.
+                        properties:
+                          network:
+                            enum:
+                            - Mesh
+                            - UB
+                            - UBG
+                            - UBoE
+                            - RoCE
+                            type: string
+                            description: Mesh is layer 0, UB layer 1, UBG and UBoE layer 2, and RoCE layer 3.
+                          instance:
+                            description: The net_instance_id. Only NPUs of one instance can link on this network.
+                            type: string
+                          addresses:
+                            items:
+                              description: One address, as it goes into a rank table.
+                              properties:
+                                type:
+                                  enum:
+                                  - EID
+                                  - IPV4
+                                  - IPV6
+                                  type: string
+                                address:
+                                  maxLength: 64
+                                  type: string
+                                ports:
+                                  description: Written die/port, or d2h for a host NIC.
+                                  items:
+                                    type: string
+                                  maxItems: 16
+                                  minItems: 1
+                                  type: array
+                                plane:
+                                  type: string
+                              required:
+                              - type
+                              - address
+                              - ports
+                              - plane
+                              type: object
+                            maxItems: 24
+                            type: array
+                          reach:
+                            description: What the level's addresses reach, by the node's topology file.
+                            properties:
+                              peers:
+                                description: The local ids of the NPUs that are wired directly to this one.
+                                items:
+                                  type: integer
+                                type: array
+                              edges:
+                                description: The positions of those wires in the file's edge_list.
+                                items:
+                                  type: integer
+                                type: array
+                              planes:
+                                items:
+                                  description: Two NPUs of one instance with an equal entry have a link.
+                                  properties:
+                                    id:
+                                      type: string
+                                    protocol:
+                                      description: The protocol that an edge must have for this kind of address,
+                                        or any.
+                                      type: string
+                                    ports:
+                                      description: How many of the address's ports the topology file has wired.
+                                      minimum: 1
+                                      type: integer
+                                  required:
+                                  - id
+                                  - protocol
+                                  - ports
+                                  type: object
+                                type: array
+                            type: object
+                          missing:
+                            type: string
+                            description: What the hardware should have here and lacks.
+                        required:
+                        - network
+                        - instance
+                        type: object
+                      maxItems: 5
+                      type: array
+                  required:
+                  - physicalId
+                  - logicalId
+                  - localId
+                  - health
+                  - levels
+                  type: object
+                maxItems: 65
+                type: array
+              allocations:
+                items:
+                  description: The NPUs that kubelet gave to one pod.
+                  properties:
+                    podUid:
+                      maxLength: 64
+                      type: string
+                    namespace:
+                      maxLength: 253
+                      type: string
+                    pod:
+                      maxLength: 253
+                      type: string
+                    npus:
+                      description: Physical ids.
+                      items:
+                        type: integer
+                      maxItems: 65
+                      type: array
+                  required:
+                  - podUid
+                  - namespace
+                  - pod
+                  - npus
+                  type: object
+                type: array
+              summary:
+                description: Figures for the columns of kubectl get.
+                properties:
+                  npus:
+                    description: How many NPUs the node should have.
+                    type: integer
+                  healthy:
+                    type: integer
+                  allocated:
+                    type: integer
+                  networks:
+                    description: The networks on which every NPU has an address.
+                    type: string
+                type: object
+              conditions:
+                items:
+                  description: One aspect of the object's state.
+                  properties:
+                    type:
+                      maxLength: 64
+                      type: string
+                    status:
+                      enum:
+                      - 'True'
+                      - 'False'
+                      type: string
+                    reason:
+                      description: The cause, as one word for programs.
+                      maxLength: 64
+                      type: string
+                    message:
+                      description: What is needed, what was found and what to do.
+                      maxLength: 4096
+                      type: string
+                    lastTransitionTime:
+                      type: string
+                      format: date-time
+                    observedGeneration:
+                      type: integer
+                  required:
+                  - type
+                  - status
+                  - reason
+                  type: object
+                type: array
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+            type: object
+          apiVersion:
+            type: string
+          kind:
+            type: string
+        required:
+        - metadata
+        type: object
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: ranktables.a5-operator.io
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: a5-operator.io
+  scope: Namespaced
+  names:
+    kind: RankTable
+    singular: ranktable
+    plural: ranktables
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Pods
+      type: integer
+      jsonPath: .spec.pods
+    - name: Ranks
+      type: integer
+      jsonPath: .status.ranks
+    - name: Scale-out
+      type: string
+      jsonPath: .status.scaleOut
+    - name: Generation
+      type: integer
+      jsonPath: .status.generation
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Bytes
+      type: integer
+      jsonPath: .status.size
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      priority: 1
+    subresources:
+      status: {}
+    schema:
+      openAPIV3Schema:
+        description: The HCCL rank table of the workload of the same name, and how far its gang has come.
+        properties:
+          metadata:
+            type: object
+          spec:
+            description: What the workload asks for. The operator copies it here; change the workload instead.
+            properties:
+              workload:
+                description: The workload that owns the table.
+                properties:
+                  kind:
+                    type: string
+                  name:
+                    maxLength: 253
+                    type: string
+                required:
+                - kind
+                - name
+                type: object
+              pods:
+                description: The size of the gang.
+                minimum: 0
+                type: integer
+              scaleOut:
+                enum:
+                - auto
+                - ubg
+                - uboe
+                - roce
+                - uboe-or-ubg
+                type: string
+            required:
+            - workload
+            - pods
+            type: object
+          status:
+            description: Generation and the fields after it describe the table that was last published.
+            properties:
+              phase:
+                enum:
+                - Waiting
+                - Blocked
+                - Ready
+                - Finished
+                type: string
+                description: Containers start only while it is Ready. Blocked needs someone to act.
+              conditions:
+                items:
+                  description: One aspect of the object's state.
+                  properties:
+                    type:
+                      maxLength: 64
+                      type: string
+                    status:
+                      enum:
+                      - 'True'
+                      - 'False'
+                      type: string
+                    reason:
+                      description: The cause, as one word for programs.
+                      maxLength: 64
+                      type: string
+                    message:
+                      description: What is needed, what was found and what to do.
+                      maxLength: 4096
+                      type: string
+                    lastTransitionTime:
+                      type: string
+                      format: date-time
+                    observedGeneration:
+                      type: integer
+                  required:
+                  - type
+                  - status
+                  - reason
+                  type: object
+                type: array
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+              generation:
+                description: Rises whenever the pods or the bytes change. 0 until the first table.
+                type: integer
+              pods:
+                items:
+                  description: One pod of the table. Its position in the list is its pod rank.
+                  properties:
+                    uid:
+                      maxLength: 64
+                      type: string
+                    node:
+                      maxLength: 253
+                      type: string
+                    npus:
+                      description: Physical ids, ascending and joined by commas.
+                      pattern: ^[0-9]{1,2}(,[0-9]{1,2})*$
+                      type: string
+                  required:
+                  - uid
+                  - node
+                  - npus
+                  type: object
+                maxItems: 8192
+                type: array
+              ranks:
+                type: integer
+              networks:
+                description: The levels that the table has.
+                items:
+                  enum: &id001
+                  - Mesh
+                  - UB
+                  - UBG
+                  - UBoE
+                  - RoCE
+                  type: string
+                type: array
+              scaleOut:
+                enum: *id001
+                type: string
+                description: The scale-out level that was chosen, if any.
+              digest:
+                pattern: ^sha256:[0-9a-f]{64}$
+                type: string
+              size:
+                description: The table's length in bytes.
+                maximum: 1073741824
+                minimum: 0
+                type: integer
+              chunks:
+                description: The RankTableChunks that, joined in this order, are the table packed with zstd.
+                items:
+                  maxLength: 253
+                  type: string
+                maxItems: 256
+                type: array
+              addressDigests:
+                additionalProperties:
+                  type: string
+                description: For each network, a digest of the addresses alone. A running job restarts only if one
+                  changes.
+                type: object
+            type: object
+          apiVersion:
+            type: string
+          kind:
+            type: string
+        required:
+        - metadata
+        - spec
+        type: object
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: ranktablechunks.a5-operator.io
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: a5-operator.io
+  scope: Namespaced
+  names:
+    kind: RankTableChunk
+    singular: ranktablechunk
+    plural: ranktablechunks
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        description: A part of a RankTable's packed bytes. Read the whole with a5ctl ranktable get.
+        properties:
+          metadata:
+            type: object
+          spec:
+            description: Cannot be changed.
+            properties:
+              data:
+                description: At most 512 KiB of the packed table, in base64.
+                maxLength: 699052
+                type: string
+                x-kubernetes-validations:
+                - message: a chunk cannot be changed
+                  rule: self == oldSelf
+            required:
+            - data
+            type: object
+          apiVersion:
+            type: string
+          kind:
+            type: string
+        required:
+        - metadata
+        - spec
+        type: object

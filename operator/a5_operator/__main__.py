@@ -1,0 +1,3 @@
+from a5_operator.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The process on each node: device plugin, inventory and table delivery."""

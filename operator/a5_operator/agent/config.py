@@ -1,0 +1,23 @@
+"""The agent's settings, which the chart writes into a ConfigMap."""
+
+import pydantic
+from pydantic.alias_generators import to_camel
+
+from a5_operator import documents
+from a5_operator.drivers.choice import DriverName
+from a5_operator.fabric.nics import NicMapping
+
+
+class Config(documents.Lenient):
+    """See the chart's values.yaml for what each means. Paths are the host's."""
+
+    model_config = pydantic.ConfigDict(alias_generator=to_camel, validate_by_name=True, extra="forbid")
+
+    driver: DriverName = "auto"
+    kubelet_root: str = "/var/lib/kubelet"
+    state_directory: str = "/var/lib/a5-operator"
+    poll_seconds: float = pydantic.Field(10, gt=0)
+    hold_seconds: float = pydantic.Field(20, gt=0, le=28)
+    driver_mounts: tuple[str, ...] = ()
+    driver_libraries: tuple[str, ...] = ()
+    roce: NicMapping | None = None

@@ -1,0 +1,160 @@
+"""PreStartContainer: keeps a labelled pod's container back until its table is on disk."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from a5_operator import documents
+from a5_operator.agent.inventory import Inventory
+from a5_operator.agent.ledger import Ledger
+from a5_operator.agent.store import Holder, Npus, Store
+from a5_operator.api import keys
+from a5_operator.api.meta import Json
+from a5_operator.api.ranktable import Phase, RankTable
+from a5_operator.errors import UserError
+from a5_operator.kube import book, kinds, tables
+from a5_operator.kube.book import Book, Key
+from a5_operator.kube.client import Client, Query, named
+from a5_operator.kube.pulse import Pulse
+from a5_operator.ranktable import pack
+from a5_operator.workloads import pods
+from a5_operator.workloads.pods import Pod
+
+_FIRST_RETRY_SECONDS = 0.1
+_LAST_RETRY_SECONDS = 2.0
+
+
+class Held(Exception):
+    """The container may not start yet. Kubelet shows the message and asks again."""
+
+
+def obstacle(table: RankTable | None, name: str, uid: str, npus: Npus) -> str | None:
+    """Why the pod with this UID and these NPUs may not start with this table."""
+    if table is None:
+        return f"RankTable {name} does not exist yet; is the operator running?"
+    status = table.status
+    if status.phase is not Phase.READY:
+        return f"RankTable {name} is {status.phase}. {status.story}"
+    seat = next((seat for seat in status.pods if seat.uid == uid), None)
+    if seat is None:
+        return f"generation {status.generation} of RankTable {name} is from before this pod; waiting for the next"
+    if seat.physical_ids != npus:
+        return f"RankTable {name} gives this pod NPUs {seat.npus}, and kubelet gave it {','.join(map(str, npus))}"
+    return None
+
+
+@dataclass
+class _Wait:
+    npus: Npus
+    reason: str = "kubelet has not yet said which pod has these NPUs"
+
+
+@dataclass
+class Hold:
+    node: str
+    seconds: float
+    inventory: Inventory
+    store: Store
+    ledger: Ledger
+    client: Client
+    local_pods: Book[Pod]
+    changed: Pulse
+    """Fires when a pod of this node, or a table that a hold watches, changes."""
+    _fetching: dict[str, asyncio.Task[None]] = field(default_factory=dict)
+
+    async def until_ready(self, npus: Npus) -> None:
+        """Raises Held before kubelet's own deadline, so that the reason reaches the pod's status."""
+        wait, pause = _Wait(npus), _FIRST_RETRY_SECONDS
+        try:
+            async with asyncio.timeout(self.seconds):
+                while True:
+                    try:
+                        return await self._attempt(wait)
+                    except (UserError, OSError) as error:
+                        wait.reason = str(error)
+                    await asyncio.sleep(pause)
+                    pause = min(pause * 2, _LAST_RETRY_SECONDS)
+        except TimeoutError:
+            raise Held(wait.reason) from None
+
+    async def _attempt(self, wait: _Wait) -> None:
+        facts = self.inventory.facts
+        if facts is None:
+            raise UserError(f"the NPUs are not known yet; see `kubectl describe npunode {self.node}`")
+        self.store.furnish(wait.npus, facts.root_info_file, facts.topology_file)
+        saved = self.store.holder(wait.npus)
+        if saved is not None and not saved.managed:
+            return
+        held = await self.ledger.sync()
+        # An init container may have fewer NPUs than its pod, and kubelet does not list it.
+        holder = next((holder for holder, npus in held.items() if set(npus) & set(wait.npus)), None)
+        if holder is None:
+            await self._rule_out_labelled_pods(wait, saved, held)
+        elif saved not in (None, holder):
+            raise Held("these NPUs have gone to another pod")
+        elif holder.managed:
+            await self._await_table(wait, holder, held[holder])
+
+    async def _rule_out_labelled_pods(self, wait: _Wait, saved: Holder | None, held: dict[Holder, Npus]) -> None:
+        """Kubelet names no pod. That is so when only an init container asks for NPUs, which labelled pods may not."""
+        if saved is not None or wait.npus in self.ledger.unclaimed:
+            raise Held("the pod that had these NPUs is gone")
+        query = Query(kinds.POD, labels=keys.MANAGED_SELECTOR, fields=f"spec.nodeName={self.node}")
+        accounted = {holder.uid for holder in held}
+        for pod in map(pods.parse, await self.client.items(query)):
+            if pod.npus and not pod.finished and pod.uid not in accounted:
+                raise UserError(f"kubelet has not yet said whether these NPUs are pod {pod.namespace}/{pod.name}'s")
+
+    async def _await_table(self, wait: _Wait, holder: Holder, npus: Npus) -> None:
+        pod = await self._live_pod(holder)
+        name = pod.stamps.get(keys.TABLE)
+        if name is None:
+            raise UserError(f"the pod has the label {keys.MANAGED}, but the operator has not given it a rank")
+        wait.reason = f"RankTable {name} cannot be read from the API server"
+        watched = Book(named(kinds.RANK_TABLE, name, pod.namespace), book.raw, self.changed.fire)
+        follower = asyncio.create_task(watched.follow(self.client))
+        try:
+            await watched.listed.wait()
+            seen = self.local_pods.get(Key(pod.namespace, pod.name))
+            async for _ in self.changed.beats():
+                if seen != (seen := self.local_pods.get(Key(pod.namespace, pod.name))):
+                    await self._live_pod(holder)
+                table = _parse(watched.get(Key(pod.namespace, name)))
+                if reason := obstacle(table, name, pod.uid, npus):
+                    wait.reason = reason
+                elif table is not None:
+                    wait.reason = f"RankTable {name} is still being fetched"
+                    return await self._deliver(wait.npus, holder, table)
+        finally:
+            follower.cancel()
+
+    async def _live_pod(self, holder: Holder) -> Pod:
+        body = await self.client.get(kinds.POD, holder.name, holder.namespace)
+        pod = None if body is None else pods.parse(body)
+        if pod is None or pod.uid != holder.uid or pod.deleting:
+            # Kubelet cannot finish deleting a pod while a call for it is open.
+            raise Held("the pod is being deleted")
+        return pod
+
+    async def _deliver(self, npus: Npus, holder: Holder, table: RankTable) -> None:
+        digest = table.status.digest or ""
+        if not self.store.has_table(digest):
+            if digest not in self._fetching:
+                self._fetching[digest] = asyncio.create_task(self._fetch(table, digest))
+            # The fetch serves every pod of the node, and a large one may outlast this call.
+            await asyncio.shield(self._fetching[digest])
+        if self.store.holder(npus) != holder and not set(npus) <= set((await self.ledger.sync()).get(holder, ())):
+            raise Held("these NPUs have gone to another pod")
+        self.store.deliver(npus, digest)
+
+    async def _fetch(self, table: RankTable, digest: str) -> None:
+        try:
+            chunks = await tables.fetch_chunks(self.client, table)
+            await asyncio.to_thread(self.store.add_table, digest, pack.unpack(chunks, table.status.size, digest))
+        except UserError as error:
+            raise UserError(f"RankTable {table.metadata.name}: {error}") from None
+        finally:
+            del self._fetching[digest]
+
+
+def _parse(body: Json | None) -> RankTable | None:
+    return None if body is None else documents.validate(RankTable, body)

@@ -1,0 +1,164 @@
+"""Keeps what the agent knows of its hardware current."""
+
+import dataclasses
+import functools
+import logging
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import psutil
+
+from a5_operator import documents
+from a5_operator.agent.config import Config
+from a5_operator.api import describe, keys, meta, npunode
+from a5_operator.api.meta import Condition
+from a5_operator.api.reasons import Reason
+from a5_operator.drivers.base import Driver, DriverError, Reading
+from a5_operator.drivers.host import Host
+from a5_operator.drivers.rootinfo_file import read_root_info
+from a5_operator.errors import UserError, quoted
+from a5_operator.fabric import nics, products, rootinfo, survey, topology
+from a5_operator.fabric.hardware import Hardware
+from a5_operator.fabric.ids import PhysicalId
+from a5_operator.fabric.levels import NodeFabric
+from a5_operator.fabric.rootinfo import RootInfo
+from a5_operator.kube.pulse import Pulse
+
+_log = logging.getLogger(__name__)
+_parse_topology = functools.lru_cache(maxsize=1)(topology.parse)
+
+
+@dataclass(frozen=True)
+class Facts:
+    source: str
+    hardware: Hardware
+    fabric: NodeFabric
+    topology_path: str
+    topology_file: bytes
+
+    @functools.cached_property
+    def status(self) -> npunode.NPUNodeStatus:
+        return describe.status(self.hardware, self.fabric, self.topology_path, self.source)
+
+    @functools.cached_property
+    def root_info_file(self) -> bytes:
+        return rootinfo.render(self.fabric, self.topology_path)
+
+    def all_unhealthy(self) -> "Facts":
+        devices = tuple(dataclasses.replace(device, healthy=False) for device in self.hardware.devices)
+        return dataclasses.replace(self, hardware=dataclasses.replace(self.hardware, devices=devices))
+
+
+class Inventory:
+    def __init__(self, node: str, config: Config, host: Host, driver: Driver, changed: Pulse) -> None:
+        self.facts: Facts | None = None
+        """The last good reading. While the driver fails, it stays, with every NPU unhealthy."""
+        self.failure: Condition | None = None
+        self.ignored: tuple[tuple[Reason, str], ...] = ()
+        """The files and annotations that are wrong, and that the node does without."""
+        self._node = node
+        self._config = config
+        self._host = host
+        self._driver = driver
+        self._changed = changed
+
+    async def refresh(self, annotations: Mapping[str, str]) -> None:
+        """`annotations` are the Node's."""
+        ignored: list[tuple[Reason, str]] = []
+        try:
+            facts: Facts | None = self._facts(await self._driver.read(), annotations, ignored)
+            failure = None
+        except UserError as error:
+            facts = self.facts and self.facts.all_unhealthy()
+            reason = error.reason if isinstance(error, DriverError) else Reason.UNSUPPORTED_HARDWARE
+            failure = meta.condition(npunode.READY, False, reason, str(error))
+        if (facts, failure, tuple(ignored)) != (self.facts, self.failure, self.ignored):
+            self.facts, self.failure, self.ignored = facts, failure, tuple(ignored)
+            for message in [failure.message] if failure else [message for _, message in ignored]:
+                _log.warning("%s", message)
+            self._changed.fire()
+
+    def _facts(self, reading: Reading, annotations: Mapping[str, str], ignored: list[tuple[Reason, str]]) -> Facts:
+        hardware, mapped = reading.hardware, dict[PhysicalId, tuple[str, ...]]()
+        own = None
+        if reading.source != "simulated":
+            own = self._own_root_info(hardware, ignored)
+            if mapping := self._nic_mapping(ignored):
+                mapped = {device.physical_id: mapping.nics_of(device.physical_id) for device in hardware.devices}
+                hardware = _with_nic_addresses(hardware, mapped)
+        path = self._topology_path(hardware, own, ignored)
+        try:
+            file = reading.topology or self._host.read(path)
+            if file is None:
+                raise UserError("does not exist; install the Ascend driver package, which ships it")
+            wiring = _parse_topology(file)
+        except UserError as error:
+            raise DriverError(Reason.BAD_TOPOLOGY_FILE, f"{path} {error}.") from None
+        site = dataclasses.replace(_site(self._node, annotations, ignored), nics=mapped)
+        return Facts(reading.source, hardware, survey.survey(hardware, wiring, site, own), path, file)
+
+    def _own_root_info(self, hardware: Hardware, ignored: list[tuple[Reason, str]]) -> RootInfo | None:
+        try:
+            own = read_root_info(self._host, self._node)
+            if own is not None and (stale := survey.stale_entry(own, hardware)):
+                raise DriverError(Reason.BAD_ROOT_INFO, f"{rootinfo.PATH} {stale}; generate it again, or delete it.")
+        except DriverError as error:
+            ignored.append((error.reason, f"{error} Addresses come from the driver instead."))
+            return None
+        return own
+
+    def _nic_mapping(self, ignored: list[tuple[Reason, str]]) -> nics.NicMapping | None:
+        if self._config.roce and self._config.roce.entries:
+            return self._config.roce
+        try:
+            data = self._host.read(nics.MINDCLUSTER_PATH)
+            return None if data is None else documents.load_one(nics.NicMapping, data)
+        except UserError as error:
+            ignored.append((Reason.BAD_SETTING, f"{nics.MINDCLUSTER_PATH}: {error}. RoCE is left out."))
+            return None
+
+    def _topology_path(self, hardware: Hardware, own: RootInfo | None, ignored: list[tuple[Reason, str]]) -> str:
+        board = products.board_of(hardware)
+        named = own.topology_path if own else None
+        if named and named.startswith("/") and (board is None or self._host.exists(named)):
+            return named
+        if board is None and own is None:
+            raise DriverError(
+                Reason.UNSUPPORTED_HARDWARE,
+                f"The wiring of mainboard 0x{hardware.mainboard or 0:02X} is not known. "
+                f"Provide a valid {rootinfo.PATH}, and its addresses will be used.",
+            )
+        problem = f"{rootinfo.PATH}: topo_file_path must be the absolute path of a file, found {quoted(named)}."
+        if board is None:
+            raise DriverError(Reason.BAD_ROOT_INFO, problem)
+        if own is not None:
+            ignored.append((Reason.BAD_ROOT_INFO, f"{problem} The driver's file is used instead."))
+        return products.topology_path(board.family, self._host.install_root())
+
+
+def _with_nic_addresses(hardware: Hardware, mapped: Mapping[PhysicalId, tuple[str, ...]]) -> Hardware:
+    on_host = {
+        name: [entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
+        for name, entries in psutil.net_if_addrs().items()
+    }
+    devices = (
+        dataclasses.replace(device, nic_address=nics.first_address(mapped[device.physical_id], on_host))
+        for device in hardware.devices
+    )
+    return dataclasses.replace(hardware, devices=tuple(devices))
+
+
+def _site(node: str, annotations: Mapping[str, str], ignored: list[tuple[Reason, str]]) -> survey.Site:
+    try:
+        rack_id = keys.place_number(annotations, keys.RACK_ID)
+    except UserError as error:
+        rack_id = None
+        ignored.append((Reason.BAD_SETTING, f"Node {error}."))
+    stack, position = (annotations.get(key, "").strip() for key in (keys.STACK, keys.STACK_POSITION))
+    if 0 < len(stack) <= 63 and position in ("0", "1"):
+        return survey.Site(node, rack_id, stack, int(position))
+    if stack or position:
+        wanted = f"a name of at most 63 characters in {keys.STACK}, and 0 or 1 in {keys.STACK_POSITION}"
+        ignored.append((Reason.BAD_SETTING, f"To pair stacked servers by hand, the Node needs {wanted}."))
+    return survey.Site(node, rack_id)

@@ -1,0 +1,130 @@
+"""Puts the agent together and runs its loops. If one of them fails, the process ends."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+
+from a5_operator.agent import sockets
+from a5_operator.agent.config import Config
+from a5_operator.agent.hold import Hold
+from a5_operator.agent.inventory import Inventory
+from a5_operator.agent.ledger import Ledger
+from a5_operator.agent.plugin import DevicePlugin
+from a5_operator.agent.publisher import Publisher
+from a5_operator.agent.registration import Registration
+from a5_operator.agent.store import Store
+from a5_operator.api.meta import Json
+from a5_operator.drivers import choice
+from a5_operator.drivers.host import Host
+from a5_operator.errors import UserError
+from a5_operator.kube import book, kinds
+from a5_operator.kube.book import Book, Key
+from a5_operator.kube.client import ApiError, Client, Query, named
+from a5_operator.kube.pulse import Pulse
+from a5_operator.workloads import pods
+
+_log = logging.getLogger(__name__)
+_RETRY_SECONDS = 1.0
+_SWEEP_SECONDS = 60.0
+_FIRST_LIST_SECONDS = 5.0
+# Kubelet records an allocation a moment after Allocate returns, and drops one a moment after its pod ends.
+_LEDGER_ECHOES = (0.05, 0.3, 1.5)
+
+
+class Agent:
+    def __init__(self, node: str, config: Config, host: Host, client: Client) -> None:
+        self._name = node
+        self._config = config
+        self._client = client
+        self._changed = Pulse()
+        self._annotated = Pulse()
+        self._pods_changed = Pulse()
+        self._ledger_due = Pulse()
+
+        self._nodes = Book(named(kinds.NODE, node), _node_metadata, self._on_node)
+        self._npu_nodes = Book(named(kinds.NPU_NODE, node), book.raw, self._changed.fire)
+        self._pods = Book(Query(kinds.POD, fields=f"spec.nodeName={node}"), pods.parse, self._on_pod)
+
+        kubelet_root = host.path(config.kubelet_root)
+        self._driver = choice.open_driver(config.driver, host, node)
+        self._store = Store(host.path(config.state_directory))
+        self._inventory = Inventory(node, config, host, self._driver, self._changed)
+        self._ledger = Ledger(node, kubelet_root / sockets.POD_RESOURCES, self._store, client, self._changed)
+        hold = Hold(
+            node,
+            config.hold_seconds,
+            self._inventory,
+            self._store,
+            self._ledger,
+            client,
+            self._pods,
+            self._pods_changed,
+        )
+        servicer = DevicePlugin(config, host, self._inventory, self._store, hold, self._changed, self._ask_kubelet)
+        self._registration = Registration(kubelet_root, servicer, self._changed)
+        self._publisher = Publisher(
+            node, client, self._nodes, self._npu_nodes, self._inventory, self._ledger, self._registration
+        )
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for followed in (self._nodes, self._npu_nodes, self._pods):
+                    tasks.create_task(followed.follow(self._client))
+                # The Node's annotations shape the first survey, but the plugin must serve without them too.
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._nodes.listed.wait(), _FIRST_LIST_SECONDS)
+                tasks.create_task(_repeat(self._survey, self._annotated, self._config.poll_seconds))
+                tasks.create_task(self._registration.run())
+                tasks.create_task(_repeat(self._ledger.sync, self._ledger_due, self._config.poll_seconds))
+                tasks.create_task(_repeat(self._publish, self._changed, None))
+                tasks.create_task(_repeat(lambda: asyncio.to_thread(self._store.sweep), Pulse(), _SWEEP_SECONDS))
+        finally:
+            await self._driver.close()
+
+    async def _survey(self) -> None:
+        await self._inventory.refresh(_annotations(self._nodes.get(Key(None, self._name))))
+
+    async def _publish(self) -> None:
+        await self._npu_nodes.listed.wait()
+        await self._publisher.publish()
+
+    def _on_node(self, old: Json | None, new: Json | None) -> None:
+        self._changed.fire()
+        if _annotations(old) != _annotations(new):
+            self._annotated.fire()
+
+    def _on_pod(self, old: pods.Pod | None, new: pods.Pod | None) -> None:
+        self._pods_changed.fire()
+        if old is not None and old.npus and (new is None or new.finished):
+            self._ask_kubelet()
+
+    def _ask_kubelet(self) -> None:
+        for delay in _LEDGER_ECHOES:
+            asyncio.get_running_loop().call_later(delay, self._ledger_due.fire)
+
+
+async def _repeat(step: Callable[[], Awaitable[object]], due: Pulse, at_least_every: float | None) -> None:
+    """Run `step` whenever it is due, and again soon after a failure that may pass."""
+    complaint = None
+    async for _ in due.beats(at_least_every):
+        while True:
+            try:
+                await step()
+                complaint = None
+                break
+            except (UserError, OSError) as error:
+                conflict = isinstance(error, ApiError) and error.status == 409
+                if not conflict and complaint != str(error):
+                    complaint = str(error)
+                    _log.warning("%s", complaint)
+                await asyncio.sleep(_RETRY_SECONDS / 10 if conflict else _RETRY_SECONDS)
+
+
+def _node_metadata(body: Json) -> Json:
+    return {"metadata": book.raw(body)["metadata"]}
+
+
+def _annotations(node: Json | None) -> dict[str, str]:
+    return (node["metadata"].get("annotations") or {}) if node else {}

@@ -1,0 +1,99 @@
+"""The gRPC methods that kubelet calls."""
+
+from collections.abc import AsyncIterator, Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from a5_operator.agent import edits
+from a5_operator.agent.config import Config
+from a5_operator.agent.hold import Held, Hold
+from a5_operator.agent.inventory import Facts, Inventory
+from a5_operator.agent.protocol import deviceplugin_pb2 as pb
+from a5_operator.agent.store import Npus, Store
+from a5_operator.api.npunode import Health
+from a5_operator.drivers.host import Host
+from a5_operator.errors import UserError
+from a5_operator.fabric.hardware import Device
+from a5_operator.fabric.ids import device_name, physical_ids
+from a5_operator.kube.pulse import Pulse
+from a5_operator.placement import within_node
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+OPTIONS = pb.Options(pre_start_required=True, get_preferred_allocation_available=True)
+
+
+@dataclass
+class DevicePlugin:
+    config: Config
+    host: Host
+    inventory: Inventory
+    store: Store
+    hold: Hold
+    changed: Pulse
+    on_allocate: Callable[[], None]
+
+    async def GetDevicePluginOptions(self, request: pb.Empty, context: Context) -> pb.Options:
+        return OPTIONS
+
+    async def ListAndWatch(self, request: pb.Empty, context: Context) -> AsyncIterator[pb.DeviceList]:
+        sent = None
+        async for _ in self.changed.beats():
+            devices = pb.DeviceList(devices=map(_device, self._facts.hardware.devices))
+            if devices != sent:
+                yield devices
+                sent = devices
+
+    async def GetPreferredAllocation(self, request: pb.PreferenceRequest, context: Context) -> pb.PreferenceResponse:
+        numa_nodes = {device.physical_id: device.numa_node for device in self._facts.hardware.devices}
+        meshes = within_node.groups(self._facts.fabric, numa_nodes)
+        response = pb.PreferenceResponse()
+        for container in request.containers:
+            available, required = (
+                await _npus(container.available, context),
+                await _npus(container.must_include, context),
+            )
+            chosen = within_node.choose(container.size, available, required, meshes)
+            response.containers.add(ids=map(device_name, chosen))
+        return response
+
+    async def Allocate(self, request: pb.AllocateRequest, context: Context) -> pb.AllocateResponse:
+        facts = self._facts
+        response = pb.AllocateResponse()
+        for container in request.containers:
+            npus = await _npus(container.ids, context)
+            try:
+                response.containers.append(edits.for_container(npus, facts, self.config, self.host))
+                self.store.renew(npus)
+                self.store.furnish(npus, facts.root_info_file, facts.topology_file)
+            except (UserError, OSError) as error:
+                await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"a5-operator: {error}")
+            self.on_allocate()
+        return response
+
+    async def PreStartContainer(self, request: pb.DeviceIds, context: Context) -> pb.Empty:
+        try:
+            await self.hold.until_ready(await _npus(request.ids, context))
+        except Held as held:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"a5-operator holds this container: {held}")
+        return pb.Empty()
+
+    @property
+    def _facts(self) -> Facts:
+        assert self.inventory.facts is not None, "the plugin is served only once the NPUs are known"
+        return self.inventory.facts
+
+
+def _device(device: Device) -> pb.Device:
+    numa = None if device.numa_node is None else pb.Topology(nodes=[pb.NumaNode(id=device.numa_node)])
+    health = Health.HEALTHY if device.healthy else Health.UNHEALTHY
+    return pb.Device(id=device_name(device.physical_id), health=health, topology=numa)
+
+
+async def _npus(names: Iterable[str], context: Context) -> Npus:
+    try:
+        return physical_ids(names)
+    except ValueError as error:
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"a5-operator: {error}")

@@ -1,0 +1,91 @@
+"""Writes the NPUNode, and the Node's labels and annotations, when they differ from what the agent knows."""
+
+import contextlib
+from dataclasses import dataclass
+
+from a5_operator import documents
+from a5_operator.agent.inventory import Inventory
+from a5_operator.agent.ledger import Ledger
+from a5_operator.agent.registration import Registration
+from a5_operator.api import describe, keys, meta, npunode
+from a5_operator.api.meta import Condition, Json
+from a5_operator.api.npunode import Allocation, NPUNode, NPUNodeStatus
+from a5_operator.api.reasons import Reason
+from a5_operator.errors import UserError
+from a5_operator.kube import kinds
+from a5_operator.kube.book import Book, Key
+from a5_operator.kube.client import Client, now
+
+
+@dataclass
+class Publisher:
+    name: str
+    client: Client
+    nodes: Book[Json]
+    npu_nodes: Book[Json]
+    inventory: Inventory
+    ledger: Ledger
+    registration: Registration
+
+    async def publish(self) -> None:
+        node = self.nodes.get(Key(None, self.name))
+        if node is None or (self.inventory.facts is None and self.inventory.failure is None):
+            return
+        # Beside MindCluster's live plugin, the Node's keys are that plugin's.
+        refused = self.registration.failure is not None and self.registration.failure.reason == Reason.OTHER_PLUGIN
+        if self.inventory.facts is not None and not refused:
+            node = await self._label(node, self.inventory.facts.status)
+        stored = self.npu_nodes.get(Key(None, self.name)) or await self._create(node)
+        old = NPUNodeStatus()
+        with contextlib.suppress(UserError):
+            old = documents.validate(NPUNode, stored).status
+        status = self._status(node, old).json_object()
+        if status != stored.get("status"):
+            self.npu_nodes.put(await self.client.update(kinds.NPU_NODE, stored | {"status": status}, "status"))
+
+    async def _label(self, node: Json, status: NPUNodeStatus) -> Json:
+        metadata = node["metadata"]
+        current = {field: metadata.get(field) or {} for field in ("labels", "annotations")}
+        wanted = vars(describe.node_keys(status, **current))
+        if all(current[field].get(key) == value for field in current for key, value in wanted[field].items()):
+            return node
+        # Conditional, so that a label that an administrator sets at this moment is not overwritten.
+        patch = {"metadata": wanted | {"resourceVersion": metadata["resourceVersion"]}}
+        patched = await self.client.patch(kinds.NODE.path(name=self.name), patch)
+        self.nodes.put(patched)
+        return patched
+
+    async def _create(self, node: Json) -> Json:
+        owner = meta.owner_reference(node | {"apiVersion": "v1", "kind": "Node"})
+        metadata = {"name": self.name, "ownerReferences": [owner]}
+        body = {"apiVersion": keys.API_VERSION, "kind": "NPUNode", "metadata": metadata}
+        return await self.client.create(kinds.NPU_NODE, body)
+
+    def _status(self, node: Json, old: NPUNodeStatus) -> NPUNodeStatus:
+        facts = self.inventory.facts
+        status = facts.status if facts else NPUNodeStatus()
+        conditions = [self.inventory.failure or self.registration.failure or describe.serving(status)]
+        if facts is not None:
+            label = (node["metadata"].get("labels") or {}).get(keys.PRODUCT)
+            conditions += [describe.product_matches(status, label), describe.addresses_complete(status)]
+            conditions.append(self._configuration())
+        # Until kubelet answers, the last report is the best that anyone has.
+        allocations = old.allocations
+        if self.ledger.held is not None:
+            allocations = tuple(
+                Allocation(pod_uid=holder.uid, namespace=holder.namespace, pod=holder.name, npus=npus)
+                for holder, npus in sorted(self.ledger.held.items(), key=lambda item: item[1])
+            )
+        allocated = len({npu for allocation in allocations for npu in allocation.npus})
+        return status.model_copy(
+            update={
+                "allocations": allocations,
+                "summary": status.summary.model_copy(update={"allocated": allocated}),
+                "conditions": meta.stamped(conditions, old.conditions, now()),
+            }
+        )
+
+    def _configuration(self) -> Condition:
+        ignored = self.inventory.ignored
+        reason = ignored[0][0] if ignored else Reason.AS_EXPECTED
+        return meta.condition(npunode.CONFIGURATION_VALID, not ignored, reason, " ".join(text for _, text in ignored))

@@ -1,0 +1,18 @@
+"""Where kubelet and its device plugins meet, below kubelet's root directory."""
+
+from pathlib import Path
+
+import grpc
+
+PLUGIN_DIRECTORY = "device-plugins"
+KUBELET = f"{PLUGIN_DIRECTORY}/kubelet.sock"
+OURS = f"{PLUGIN_DIRECTORY}/a5-operator.sock"
+MINDCLUSTER = f"{PLUGIN_DIRECTORY}/npu.sock"
+POD_RESOURCES = "pod-resources/kubelet.sock"
+
+
+def channel(socket: Path) -> grpc.aio.Channel:
+    # Go's gRPC refuses the socket path that would be the default authority. A pool of its own keeps a new
+    # channel from inheriting the back-off of one that dialled a kubelet that was down.
+    options = [("grpc.default_authority", "localhost"), ("grpc.use_local_subchannel_pool", 1)]
+    return grpc.aio.insecure_channel(f"unix:{socket}", options)

@@ -1,0 +1,128 @@
+"""The agent's files. They are on persistent disk, because kubelet replays mounts after a reboot.
+
+allocations/<ids>/config/hccl.json    the table; a container mounts config/
+allocations/<ids>/hccl_rootinfo.json  mounted as /etc/hccl_rootinfo.json
+allocations/<ids>/topology.json       the very bytes that reach was resolved against
+allocations/<ids>/holder.json         the pod that has these NPUs
+tables/<digest>                       one copy for the node, linked into allocations
+retired/<time>-<ids>/                 earlier allocations, which a dying container may still have mounted
+"""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+import pydantic
+
+from a5_operator.api import keys
+from a5_operator.fabric.ids import PhysicalId
+
+Npus = tuple[PhysicalId, ...]
+
+CONFIG = "config"
+ROOT_INFO = "hccl_rootinfo.json"
+TOPOLOGY = "topology.json"
+_HOLDER = "holder.json"
+_KEEP_SECONDS = 600
+
+
+class Holder(pydantic.BaseModel, frozen=True):
+    """An allocation has one holder for life. A later pod of the same name gets a new allocation."""
+
+    version: Literal[1] = 1
+    namespace: str
+    name: str
+    uid: str
+    managed: bool
+
+
+def relative_path(npus: Npus) -> str:
+    """The hold is told only the device ids, so they name the directory."""
+    return "allocations/" + "-".join(map(str, npus))
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.allocations_made = 0
+        self._root = root
+
+    def renew(self, npus: Npus) -> None:
+        """Retire every allocation that has one of these NPUs."""
+        self.allocations_made += 1
+        for old in self._directory("allocations").iterdir():
+            if not set(old.name.split("-")).isdisjoint(map(str, npus)):
+                old.rename(self._directory("retired") / f"{time.time_ns()}-{old.name}")
+
+    def furnish(self, npus: Npus, root_info: bytes, topology: bytes) -> None:
+        directory = self._directory(relative_path(npus))
+        self._directory(f"{relative_path(npus)}/{CONFIG}").chmod(0o755)
+        for name, data in ((ROOT_INFO, root_info), (TOPOLOGY, topology)):
+            path = directory / name
+            if path.is_dir():
+                # containerd makes a directory of a mount source that is missing, and HCCL dies on it (RI-003).
+                shutil.rmtree(path)
+            if not path.exists() or path.read_bytes() != data:
+                _write(path, [data])
+
+    def holder(self, npus: Npus) -> Holder | None:
+        try:
+            return Holder.model_validate_json((self._root / relative_path(npus) / _HOLDER).read_bytes())
+        except (FileNotFoundError, pydantic.ValidationError):
+            return None
+
+    def set_holder(self, npus: Npus, holder: Holder) -> None:
+        _write(self._directory(relative_path(npus)) / _HOLDER, [holder.model_dump_json().encode()])
+
+    def has_table(self, digest: str) -> bool:
+        return self._table(digest).is_file()
+
+    def add_table(self, digest: str, blocks: Iterable[bytes]) -> None:
+        _write(self._table(digest), blocks, durable=True)
+
+    def deliver(self, npus: Npus, digest: str) -> None:
+        """By rename, so that a reader sees the old table or the new one, and a regular file (RT-202)."""
+        directory = self._root / relative_path(npus)
+        staged = directory / "staged"
+        staged.unlink(missing_ok=True)
+        staged.hardlink_to(self._table(digest))
+        staged.replace(directory / CONFIG / keys.TABLE_FILE_NAME)
+        # Renaming a link onto another link to the same file leaves both.
+        staged.unlink(missing_ok=True)
+
+    def sweep(self, keep_seconds: float = _KEEP_SECONDS) -> None:
+        cutoff = time.time() - keep_seconds
+        for retired in self._directory("retired").iterdir():
+            if retired.stat().st_ctime <= cutoff:
+                shutil.rmtree(retired)
+        for table in self._directory("tables").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if table.stat().st_nlink == 1 and table.stat().st_ctime <= cutoff:
+                    table.unlink()
+
+    def _table(self, digest: str) -> Path:
+        return self._directory("tables") / digest.removeprefix("sha256:")
+
+    def _directory(self, relative: str) -> Path:
+        # Containers reach their files through bind mounts, so nobody else needs to pass through here.
+        (self._root / relative.partition("/")[0]).mkdir(mode=0o700, parents=True, exist_ok=True)
+        (self._root / relative).mkdir(parents=True, exist_ok=True)
+        return self._root / relative
+
+
+def _write(path: Path, blocks: Iterable[bytes], durable: bool = False) -> None:
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.writelines(blocks)
+            os.fchmod(descriptor, 0o644)
+            if durable:
+                file.flush()
+                os.fsync(descriptor)
+        Path(name).replace(path)
+    finally:
+        Path(name).unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""The custom resources, and the keys and reasons that users see."""

@@ -1,0 +1,62 @@
+"""The names that users type and read."""
+
+import re
+from collections.abc import Mapping
+
+from a5_operator.errors import UserError, quoted
+
+GROUP = "a5-operator.io"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+RESOURCE = "huawei.com/npu"
+
+# On a workload or its pod template.
+MANAGED = f"{GROUP}/managed"
+MANAGED_SELECTOR = f"{MANAGED}=true"
+SCALE_OUT = f"{GROUP}/scale-out"
+MINDCLUSTER_SCALE_OUT = "scaleout-type"
+
+# On a pod, from the webhook and the operator.
+GATE = f"{GROUP}/gang"
+TABLE = f"{GROUP}/table"
+POD_RANK = f"{GROUP}/pod-rank"
+FIRST_RANK = f"{GROUP}/first-rank"
+RANK_COUNT = f"{GROUP}/rank-count"
+
+# On a RankTableChunk.
+TABLE_UID = f"{GROUP}/table-uid"
+TABLE_DIGEST = f"{GROUP}/table-digest"
+
+# On a node. Most are MindCluster's, so that existing selectors keep working.
+PRODUCT = "accelerator-type"
+ACCELERATOR = "accelerator"
+CHIP_NAME = "node.kubernetes.io/npu.chip.name"
+SERVER_TYPE = "servertype"
+CHIP_MEMORY = "mind-cluster/npu-chip-memory"
+DRIVER_VERSION = "huawei.com/driver.version"
+SUPER_POD_LABEL = "huawei.com/topotree.superpodid"
+SERVER_LABEL = "huawei.com/topotree.serverid"
+RACK_LABEL = "huawei.com/topotree.rackid"
+SUPER_POD_ID = "superPodID"
+SERVER_INDEX = "serverIndex"
+RACK_ID = "rackID"
+DERIVED_PRODUCT = f"{GROUP}/derived-product"
+STACK = f"{GROUP}/stack"
+STACK_POSITION = f"{GROUP}/stack-position"
+
+# In a container.
+TABLE_DIRECTORY = "/user/serverid/devindex/config"
+TABLE_FILE_NAME = "hccl.json"
+TABLE_PATH = f"{TABLE_DIRECTORY}/{TABLE_FILE_NAME}"
+TABLE_VARIABLE = "RANK_TABLE_FILE"
+VISIBLE_DEVICES = "ASCEND_VISIBLE_DEVICES"
+
+_NO_PLACE = 2**32 - 2
+
+
+def place_number(annotations: Mapping[str, str], key: str) -> int | None:
+    """A super pod, rack or server number. MindCluster writes -1 and -2 for none."""
+    text = annotations.get(key, "").strip() or "-1"
+    if not re.fullmatch("-?[0-9]{1,10}", text):
+        raise UserError(f"annotation {key} must be a whole number, found {quoted(text)}")
+    return int(text) if 0 <= int(text) < _NO_PLACE else None

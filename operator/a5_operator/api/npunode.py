@@ -1,0 +1,207 @@
+"""NPUNode: what one node's agent knows."""
+
+import functools
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from a5_operator.api.meta import Condition, Digest, Metadata, Model, Name, Uid
+from a5_operator.errors import UserError
+from a5_operator.fabric.addresses import MAX_ADDRESSES, MAX_PORTS, Address, AddressType
+from a5_operator.fabric.ids import MAX_DEVICE_ID, LocalId, LogicalId, PhysicalId
+from a5_operator.fabric.levels import Level, Network, NodeFabric, Npu
+from a5_operator.fabric.reach import Attachment, Reach
+
+READY = "Ready"
+PRODUCT_MATCHES = "ProductMatches"
+ADDRESSES_COMPLETE = "AddressesComplete"
+CONFIGURATION_VALID = "ConfigurationValid"
+
+MAX_NPUS = MAX_DEVICE_ID + 1
+Place = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+def _any_case(choices: type[StrEnum]) -> BeforeValidator:
+    """A snapshot may have been edited by hand."""
+    known = {choice.casefold(): choice for choice in choices}
+    return BeforeValidator(lambda text: known.get(str(text).strip().casefold(), text))
+
+
+class Health(StrEnum):
+    HEALTHY = "Healthy"
+    UNHEALTHY = "Unhealthy"
+
+
+class AddressStatus(Model):
+    """One address, as it goes into a rank table."""
+
+    type: Annotated[AddressType, _any_case(AddressType)]
+    address: str = Field(max_length=64)
+    ports: tuple[str, ...] = Field(min_length=1, max_length=MAX_PORTS)
+    """Written die/port, or d2h for a host NIC."""
+    plane: str
+
+
+class PlaneStatus(Model):
+    """Two NPUs of one instance with an equal entry have a link."""
+
+    id: str
+    protocol: str
+    """The protocol that an edge must have for this kind of address, or any."""
+    ports: int = Field(ge=1)
+    """How many of the address's ports the topology file has wired."""
+
+
+class ReachStatus(Model):
+    """What the level's addresses reach, by the node's topology file."""
+
+    peers: tuple[LocalId, ...] = ()
+    """The local ids of the NPUs that are wired directly to this one."""
+    edges: tuple[int, ...] = ()
+    """The positions of those wires in the file's edge_list."""
+    planes: tuple[PlaneStatus, ...] = ()
+
+
+# The NPUs of a cluster have a few dozen reaches between them, so each is converted and stored once.
+@functools.lru_cache(maxsize=4096)
+def _reach(status: ReachStatus) -> Reach:
+    planes = frozenset(Attachment(plane.id, plane.protocol, plane.ports) for plane in status.planes)
+    return Reach(frozenset(status.peers), frozenset(status.edges), planes)
+
+
+@functools.lru_cache(maxsize=4096)
+def _reach_status(reach: Reach) -> ReachStatus:
+    planes = (PlaneStatus(id=name, protocol=kind, ports=ports) for name, kind, ports in sorted(reach.planes))
+    return ReachStatus(peers=tuple(sorted(reach.peers)), edges=tuple(sorted(reach.edges)), planes=tuple(planes))
+
+
+class LevelStatus(Model):
+    """An NPU on one network."""
+
+    network: Annotated[Network, _any_case(Network)]
+    """Mesh is layer 0, UB layer 1, UBG and UBoE layer 2, and RoCE layer 3."""
+    instance: str
+    """The net_instance_id. Only NPUs of one instance can link on this network."""
+    addresses: tuple[AddressStatus, ...] = Field((), max_length=MAX_ADDRESSES)
+    reach: ReachStatus = ReachStatus()
+    missing: str | None = None
+    """What the hardware should have here and lacks."""
+
+    @classmethod
+    def of(cls, level: Level) -> "LevelStatus":
+        return cls(
+            network=level.network,
+            instance=level.instance,
+            addresses=tuple(
+                AddressStatus(type=kind, address=value, ports=ports, plane=plane)
+                for kind, value, ports, plane in level.addresses
+            ),
+            reach=_reach_status(level.reach or Reach()),
+            missing=level.missing or None,
+        )
+
+    def level(self) -> Level:
+        found = tuple(Address(a.type, a.address.lower(), a.ports, a.plane) for a in self.addresses)
+        return Level(self.network, self.instance, found, _reach(self.reach), self.missing or "")
+
+
+class NpuStatus(Model):
+    """One NPU."""
+
+    physical_id: PhysicalId = Field(ge=0, le=MAX_DEVICE_ID)
+    """Its place in the host: kubelet's npu-<n> and the table's device_id."""
+    logical_id: LogicalId = Field(ge=0)
+    """The driver's handle, and the number in /dev/davinci<n>."""
+    local_id: LocalId = Field(ge=0, le=63)
+    """Its id in the topology file."""
+    health: Annotated[Health, _any_case(Health)]
+    numa_node: int | None = None
+    levels: tuple[LevelStatus, ...] = Field(max_length=len(Network))
+
+    def npu(self) -> Npu:
+        try:
+            return Npu(self.physical_id, self.local_id, tuple(level.level() for level in self.levels))
+        except UserError as error:
+            raise UserError(f"npu-{self.physical_id}: {error}") from None
+
+
+class Allocation(Model):
+    """The NPUs that kubelet gave to one pod."""
+
+    pod_uid: Uid
+    namespace: Name
+    pod: Name
+    npus: tuple[PhysicalId, ...] = Field(max_length=MAX_NPUS)
+    """Physical ids."""
+
+
+class ChipStatus(Model):
+    """The chip of every NPU of the node."""
+
+    name: str
+    ai_cores: int | None = None
+    memory_mib: int | None = Field(None, alias="memoryMiB")
+
+
+class DriverStatus(Model):
+    """Where the facts come from."""
+
+    source: Literal["dcmi", "rootinfo", "simulated"]
+    version: str | None = None
+
+
+class TopologyStatus(Model):
+    """The topology file that reach was resolved against."""
+
+    path: str
+    digest: Digest
+
+
+class Summary(Model):
+    """Figures for the columns of kubectl get."""
+
+    npus: int = 0
+    """How many NPUs the node should have."""
+    healthy: int = 0
+    allocated: int = 0
+    networks: str = ""
+    """The networks on which every NPU has an address."""
+
+
+class NPUNodeStatus(Model):
+    """Written by the node's agent alone."""
+
+    product: str | None = None
+    """The accelerator-type that the hardware is. Some boards have none."""
+    mainboard: str | None = None
+    chip: ChipStatus | None = None
+    driver: DriverStatus | None = None
+    topology: TopologyStatus | None = None
+    super_pod_id: Place | None = None
+    rack_id: Place | None = None
+    server_index: Place | None = None
+    npus: tuple[NpuStatus, ...] = Field((), max_length=MAX_NPUS)
+    allocations: tuple[Allocation, ...] = ()
+    summary: Summary = Summary()
+    conditions: tuple[Condition, ...] = ()
+
+
+class NPUNode(Model):
+    """The NPUs of the node of the same name: their ids, health, addresses and links, and who holds them."""
+
+    metadata: Metadata
+    status: NPUNodeStatus = NPUNodeStatus()
+
+    def fabric(self) -> NodeFabric:
+        """Raises UserError for an entry that HCCL would reject."""
+        status = self.status
+        if status.npus and status.topology is None:
+            raise UserError("status.topology is missing")
+        return NodeFabric(
+            self.metadata.name,
+            tuple(npu.npu() for npu in sorted(status.npus, key=lambda npu: npu.physical_id)),
+            status.super_pod_id,
+            status.rack_id,
+            status.topology.digest if status.topology else None,
+        )

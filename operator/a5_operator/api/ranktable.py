@@ -1,0 +1,119 @@
+"""RankTable and RankTableChunk: a job's table and the state of its gang."""
+
+import base64
+from enum import StrEnum
+
+from pydantic import Field
+
+from a5_operator.api import meta
+from a5_operator.api.meta import Condition, Digest, Metadata, Model, Name, Uid
+from a5_operator.api.settings import ScaleOut
+from a5_operator.fabric.ids import PhysicalId
+from a5_operator.fabric.levels import Network
+
+READY = "Ready"
+DEGRADED = "Degraded"
+
+MAX_PODS = 8192
+"""The list of pods must fit in one object."""
+MAX_TABLE_BYTES = 2**30
+_MAX_CHUNK_TEXT = 699052
+
+
+class Phase(StrEnum):
+    WAITING = "Waiting"
+    BLOCKED = "Blocked"
+    READY = "Ready"
+    FINISHED = "Finished"
+
+
+class Workload(Model):
+    """The workload that owns the table."""
+
+    kind: str
+    name: Name
+
+
+class RankTableSpec(Model):
+    """What the workload asks for. The operator copies it here; change the workload instead."""
+
+    workload: Workload
+    pods: int = Field(ge=0)
+    """The size of the gang."""
+    scale_out: ScaleOut = ScaleOut.AUTO
+
+
+class Seat(Model):
+    """One pod of the table. Its position in the list is its pod rank."""
+
+    uid: Uid
+    node: Name
+    npus: str = Field(pattern=r"^[0-9]{1,2}(,[0-9]{1,2})*$")
+    """Physical ids, ascending and joined by commas."""
+
+    @classmethod
+    def of(cls, uid: str, node: str, npus: tuple[PhysicalId, ...]) -> "Seat":
+        return cls(uid=uid, node=node, npus=",".join(map(str, sorted(npus))))
+
+    @property
+    def physical_ids(self) -> tuple[PhysicalId, ...]:
+        return tuple(PhysicalId(int(number)) for number in self.npus.split(","))
+
+
+class RankTableStatus(Model):
+    """Generation and the fields after it describe the table that was last published."""
+
+    phase: Phase = Phase.WAITING
+    """Containers start only while it is Ready. Blocked needs someone to act."""
+    conditions: tuple[Condition, ...] = ()
+    generation: int = 0
+    """Rises whenever the pods or the bytes change. 0 until the first table."""
+    pods: tuple[Seat, ...] = Field((), max_length=MAX_PODS)
+    ranks: int | None = None
+    networks: tuple[Network, ...] = ()
+    """The levels that the table has."""
+    scale_out: Network | None = None
+    """The scale-out level that was chosen, if any."""
+    digest: Digest | None = None
+    size: int = Field(0, ge=0, le=MAX_TABLE_BYTES)
+    """The table's length in bytes."""
+    chunks: tuple[Name, ...] = Field((), max_length=256)
+    """The RankTableChunks that, joined in this order, are the table packed with zstd."""
+    address_digests: dict[str, str] = Field(default_factory=dict)
+    """For each network, a digest of the addresses alone. A running job restarts only if one changes."""
+
+    @property
+    def story(self) -> str:
+        ready = meta.find(self.conditions, READY)
+        return f"{ready.reason}: {ready.message}" if ready else "the operator has not looked at it yet"
+
+
+class RankTable(Model):
+    """The HCCL rank table of the workload of the same name, and how far its gang has come."""
+
+    metadata: Metadata
+    spec: RankTableSpec
+    status: RankTableStatus = RankTableStatus()
+
+
+class RankTableChunkSpec(Model):
+    """Cannot be changed."""
+
+    data: str = Field(
+        max_length=_MAX_CHUNK_TEXT,
+        json_schema_extra={
+            "x-kubernetes-validations": [{"rule": "self == oldSelf", "message": "a chunk cannot be changed"}]
+        },
+    )
+    """At most 512 KiB of the packed table, in base64."""
+
+    @property
+    def packed(self) -> bytes:
+        return base64.b64decode(self.data)
+
+
+class RankTableChunk(Model):
+    """A part of a RankTable's packed bytes. Read the whole with a5ctl ranktable get."""
+
+    metadata: Metadata
+    spec: RankTableChunkSpec

@@ -1,0 +1,39 @@
+"""The reasons of conditions and Events. docs/api.md lists each."""
+
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    # A RankTable's Ready condition.
+    WAITING_FOR_PODS = "WaitingForPods"
+    WAITING_FOR_SCHEDULER = "WaitingForScheduler"
+    WAITING_FOR_NPUS = "WaitingForNPUs"
+    RESTARTING = "Restarting"
+    SUSPENDED = "Suspended"
+    INVALID_WORKLOAD = "InvalidWorkload"
+    NODE_NOT_READY = "NodeNotReady"
+    MISSING_ADDRESS = "MissingAddress"
+    UNLINKED_RANKS = "UnlinkedRanks"
+    MIXED_TOPOLOGIES = "MixedTopologies"
+    DUPLICATE_NPU = "DuplicateNPU"
+    PUBLISHED = "Published"
+    FINISHED = "Finished"
+
+    # A RankTable's Degraded condition.
+    TABLE_WARNING = "TableWarning"
+    ADDRESS_LOST = "AddressLost"
+
+    # An NPUNode's conditions.
+    SERVING = "Serving"
+    NO_DRIVER = "NoDriver"
+    DRIVER_ERROR = "DriverError"
+    UNSUPPORTED_HARDWARE = "UnsupportedHardware"
+    BAD_TOPOLOGY_FILE = "BadTopologyFile"
+    BAD_ROOT_INFO = "BadRootInfo"
+    BAD_SETTING = "BadSetting"
+    OTHER_PLUGIN = "OtherPlugin"
+    NOT_REGISTERED = "NotRegistered"
+    UNKNOWN_PRODUCT = "UnknownProduct"
+    PRODUCT_MISMATCH = "ProductMismatch"
+    UNNAMED_HARDWARE = "UnnamedHardware"
+    AS_EXPECTED = "AsExpected"

@@ -1,0 +1,46 @@
+"""The Node and NPUNode of a simulated node, as a running agent would leave them."""
+
+from a5_operator.api import describe, keys
+from a5_operator.api.meta import Json
+from a5_operator.fabric import products, survey, wiring
+from a5_operator.fabric.simulation import SimulatedNode
+
+
+def bare_node(name: str) -> Json:
+    """A Node as kubelet registers it, before any device plugin."""
+    capacity = {"cpu": "192", "memory": "1536Gi", "ephemeral-storage": "2Ti", "pods": "110"}
+    labels = {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux", "kubernetes.io/arch": "arm64"}
+    return {
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": name, "labels": labels, "annotations": {}},
+        "spec": {},
+        "status": {
+            "capacity": capacity,
+            "allocatable": dict(capacity),
+            "conditions": [{"type": "Ready", "status": "True", "reason": "KubeletReady"}],
+        },
+    }
+
+
+def simulated(simulation: SimulatedNode) -> tuple[Json, Json]:
+    hardware = simulation.hardware()
+    fabric = survey.survey(hardware, wiring.topology_of(simulation.family), survey.Site(simulation.name))
+    status = describe.status(hardware, fabric, products.topology_path(simulation.family), "simulated")
+    conditions = (
+        describe.serving(status),
+        describe.product_matches(status, status.product),
+        describe.addresses_complete(status),
+    )
+    node = bare_node(simulation.name)
+    owned = describe.node_keys(status, {}, {})
+    for field, values in (("labels", owned.labels), ("annotations", owned.annotations)):
+        node["metadata"][field] |= {key: value for key, value in values.items() if value is not None}
+    for field in ("capacity", "allocatable"):
+        node["status"][field][keys.RESOURCE] = str(len(fabric.npus))
+    return node, {
+        "apiVersion": keys.API_VERSION,
+        "kind": "NPUNode",
+        "metadata": {"name": simulation.name},
+        "status": status.model_copy(update={"conditions": conditions}).json_object(),
+    }

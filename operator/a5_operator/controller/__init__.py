@@ -1,0 +1,1 @@
+"""The operator: webhook, books and one reconciler for each job."""

@@ -1,0 +1,223 @@
+"""The next step for one job, as a pure function of what is known. The reconciler carries it out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from a5_operator.api import keys, meta, ranktable
+from a5_operator.api.ranktable import Phase, RankTableStatus, Seat
+from a5_operator.api.reasons import Reason
+from a5_operator.api.settings import ScaleOut
+from a5_operator.controller.nodes import NodeView
+from a5_operator.errors import counted, listed
+from a5_operator.fabric.ids import MAX_RANKS, PhysicalId
+from a5_operator.ranktable.build import Refused, Share, Table
+from a5_operator.workloads.gang import Gang
+from a5_operator.workloads.pods import Pod
+
+Builder = Callable[[tuple[Share, ...], ScaleOut], Table]
+
+Member = Pod | Seat
+"""A rank's pod, or its place in the last table once the pod has succeeded."""
+
+_WAITS = (
+    Reason.WAITING_FOR_PODS,
+    Reason.WAITING_FOR_SCHEDULER,
+    Reason.WAITING_FOR_NPUS,
+    Reason.NODE_NOT_READY,
+    Reason.RESTARTING,
+    Reason.SUSPENDED,
+)
+
+
+@dataclass(frozen=True)
+class Situation:
+    gang: Gang
+    pods: Sequence[Pod]
+    nodes: Mapping[str, NodeView]
+    published: RankTableStatus
+
+
+@dataclass(frozen=True)
+class Decision:
+    status: RankTableStatus
+    release: Sequence[tuple[Pod, dict[str, str]]] = ()
+    """Pods to stamp with these annotations and to let through the gate."""
+    restart: Sequence[Pod] = ()
+    table: Table | None = None
+    """New bytes, to be stored before the status that names them."""
+
+
+def decide(now: Situation, build: Builder) -> Decision:
+    gang, old = now.gang, now.published
+    if gang.outcome is not None:
+        return Decision(_not_ready(old, Reason.FINISHED, f"The {gang.kind} has {gang.outcome}."))
+    try:
+        members = _muster(now)
+        if all(isinstance(member, Seat) for member in members):
+            return Decision(_not_ready(old, Reason.FINISHED, f"The {gang.kind} has succeeded."))
+        release = _to_release(gang, members)
+        if any(pod.gated for pod, _ in release):
+            message = f"Released {counted(len(release), 'pod')} to the scheduler."
+            return Decision(_not_ready(old, Reason.WAITING_FOR_SCHEDULER, message), release)
+        if release:
+            return Decision(old, release)
+        seats = _seats(now, members)
+        if seats == old.pods:
+            return _keep(now, members, build)
+        return _publish(now, members, seats, build)
+    except Refused as refused:
+        return Decision(_not_ready(old, refused.reason, str(refused)))
+
+
+def _muster(now: Situation) -> list[Member]:
+    """One member for each pod rank. Raises Refused until the gang is whole."""
+    gang, old = now.gang, now.published.pods
+    if gang.problem is not None:
+        raise Refused(Reason.INVALID_WORKLOAD, f"{gang.kind} {gang.name}: {gang.problem}")
+    if gang.suspended:
+        raise Refused(Reason.SUSPENDED, f"The {gang.kind} is suspended.")
+    found: dict[int, Member] = {rank: old[rank] for rank in gang.done if rank < len(old)}
+    # Of two pods with one index the Job keeps the one that has come further, and so do we.
+    for pod in sorted(now.pods, key=lambda pod: (pod.gated, pod.node is None, pod.created, pod.name)):
+        if pod.index is None or pod.index in found:
+            continue
+        if pod.phase == "Succeeded" and pod.index < len(old) and old[pod.index].uid == pod.uid:
+            found[pod.index] = old[pod.index]
+        elif not pod.deleting and pod.phase != "Failed":
+            found[pod.index] = pod
+    missing = [str(rank) for rank in range(gang.size) if rank not in found]
+    if missing:
+        raise Refused(
+            Reason.WAITING_FOR_PODS,
+            f"{gang.size - len(missing)} of {counted(gang.size, 'pod')} exist; there is none for index "
+            f"{listed(missing)}. If this lasts, see the {gang.kind}'s events.",
+        )
+    return [found[rank] for rank in range(gang.size)]
+
+
+def _to_release(gang: Gang, members: list[Member]) -> list[tuple[Pod, dict[str, str]]]:
+    counts = [member.npus if isinstance(member, Pod) else len(member.physical_ids) for member in members]
+    total = sum(counts)
+    if total > MAX_RANKS:
+        raise Refused(Reason.INVALID_WORKLOAD, f"The pods ask for {total:,} NPUs, and HCCL takes {MAX_RANKS:,} ranks.")
+    release, first = [], 0
+    for rank, (member, count) in enumerate(zip(members, counts, strict=True)):
+        stamps = {keys.TABLE: gang.name, keys.POD_RANK: str(rank)}
+        stamps |= {keys.FIRST_RANK: str(first), keys.RANK_COUNT: str(total)}
+        if isinstance(member, Pod) and (member.gated or member.stamps != stamps):
+            release.append((member, stamps))
+        first += count
+    return release
+
+
+def _seats(now: Situation, members: list[Member]) -> tuple[Seat, ...]:
+    unbound = [member for member in members if isinstance(member, Pod) and member.node is None]
+    if unbound:
+        stuck = next((pod for pod in unbound if pod.unschedulable), None)
+        cause = f"For pod {stuck.name} the scheduler says: {stuck.unschedulable}" if stuck else ""
+        bound = f"{len(members) - len(unbound)} of {counted(len(members), 'pod')} have a node."
+        raise Refused(Reason.WAITING_FOR_SCHEDULER, f"{bound} {cause}".strip())
+    earlier = {seat.uid: seat for seat in now.published.pods}
+    return tuple(m if isinstance(m, Seat) else _seat(m, now.nodes, earlier.get(m.uid)) for m in members)
+
+
+def _seat(pod: Pod, nodes: Mapping[str, NodeView], earlier: Seat | None) -> Seat:
+    name = pod.node or ""
+    reported: tuple[PhysicalId, ...] = nodes[name].allocations.get(pod.uid, ()) if name in nodes else ()
+    if earlier is not None and len(reported) != pod.npus:
+        return earlier
+    if len(reported) == pod.npus:
+        return Seat.of(pod.uid, name, reported)
+    node = _ready_node(nodes, name)
+    if pod.npus == len(node.fabric.npus) == node.expected_npus:
+        # Kubelet has no choice to make, so there is no need to wait for it.
+        return Seat.of(pod.uid, name, tuple(npu.physical_id for npu in node.fabric.npus))
+    raise Refused(
+        Reason.WAITING_FOR_NPUS,
+        f"The agent on node {name} has not yet reported which NPUs kubelet gave pod {pod.name}. "
+        "If this lasts, see that agent's log.",
+    )
+
+
+def _ready_node(nodes: Mapping[str, NodeView], name: str) -> NodeView:
+    if name not in nodes:
+        raise Refused(Reason.NODE_NOT_READY, f"Node {name} has no NPUNode. Check that the agent runs there.")
+    if nodes[name].problem is not None:
+        raise Refused(Reason.NODE_NOT_READY, f"NPUNode {name} {nodes[name].problem}")
+    return nodes[name]
+
+
+def _shares(nodes: Mapping[str, NodeView], seats: Sequence[Seat]) -> tuple[Share, ...]:
+    return tuple(Share(_ready_node(nodes, seat.node).fabric, seat.physical_ids) for seat in seats)
+
+
+def _keep(now: Situation, members: list[Member], build: Builder) -> Decision:
+    """The same pods keep their table, unless an address in it has been replaced.
+
+    A NIC that blinks, a silent agent or a new rack annotation is no reason to restart a week of training.
+    """
+    old = now.published
+    try:
+        table = build(_shares(now.nodes, old.pods), ScaleOut((old.scale_out or ScaleOut.AUTO).lower()))
+    except Refused as refused:
+        return Decision(_ready(old, Reason.ADDRESS_LOST, f"The table stands, but could not be built now. {refused}"))
+    moved = [n for n, digest in table.address_digests.items() if old.address_digests.get(n, digest) != digest]
+    if moved:
+        return _restart(old, members, f"The {moved[0]} addresses of the job's NPUs have changed")
+    return Decision(_ready(old, Reason.TABLE_WARNING, " ".join(table.warnings)))
+
+
+def _publish(now: Situation, members: list[Member], seats: tuple[Seat, ...], build: Builder) -> Decision:
+    old = now.published
+    shares = _shares(now.nodes, seats)
+    for member, share in zip(members, shares, strict=True):
+        if isinstance(member, Pod) and member.privileged and len(share.npus) < len(share.node.npus):
+            raise Refused(
+                Reason.INVALID_WORKLOAD,
+                f"Pod {member.name} is privileged, so it sees all {len(share.node.npus)} NPUs of node {member.node} "
+                f"but holds {len(share.npus)}. Ask for the whole node, or drop securityContext.privileged.",
+            )
+    table = build(shares, now.gang.scale_out)
+    if table.digest != old.digest:
+        decision = _restart(old, members, "The gang's pods or NPUs have changed")
+        if decision.restart:
+            return decision
+    status = old.model_copy(
+        update={
+            "generation": old.generation + 1,
+            "pods": seats,
+            "ranks": table.ranks,
+            "networks": table.networks,
+            "scale_out": table.scale_out,
+            "digest": table.digest,
+            "size": len(table.data),
+            "address_digests": {str(network): digest for network, digest in table.address_digests.items()},
+        }
+    )
+    return Decision(_ready(status, Reason.TABLE_WARNING, " ".join(table.warnings)), table=table)
+
+
+def _restart(old: RankTableStatus, members: list[Member], cause: str) -> Decision:
+    """HCCL reads a table once and compares checksums (RT-203, RT-204), so all who may have the old one must go."""
+    seated = {seat.uid for seat in old.pods}
+    stale = [member for member in members if isinstance(member, Pod) and member.uid in seated]
+    message = f"{cause}, so {counted(len(stale), 'pod')} of generation {old.generation} must restart."
+    return Decision(_not_ready(old, Reason.RESTARTING, message), restart=stale)
+
+
+def _ready(status: RankTableStatus, reason: Reason, warning: str) -> RankTableStatus:
+    nodes = counted(len({seat.node for seat in status.pods}), "node")
+    message = (
+        f"Generation {status.generation}: {counted(status.ranks or 0, 'rank')} on {nodes}, "
+        f"with {', '.join(status.networks)}."
+    )
+    conditions = [meta.condition(ranktable.READY, True, Reason.PUBLISHED, message)]
+    if warning:
+        conditions.append(meta.condition(ranktable.DEGRADED, True, reason, warning))
+    return status.model_copy(update={"phase": Phase.READY, "conditions": tuple(conditions)})
+
+
+def _not_ready(status: RankTableStatus, reason: Reason, message: str) -> RankTableStatus:
+    phase = Phase.FINISHED if reason is Reason.FINISHED else Phase.WAITING if reason in _WAITS else Phase.BLOCKED
+    conditions = (meta.condition(ranktable.READY, False, reason, message),)
+    return status.model_copy(update={"phase": phase, "conditions": conditions})

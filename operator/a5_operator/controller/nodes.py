@@ -1,0 +1,36 @@
+"""An NPUNode as the operator keeps it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from a5_operator import documents
+from a5_operator.api import meta, npunode
+from a5_operator.api.meta import Json
+from a5_operator.errors import UserError
+from a5_operator.fabric.ids import PhysicalId
+from a5_operator.fabric.levels import NodeFabric
+
+
+@dataclass(frozen=True)
+class NodeView:
+    fabric: NodeFabric
+    expected_npus: int = 0
+    allocations: Mapping[str, tuple[PhysicalId, ...]] = field(default_factory=dict)
+    """By pod UID."""
+    problem: str | None = None
+    """Why no new table may rest on this node."""
+
+
+def parse(body: Json) -> NodeView:
+    """A malformed NPUNode is a problem of that node alone."""
+    try:
+        node = documents.validate(npunode.NPUNode, body)
+        fabric = node.fabric()
+    except UserError as error:
+        return NodeView(NodeFabric(body["metadata"]["name"], ()), problem=f"is malformed: {error}")
+    ready = meta.find(node.status.conditions, npunode.READY)
+    problem = None
+    if ready is None or not ready.holds:
+        problem = f"is not ready: {ready.message}" if ready else "has no report from its agent yet"
+    allocations = {found.pod_uid: tuple(sorted(found.npus)) for found in node.status.allocations}
+    return NodeView(fabric, node.status.summary.npus, allocations, problem)

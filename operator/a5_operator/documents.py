@@ -1,0 +1,87 @@
+"""JSON and YAML as people save it, and validation errors in words."""
+
+import json
+from typing import Any, TypeVar
+
+import pydantic
+import yaml
+
+from a5_operator.errors import UserError, quoted
+
+MAX_DEPTH = 100
+
+Model = TypeVar("Model", bound=pydantic.BaseModel)
+
+
+class _Loader(yaml.CSafeLoader):
+    """Leaves numbers as text, since YAML would read the instance id 1_1 as 11 and an EID as octal."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.CSafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+def load(data: bytes | str) -> list[Any]:
+    """Every document in a JSON or YAML file."""
+    try:
+        return [json.loads(data)]
+    except RecursionError:
+        raise UserError(f"is nested deeper than {MAX_DEPTH} levels") from None
+    except ValueError:
+        pass
+    try:
+        _check_size(data)
+        return [document for document in yaml.load_all(data, _Loader) if document is not None]
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"is neither JSON nor YAML: {' '.join(str(error).split())}") from None
+
+
+def _check_size(data: bytes | str) -> None:
+    """Refuse nesting that would overflow libyaml's stack, and aliases that multiply the document."""
+    most_values = 1_000_000 + len(data)
+    values = 0
+    anchored: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    for event in yaml.parse(data, _Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            anchored[anchor] = values - before
+        values += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(opened) > MAX_DEPTH:
+            raise UserError(f"is nested deeper than {MAX_DEPTH} levels")
+        if values > most_values:
+            raise UserError("has YAML aliases that expand to more than a million values")
+
+
+class Lenient(pydantic.BaseModel):
+    """Base of the models for files that people write: stray spaces and quoted numbers are fine."""
+
+    model_config = pydantic.ConfigDict(frozen=True, str_strip_whitespace=True, coerce_numbers_to_str=True)
+
+
+def validate(model: type[Model], document: object) -> Model:
+    try:
+        return model.model_validate(document)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])
+        path = path.lstrip(".").encode("unicode_escape").decode() or "the top level"
+        if first["type"] == "missing":
+            raise UserError(f"{path} is missing") from None
+        wanted = "should be an object" if first["type"] == "model_type" else first["msg"]
+        wanted = wanted.removeprefix("Value error, ").removeprefix("Input ")
+        raise UserError(f"{path}: {wanted} (found {quoted(first['input'])})") from None
+
+
+def only(data: bytes | str) -> Any:
+    found = load(data)
+    if len(found) != 1:
+        raise UserError(f"holds {len(found)} documents, and should hold one")
+    return found[0]
+
+
+def load_one(model: type[Model], data: bytes | str) -> Model:
+    return validate(model, only(data))

@@ -1,0 +1,1 @@
+"""The seam to the hardware: one Protocol and three implementations."""

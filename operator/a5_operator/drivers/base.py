@@ -1,0 +1,29 @@
+"""What every driver does."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from a5_operator.api.reasons import Reason
+from a5_operator.errors import UserError
+from a5_operator.fabric.hardware import Hardware
+
+
+class DriverError(UserError):
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class Reading:
+    source: Literal["dcmi", "rootinfo", "simulated"]
+    hardware: Hardware
+    topology: bytes | None = None
+    """The topology file, from a driver that brings its own. Otherwise it is on the host."""
+
+
+class Driver(Protocol):
+    async def read(self) -> Reading:
+        """The hardware as it is now, with at least one device. Raises DriverError, and may recover later."""
+
+    async def close(self) -> None: ...

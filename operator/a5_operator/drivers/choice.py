@@ -1,0 +1,45 @@
+"""Picks the driver that the chart asks for."""
+
+from typing import Literal
+
+from a5_operator.api.reasons import Reason
+from a5_operator.drivers.base import Driver, DriverError, Reading
+from a5_operator.drivers.dcmi import DcmiDriver
+from a5_operator.drivers.host import Host
+from a5_operator.drivers.rootinfo_file import RootInfoDriver
+from a5_operator.drivers.simulated import SimulatedDriver
+from a5_operator.fabric import rootinfo
+
+DriverName = Literal["auto", "dcmi", "rootinfo", "simulated"]
+
+
+def open_driver(name: DriverName, host: Host, node: str) -> Driver:
+    match name:
+        case "auto":
+            return _Automatic(host, node)
+        case "dcmi":
+            return DcmiDriver(host)
+        case "rootinfo":
+            return RootInfoDriver(host, node)
+        case "simulated":
+            return SimulatedDriver(host)
+
+
+class _Automatic:
+    """The file stands in only for a library that is absent, never for one that fails."""
+
+    def __init__(self, host: Host, node: str) -> None:
+        self._host = host
+        self._library = DcmiDriver(host)
+        self._file = RootInfoDriver(host, node)
+
+    async def read(self) -> Reading:
+        try:
+            return await self._library.read()
+        except DriverError as error:
+            if error.reason is not Reason.NO_DRIVER or not self._host.exists(rootinfo.PATH):
+                raise
+        return await self._file.read()
+
+    async def close(self) -> None:
+        await self._library.close()

@@ -1,0 +1,47 @@
+"""A driver for nodes on which libdcmi.so is not to be had: it trusts /etc/hccl_rootinfo.json."""
+
+from a5_operator import documents
+from a5_operator.api.reasons import Reason
+from a5_operator.drivers.base import DriverError, Reading
+from a5_operator.drivers.host import Host
+from a5_operator.errors import UserError
+from a5_operator.fabric import rootinfo
+from a5_operator.fabric.hardware import Device, Hardware
+from a5_operator.fabric.ids import LogicalId
+from a5_operator.fabric.rootinfo import RootInfo
+
+
+def read_root_info(host: Host, node: str) -> RootInfo | None:
+    """None if the node has no such file. Raises DriverError for one that cannot be used."""
+    try:
+        data = host.read(rootinfo.PATH)
+        return None if data is None else rootinfo.parse(documents.only(data), node)
+    except UserError as error:
+        raise DriverError(Reason.BAD_ROOT_INFO, f"{rootinfo.PATH} {error}.") from None
+
+
+class RootInfoDriver:
+    """The file says nothing of health, so an NPU is healthy while its device node exists."""
+
+    def __init__(self, host: Host, node: str) -> None:
+        self._host = host
+        self._node = node
+
+    async def read(self) -> Reading:
+        own = read_root_info(self._host, self._node)
+        if own is None:
+            raise DriverError(Reason.NO_DRIVER, f"There is no {rootinfo.PATH}.")
+        numbers = (path.removeprefix("/dev/davinci") for path in self._host.glob("/dev/davinci[0-9]*"))
+        logical_ids = sorted(LogicalId(int(number)) for number in numbers if number.isdecimal())
+        if len(logical_ids) != len(own.npus):
+            raise DriverError(
+                Reason.DRIVER_ERROR if logical_ids else Reason.NO_DRIVER,
+                f"{rootinfo.PATH} lists {len(own.npus)} NPUs, and /dev has {len(logical_ids)} davinci device nodes. "
+                "Load the Ascend driver, or generate the file again.",
+            )
+        # The file has no logical ids. We assume that they rise with the physical ones.
+        devices = tuple(Device(npu.physical_id, logical) for npu, logical in zip(own.npus, logical_ids, strict=True))
+        return Reading("rootinfo", Hardware(None, devices, len(devices), own.position))
+
+    async def close(self) -> None:
+        pass

@@ -1,0 +1,90 @@
+"""An NPU's addresses, and HCCL's limits on them (RT-031 to RT-045)."""
+
+import re
+import socket
+from collections.abc import Callable
+from enum import Enum, StrEnum
+from typing import NamedTuple
+
+from a5_operator.fabric import eid
+
+MAX_ADDRESSES = 24
+MAX_PORTS = 16
+MAX_PORT_BYTES = 32
+MAX_NAME_BYTES = 1024
+HOST_PORT = "d2h"
+
+
+class AddressType(StrEnum):
+    EID = "EID"
+    IPV4 = "IPV4"
+    IPV6 = "IPV6"
+
+
+class Carrier(Enum):
+    """What decides which edges an address can use (RT-114, RT-115). The value is the edge's protocol."""
+
+    CTP = "UB_CTP"
+    RTP = "UB_TP"
+    IP = "IP"
+    UNSET = "unset"
+
+
+class Endpoint(NamedTuple):
+    """An address without its value: all that matters for links. Most ranks share theirs."""
+
+    carrier: Carrier
+    ports: frozenset[str]
+    plane: str
+
+
+class Address(NamedTuple):
+    type: AddressType
+    value: str
+    ports: tuple[str, ...]
+    plane: str = "0"
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return Endpoint(carrier_of(self.type, self.value), frozenset(self.ports), self.plane)
+
+
+def carrier_of(address_type: str, value: str) -> Carrier:
+    if address_type == "EID":
+        return Carrier.RTP if eid.kind_of(value) is eid.EidKind.UBG else Carrier.CTP
+    return Carrier.UNSET if value == "0.0.0.0" else Carrier.IP
+
+
+def _is_ipv6(value: str) -> bool:
+    try:
+        socket.inet_pton(socket.AF_INET6, value)
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+class Syntax(NamedTuple):
+    rule: str
+    matches: Callable[[str], object]
+    wanted: str
+
+
+_OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+
+SYNTAX: dict[str, Syntax] = {
+    "EID": Syntax("RT-041", re.compile("[0-9a-fA-F]{32}").fullmatch, "32 hexadecimal digits"),
+    "IPV4": Syntax(
+        "RT-042",
+        re.compile(rf"{_OCTET}(?:\.{_OCTET}){{3}}").fullmatch,
+        "four decimal octets without leading zeros",
+    ),
+    "IPV6": Syntax("RT-043", _is_ipv6, "an IPv6 address without a zone"),
+}
+
+
+def ip_address(value: str, ports: tuple[str, ...]) -> Address:
+    return Address(AddressType.IPV6 if ":" in value else AddressType.IPV4, value, ports)
+
+
+def valid_ports(ports: frozenset[str], most: int = MAX_PORTS) -> bool:
+    return 1 <= len(ports) <= most and all(1 <= len(port.encode()) <= MAX_PORT_BYTES for port in ports)

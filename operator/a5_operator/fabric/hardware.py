@@ -1,0 +1,44 @@
+"""What a driver reports about its node, before any interpretation."""
+
+from dataclasses import dataclass
+
+from a5_operator.fabric.ids import LogicalId, PhysicalId
+
+
+@dataclass(frozen=True)
+class Device:
+    physical_id: PhysicalId
+    logical_id: LogicalId
+    eids: tuple[str, ...] = ()
+    healthy: bool = True
+    numa_node: int | None = None
+    nic_address: str | None = None
+    """The address of the host NIC that carries this NPU's RoCE traffic."""
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a node stands. A field is None where the driver has no answer."""
+
+    super_pod_id: int | None = None
+    server_index: int | None = None
+    rack_id: int | None = None
+    stacked: bool = False
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    ai_cores: int | None = None
+    memory_mib: int | None = None
+
+
+@dataclass(frozen=True)
+class Hardware:
+    mainboard: int | None
+    """None when only a root-info file describes the node."""
+    devices: tuple[Device, ...]
+    expected_devices: int
+    position: Position = Position()
+    chip: Chip | None = None
+    driver_version: str | None = None

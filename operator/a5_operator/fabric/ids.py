@@ -1,0 +1,41 @@
+"""Five kinds of number that are easy to mix up, and are rarely equal on real hardware."""
+
+import re
+from collections.abc import Iterable
+from typing import NewType
+
+PhysicalId = NewType("PhysicalId", int)
+"""An NPU's place in its host: kubelet's `npu-<n>` and the table's `device_id`."""
+
+LogicalId = NewType("LogicalId", int)
+"""The driver's handle for an NPU, and the number in `/dev/davinci<n>`."""
+
+LocalId = NewType("LocalId", int)
+"""An NPU's id in the topology file."""
+
+PodRank = NewType("PodRank", int)
+"""A pod's place in its job."""
+
+RankId = NewType("RankId", int)
+"""An NPU's place in the rank table."""
+
+SPARE_LOCAL_ID = LocalId(64)
+MAX_DEVICE_ID = 64
+MAX_RANKS = 65536
+
+_DEVICE_NAME = re.compile(r"npu-([0-9]{1,2})")
+
+
+def device_name(physical_id: PhysicalId) -> str:
+    return f"npu-{physical_id}"
+
+
+def physical_ids(device_names: Iterable[str]) -> tuple[PhysicalId, ...]:
+    """The ids behind kubelet's device names, ascending. Raises ValueError for a foreign name."""
+    ids = set()
+    for name in device_names:
+        match = _DEVICE_NAME.fullmatch(name)
+        if match is None:
+            raise ValueError(f"{name!r} is not a device name of the form npu-<physical id>")
+        ids.add(PhysicalId(int(match[1])))
+    return tuple(sorted(ids))

@@ -1,0 +1,138 @@
+"""Reads and writes `/etc/hccl_rootinfo.json`, HCCL's description of one node (RI-001)."""
+
+import dataclasses
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated
+
+import orjson
+import pydantic
+
+from a5_operator import documents
+from a5_operator.errors import UserError, quoted
+from a5_operator.fabric import addresses
+from a5_operator.fabric.addresses import Address, AddressType
+from a5_operator.fabric.hardware import Position
+from a5_operator.fabric.ids import LocalId, PhysicalId
+from a5_operator.fabric.levels import Level, Network, NodeFabric, Npu
+from a5_operator.fabric.topology import Topology
+
+PATH = "/etc/hccl_rootinfo.json"
+
+# How HCCL's generator names layer 0 inside a super pod.
+_SERVER_INSTANCE = re.compile(r"sp_?([0-9]{1,9})_srv_?([0-9]{1,9})")
+
+
+class _Address(documents.Lenient):
+    addr_type: Annotated[AddressType, pydantic.BeforeValidator(lambda text: str(text).strip().upper())]
+    addr: str
+    ports: tuple[str, ...]
+    plane_id: str = "0"
+
+
+class LevelEntry(documents.Lenient):
+    """An item of `level_list`. MindCluster's annotations hold the same."""
+
+    net_layer: int = pydantic.Field(ge=0, le=3)
+    net_instance_id: str
+    rank_addr_list: tuple[_Address, ...] | None
+
+    def level(self) -> Level:
+        found = tuple(
+            Address(entry.addr_type, entry.addr.lower(), entry.ports, entry.plane_id)
+            for entry in self.rank_addr_list or ()
+        )
+        return Level(self._network(found), self.net_instance_id, found)
+
+    def _network(self, found: tuple[Address, ...]) -> Network:
+        if self.net_layer == 0:
+            return Network.MESH
+        if self.net_layer == 3 or any(addresses.HOST_PORT in address.ports for address in found):
+            return Network.ROCE
+        if self.net_layer == 1:
+            return Network.UB
+        return Network.UBG if any(address.type is AddressType.EID for address in found) else Network.UBOE
+
+
+class _Rank(documents.Lenient):
+    device_id: PhysicalId
+    local_id: LocalId
+    level_list: tuple[LevelEntry, ...]
+
+
+class _File(documents.Lenient):
+    topo_file_path: str | None = None
+    rank_count: int | None = None
+    rank_list: tuple[_Rank, ...] = pydantic.Field(min_length=1)
+
+
+@dataclass(frozen=True)
+class RootInfo:
+    npus: tuple[Npu, ...]
+    topology_path: str | None
+
+    @property
+    def position(self) -> Position:
+        match = _SERVER_INSTANCE.fullmatch(self.npus[0].on[Network.MESH].instance)
+        return Position(int(match[1]), int(match[2])) if match else Position()
+
+
+def parse(document: object, node: str) -> RootInfo:
+    version = str(document.get("version", "")).strip() if isinstance(document, dict) else ""
+    if version not in ("2.0", "2"):
+        raise UserError(
+            f'has version {quoted(version)}, and A5 needs "2.0". A 1.0 file is left over from older '
+            "hardware: delete it, or generate it again with this node's CANN"
+        )
+    file = documents.validate(_File, document)
+    if file.rank_count not in (None, len(file.rank_list)):
+        raise UserError(f"rank_count is {file.rank_count}, but rank_list has {len(file.rank_list)} entries")
+    ranks = sorted(file.rank_list, key=lambda rank: rank.device_id)
+    npus = tuple(npu_of(node, rank.device_id, rank.local_id, rank.level_list) for rank in ranks)
+    return RootInfo(NodeFabric(node, npus).npus, file.topo_file_path)
+
+
+def npu_of(node: str, physical_id: PhysicalId, local_id: LocalId, entries: Iterable[LevelEntry]) -> Npu:
+    try:
+        levels = [entry.level() for entry in entries if entry.rank_addr_list or entry.net_layer == 0]
+        if not any(level.network is Network.MESH for level in levels):
+            # Both upstream generators leave layer 0 out for plain cards, and HCCL then fails (RT-100).
+            levels.append(Level(Network.MESH, node))
+        return Npu(physical_id, local_id, tuple(sorted(levels, key=lambda level: level.network.layer)))
+    except UserError as error:
+        raise UserError(f"npu-{physical_id}: {error}") from None
+
+
+def with_wired_uboe(npu: Npu, topology: Topology) -> Npu:
+    """Both upstream generators put UBoE on port 1/8, which is wired on two NPUs of eight only."""
+    level = npu.on.get(Network.UBOE)
+    wired = topology.scale_out_ports(npu.local_id)
+    if level is None or not wired:
+        return npu
+    mended = tuple(
+        address if wired.intersection(address.ports) else address._replace(ports=tuple(sorted(wired)))
+        for address in level.addresses
+    )
+    levels = (dataclasses.replace(level, addresses=mended) if lv is level else lv for lv in npu.levels)
+    return dataclasses.replace(npu, levels=tuple(levels))
+
+
+def render(node: NodeFabric, topology_path: str) -> bytes:
+    """The file for this node's containers. HCCL reads it even when it is given a rank table (TP-001)."""
+    entries = [
+        {
+            "device_id": npu.physical_id,
+            "local_id": npu.local_id,
+            "level_list": [orjson.Fragment(level.encoded) for level in _one_level_a_layer(npu)],
+        }
+        for npu in node.npus
+    ]
+    return orjson.dumps(
+        {"version": "2.0", "topo_file_path": topology_path, "rank_count": len(entries), "rank_list": entries}
+    )
+
+
+def _one_level_a_layer(npu: Npu) -> list[Level]:
+    layer_2 = Network.UBOE if npu.has(Network.UBOE) else Network.UBG
+    return [npu.on[Network.MESH], *(npu.on[n] for n in (Network.UB, layer_2, Network.ROCE) if npu.has(n))]

@@ -1,0 +1,115 @@
+"""Invents the hardware of a node. Its addresses are only data: nothing may send a packet to them."""
+
+import ipaddress
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pydantic
+
+from a5_operator import documents
+from a5_operator.fabric import eid, products, wiring
+from a5_operator.fabric.derive import FABRIC_ENTITY
+from a5_operator.fabric.hardware import Chip, Device, Hardware, Position
+from a5_operator.fabric.ids import LocalId, LogicalId, PhysicalId
+from a5_operator.fabric.levels import Network
+from a5_operator.fabric.products import Family, Product
+
+MAX_NODES = 16384
+
+_MAINBOARDS = {
+    Product.POD_950: 0x07,
+    Product.SUPER_POD_850: 0x27,
+    Product.SERVER_850: 0x2B,
+    Product.STACKING_850: 0x27,
+    Product.MESHED_350_8: 0x6C,
+    Product.MESHED_350_16: 0x6C,
+    Product.PLAIN_350_8: 0x68,
+    Product.PLAIN_350_16: 0x68,
+}
+_UBG_ENTITY = 4
+_UBG_MARK = 0x80
+_CARD_GROUP_PORT = 10
+# A reserved range, which no network routes.
+_FIRST_NIC = ipaddress.IPv4Address("240.0.0.1")
+_UBOE_OCTET = 241
+
+
+class SimulatedNode(documents.Lenient):
+    """One node of a simulated cluster. Equal values give equal hardware."""
+
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+    product: Product
+    index: int = pydantic.Field(0, ge=0, lt=MAX_NODES)
+    rack_nodes: int = pydantic.Field(8, ge=1)
+    super_pod_nodes: int = pydantic.Field(128, ge=1)
+    seed: int = 0
+    without: dict[PhysicalId, tuple[Network, ...]] = pydantic.Field(default_factory=dict)
+    """The networks on which an NPU has no address yet."""
+
+    @property
+    def name(self) -> str:
+        return f"node-{self.index:04}"
+
+    @property
+    def position(self) -> Position:
+        super_pod, server = divmod(self.index, self.super_pod_nodes)
+        match self.product:
+            case Product.POD_950:
+                # A rack's id is unique in the cluster here; on real hardware it need not be.
+                racks_in_super_pod = -(-self.super_pod_nodes // self.rack_nodes)
+                return Position(super_pod, server, super_pod * racks_in_super_pod + server // self.rack_nodes)
+            case Product.SUPER_POD_850:
+                return Position(super_pod, server)
+            case Product.STACKING_850:
+                return Position(super_pod, server, stacked=True)
+        return Position()
+
+    @property
+    def family(self) -> Family:
+        if self.product is Product.STACKING_850:
+            return Family.STACKED_SERVER
+        return products.BOARDS[_MAINBOARDS[self.product]].family
+
+    def hardware(self) -> Hardware:
+        count = self.product.npus
+        # Logical ids differ from physical ones, so that a mix-up shows.
+        logical_ids = random.Random(f"{self.seed}/{self.index}").sample(range(count), count)
+        devices = tuple(self._device(PhysicalId(npu), LogicalId(logical_ids[npu])) for npu in range(count))
+        chip = Chip("Ascend950PR" if self.family in products.CARDS else "Ascend950DT", 32, 128 * 1024)
+        return Hardware(_MAINBOARDS[self.product], devices, count, self.position, chip, "simulated")
+
+    def _device(self, physical_id: PhysicalId, logical_id: LogicalId) -> Device:
+        serial = self.index * 16 + physical_id
+        absent = self.without.get(physical_id, ())
+        maker = _EidMaker(serial, self.seed & 0xFFFFFFFF)
+        eids = tuple(text for network, text in maker.eids(self.family, physical_id) if network not in absent)
+        nic = None if Network.ROCE in absent else str(_FIRST_NIC + serial)
+        return Device(physical_id, logical_id, eids, numa_node=physical_id * 2 // self.product.npus, nic_address=nic)
+
+
+@dataclass(frozen=True)
+class _EidMaker:
+    serial: int
+    seed: int
+
+    def eids(self, family: Family, npu: PhysicalId) -> Iterator[tuple[Network, str]]:
+        wired = sorted(wiring.topology_of(family).mesh_ports(LocalId(npu)))
+        mesh_ports = [tuple(map(int, port.split("/"))) for port in wired]
+        if family is Family.MESHED_CARDS:
+            for port in (*(port for _, port in mesh_ports), _CARD_GROUP_PORT):
+                yield Network.MESH, f"{0:016x}{self.seed:08x}{self.serial:06x}{port << 3:02x}"
+            return
+        for die, port in mesh_ports:
+            yield Network.MESH, self._server(die, port, entity=3 if family is Family.POD or die == 0 else 5)
+        if family is Family.POD:
+            for die in (0, 1):
+                yield Network.UB, self._server(die, eid.GROUP_PORT, FABRIC_ENTITY)
+                yield Network.UBG, self._server(die, eid.GROUP_PORT, _UBG_ENTITY, _UBG_MARK)
+        elif family is Family.SERVER:
+            yield Network.UB, self._server(0, eid.GROUP_PORT, entity=3)
+            yield Network.UBOE, f"{0:010x}ff{_UBOE_OCTET:02x}c0{self.seed:08x}{self.serial + 1:06x}00"
+
+    def _server(self, die: int, port: int, entity: int, mark: int = 0) -> str:
+        return f"{0:010x}{die << 6 | port:02x}{entity:02x}{mark:02x}{self.seed:08x}{self.serial:08x}"

@@ -1,0 +1,144 @@
+"""Joins the driver's report, the node's root-info file and the topology into a NodeFabric."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from a5_operator.errors import UserError, listed
+from a5_operator.fabric import addresses, derive, products, rootinfo
+from a5_operator.fabric.addresses import AddressType
+from a5_operator.fabric.hardware import Device, Hardware
+from a5_operator.fabric.ids import LocalId, PhysicalId
+from a5_operator.fabric.levels import Level, Network, NodeFabric, Npu
+from a5_operator.fabric.products import Board, Family, Product
+from a5_operator.fabric.rootinfo import RootInfo
+from a5_operator.fabric.topology import Topology
+
+CLUSTER_INSTANCE = "CLUSTER1"
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the administrator says about a node."""
+
+    node: str
+    rack_id: int | None = None
+    stack: str | None = None
+    stack_position: int | None = None
+    nics: Mapping[PhysicalId, tuple[str, ...]] = field(default_factory=dict)
+
+
+def survey(hardware: Hardware, topology: Topology, site: Site, own: RootInfo | None = None) -> NodeFabric:
+    """`own` is the node's root-info file. It supplies addresses and ports, since EID layouts vary."""
+    board = products.board_of(hardware)
+    filed = {npu.physical_id: rootinfo.with_wired_uboe(npu, topology) for npu in (own.npus if own else ())}
+    surveyor = _Surveyor(hardware, board, topology, site)
+    devices = sorted(hardware.devices, key=lambda device: device.physical_id)
+    position = hardware.position
+    return NodeFabric(
+        site.node,
+        tuple(surveyor.npu(device, filed.get(device.physical_id)).resolved(topology) for device in devices),
+        super_pod_id=position.super_pod_id,
+        rack_id=site.rack_id if position.rack_id is None else position.rack_id,
+        topology_digest=topology.digest,
+    )
+
+
+def product_of(hardware: Hardware, node: NodeFabric, topology_path: str) -> Product | None:
+    board = products.board_of(hardware)
+    family = board.family if board else {f.value: f for f in Family}.get(topology_path.rpartition("/")[2])
+    in_super_pod = any(Network.UB in npu.on for npu in node.npus)
+    return products.product_of(family, max(hardware.expected_devices, len(node.npus)), in_super_pod)
+
+
+def stale_entry(own: RootInfo, hardware: Hardware) -> str | None:
+    """Why the file cannot describe this hardware. HCCL refuses an EID that its NPU lacks (RT-117)."""
+    filed = {npu.physical_id: npu for npu in own.npus}
+    for device in hardware.devices:
+        if device.physical_id not in filed:
+            return f"has no entry for npu-{device.physical_id}"
+        for level in filed[device.physical_id].levels:
+            for address in level.addresses:
+                if address.type is AddressType.EID and device.eids and address.value not in device.eids:
+                    return f"gives npu-{device.physical_id} the EID {address.value}, which it does not have"
+    return None
+
+
+@dataclass(frozen=True)
+class _Surveyor:
+    hardware: Hardware
+    board: Board | None
+    topology: Topology
+    site: Site
+
+    def npu(self, device: Device, filed: Npu | None) -> Npu:
+        if self.board is None:
+            if filed is None:
+                raise UserError(f"npu-{device.physical_id} has no entry in {rootinfo.PATH}")
+            return self._as_filed(device, filed)
+        local_id = self._local_id(self.board, device.physical_id)
+        if local_id not in self.topology.local_ids:
+            raise UserError(
+                f"npu-{device.physical_id} has local id {local_id}, which the topology file does not list. "
+                "Install the driver package that was made for this hardware"
+            )
+        if filed is None:
+            found = derive.from_eids(self.board, device, local_id, self.topology)
+        else:
+            found = {level.network: list(level.addresses) for level in filed.levels}
+        levels = (self._level(network, device, local_id, found) for network in Network)
+        return Npu(device.physical_id, local_id, tuple(level for level in levels if level))
+
+    def _as_filed(self, device: Device, filed: Npu) -> Npu:
+        """Without a driver, or with a mainboard that we do not know, the file's own names stand."""
+        roce = None if filed.has(Network.ROCE) else self._level(Network.ROCE, device, filed.local_id, {})
+        return dataclasses.replace(filed, levels=(*filed.levels, roce)) if roce else filed
+
+    def _local_id(self, board: Board, physical_id: PhysicalId) -> LocalId:
+        server_index = self.hardware.position.server_index or 0
+        if board.family is Family.POD:
+            return LocalId(physical_id % 8 + 8 * (server_index % 8))
+        if board.family is Family.STACKED_SERVER:
+            position = self.site.stack_position
+            return LocalId(physical_id % 8 + 8 * (server_index % 2 if position is None else position))
+        return LocalId(physical_id)
+
+    def _level(self, network: Network, device: Device, local_id: LocalId, found: derive.Addresses) -> Level | None:
+        own = found.get(network, [])
+        if network is Network.ROCE and not own and device.nic_address:
+            own = [addresses.ip_address(device.nic_address, (addresses.HOST_PORT,))]
+        instance = self._instance(network)
+        missing = self._missing(network, device, local_id, {port for a in own for port in a.ports})
+        if instance is None or not (own or missing or network is Network.MESH):
+            return None
+        named = derive.with_planes(network, own, local_id, self.topology)
+        return Level(network, instance, tuple(named), missing=missing)
+
+    def _instance(self, network: Network) -> str | None:
+        super_pod, server = self.hardware.position.super_pod_id, self.hardware.position.server_index
+        in_super_pod = self.board is not None and bool(self.board.fabric_entities) and super_pod is not None
+        if network is Network.UB:
+            return str(super_pod) if in_super_pod else None
+        if network is not Network.MESH:
+            return CLUSTER_INSTANCE
+        if self.board is not None and self.board.family is Family.STACKED_SERVER:
+            if self.site.stack is not None:
+                return f"stack_{self.site.stack}"
+            if super_pod is not None and server is not None:
+                return f"{super_pod}_stack_{server // 2}"
+        return f"{super_pod}_{server}" if in_super_pod and server is not None else self.site.node
+
+    def _missing(self, network: Network, device: Device, local_id: LocalId, ports: set[str]) -> str:
+        if network is Network.MESH:
+            lacking = sorted(self.topology.mesh_ports(local_id) - ports)
+        elif network is Network.UB:
+            lacking = sorted(self.topology.fabric_ports(local_id) - ports)
+        elif network is Network.UBOE and not ports and self.board is not None and self.board.uboe:
+            return "its UBoE interface has no IPv4 address; assign one with hccn_tool"
+        elif network is Network.ROCE and not ports and (nics := self.site.nics.get(device.physical_id)):
+            return f"host NIC {' or '.join(nics)} has no address; assign one, or correct roce.npuNics"
+        else:
+            lacking = []
+        if not lacking:
+            return ""
+        return f"no EID serves port {listed(lacking, 16)}; check the UB links and the fabric manager"

@@ -1,0 +1,185 @@
+"""Requests to the API server. Objects stay raw JSON: the typed models cost 100 MB and seconds to import."""
+
+import contextlib
+import datetime
+from collections.abc import AsyncIterator, Mapping
+from typing import NamedTuple
+
+import aiohttp
+import orjson
+from kubernetes.aio.client import rest
+
+from a5_operator import __version__
+from a5_operator.api.meta import Json
+from a5_operator.errors import UserError
+from a5_operator.kube.kinds import Kind
+from a5_operator.kube.login import Login
+
+MERGE_PATCH = "application/merge-patch+json"
+STRATEGIC_PATCH = "application/strategic-merge-patch+json"
+_PAGE = "500"
+_REQUEST_SECONDS = 30
+_WATCH_SECONDS = 300
+
+
+class ApiError(UserError):
+    """`status` is the HTTP status, or 0 when there was no answer."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Query(NamedTuple):
+    """A set of objects, filtered on the server."""
+
+    kind: Kind
+    namespace: str | None = None
+    labels: str = ""
+    fields: str = ""
+
+    @property
+    def path(self) -> str:
+        return self.kind.path(self.namespace)
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        return {"labelSelector": self.labels, "fieldSelector": self.fields}
+
+
+def named(kind: Kind, name: str, namespace: str | None = None) -> Query:
+    escaped = name.translate({ord(character): f"\\{character}" for character in "\\,="})
+    return Query(kind, namespace, fields=f"metadata.name={escaped}")
+
+
+def now() -> str:
+    return datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+class Client:
+    def __init__(self, login: Login) -> None:
+        self.login = login
+        try:
+            tls = rest.RESTClientObject(login.configuration).ssl_context
+        except OSError as error:
+            raise UserError(f"the kubeconfig's certificates cannot be loaded: {error}") from None
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(ssl=tls, limit=0),
+            headers={"User-Agent": f"a5-operator/{__version__}"},
+            read_bufsize=2**21,  # A watch event is one line, and holds a whole object.
+        )
+
+    async def __aenter__(self) -> "Client":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def get(self, kind: Kind, name: str, namespace: str | None = None) -> Json | None:
+        with ignoring(404):
+            return await self.request("GET", kind.path(namespace, name))
+        return None
+
+    async def pages(self, query: Query) -> AsyncIterator[Json]:
+        parameters = query.parameters | {"limit": _PAGE}
+        while True:
+            page = await self.request("GET", query.path, parameters=parameters)
+            yield page
+            if not page["metadata"].get("continue"):
+                return
+            parameters["continue"] = page["metadata"]["continue"]
+
+    async def items(self, query: Query) -> list[Json]:
+        return [item async for page in self.pages(query) for item in page["items"]]
+
+    async def watch(self, query: Query, since: str) -> AsyncIterator[Json]:
+        """Events until the server ends the stream. Raises ApiError 410 when `since` is too old."""
+        parameters = query.parameters | {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": since}
+        parameters["timeoutSeconds"] = str(_WATCH_SECONDS)
+        async with self._open("GET", query.path, parameters, seconds=_WATCH_SECONDS + _REQUEST_SECONDS) as response:
+            async for line in response.content:
+                event = orjson.loads(line)
+                if event["type"] == "ERROR":
+                    raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
+                yield event
+
+    async def create(self, kind: Kind, body: Json) -> Json:
+        return await self.request("POST", kind.path(body["metadata"].get("namespace")), body)
+
+    async def update(self, kind: Kind, body: Json, subresource: str | None = None) -> Json:
+        """Raises ApiError 409 if the object has changed since `body`'s resourceVersion."""
+        metadata = body["metadata"]
+        return await self.request("PUT", kind.path(metadata.get("namespace"), metadata["name"], subresource), body)
+
+    async def patch(self, path: str, body: Json, content_type: str = MERGE_PATCH) -> Json:
+        return await self.request("PATCH", path, body, content_type=content_type)
+
+    async def delete(self, path: str, uid: str, **options: object) -> Json | None:
+        """None if the object is gone, or another has taken its name."""
+        with ignoring(404, 409):
+            return await self.request("DELETE", path, {"preconditions": {"uid": uid}, **options})
+        return None
+
+    async def text(self, path: str) -> str:
+        async with self._open("GET", path) as response:
+            return await response.text(errors="replace")
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: Json | None = None,
+        parameters: Mapping[str, str] | None = None,
+        content_type: str = "application/json",
+    ) -> Json:
+        async with self._open(method, path, parameters, body, content_type) as response:
+            answer: Json = orjson.loads(await response.read())
+            return answer
+
+    @contextlib.asynccontextmanager
+    async def _open(
+        self,
+        method: str,
+        path: str,
+        parameters: Mapping[str, str] | None = None,
+        body: Json | None = None,
+        content_type: str = "application/json",
+        seconds: float = _REQUEST_SECONDS,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        configuration = self.login.configuration
+        headers = {"Content-Type": content_type}
+        if authorization := await self.login.authorization():
+            headers["Authorization"] = authorization
+        try:
+            async with self._session.request(
+                method,
+                configuration.host.rstrip("/") + path,
+                params=parameters,
+                data=None if body is None else orjson.dumps(body),
+                headers=headers,
+                proxy=configuration.proxy,
+                server_hostname=configuration.tls_server_name,
+                timeout=aiohttp.ClientTimeout(total=seconds),
+            ) as response:
+                if response.status >= 400:
+                    raise ApiError(response.status, f"{method} {path}: {await _refusal(response)}")
+                yield response
+        except (aiohttp.ClientError, TimeoutError, orjson.JSONDecodeError) as error:
+            cause = str(error) or "timed out"
+            raise ApiError(0, f"the API server at {configuration.host} does not answer: {cause}") from None
+
+
+async def _refusal(response: aiohttp.ClientResponse) -> str:
+    if response.content_type == "application/json":
+        return str((await response.json()).get("message"))
+    return f"{response.status} {response.reason}"
+
+
+class ignoring(contextlib.AbstractContextManager[None]):
+    """Like `contextlib.suppress`, for answers with one of these statuses."""
+
+    def __init__(self, *statuses: int) -> None:
+        self._statuses = statuses
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        return isinstance(error, ApiError) and error.status in self._statuses

@@ -1,0 +1,28 @@
+"""The resources that we read and write."""
+
+from typing import NamedTuple
+from urllib.parse import quote
+
+from a5_operator.api import keys
+
+
+class Kind(NamedTuple):
+    api_version: str
+    plural: str
+
+    @property
+    def group_path(self) -> str:
+        return f"/apis/{self.api_version}" if "/" in self.api_version else f"/api/{self.api_version}"
+
+    def path(self, namespace: str | None = None, name: str | None = None, subresource: str | None = None) -> str:
+        parts = [*(("namespaces", namespace) if namespace else ()), self.plural, name, subresource]
+        return "/".join([self.group_path, *(quote(part, safe="") for part in parts if part)])
+
+
+POD = Kind("v1", "pods")
+NODE = Kind("v1", "nodes")
+EVENT = Kind("v1", "events")
+JOB = Kind("batch/v1", "jobs")
+NPU_NODE = Kind(keys.API_VERSION, "npunodes")
+RANK_TABLE = Kind(keys.API_VERSION, "ranktables")
+CHUNK = Kind(keys.API_VERSION, "ranktablechunks")

@@ -1,0 +1,41 @@
+"""Finds the cluster and the credentials, in kubectl's order."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+from kubernetes.aio import config
+from kubernetes.aio.client import Configuration
+
+from a5_operator.errors import UserError
+
+
+@dataclass(frozen=True)
+class Login:
+    configuration: Configuration
+    namespace: str
+
+    async def authorization(self) -> str | None:
+        """The header's value. In a pod it follows the token as kubelet rotates it."""
+        return await self.configuration.get_api_key_with_prefix("BearerToken")
+
+
+async def find(kubeconfig: Path | None = None, context: str | None = None) -> Login:
+    configuration = Configuration()
+    files = str(kubeconfig or os.environ.get("KUBECONFIG") or Path.home() / ".kube/config")
+    try:
+        if kubeconfig is None and "KUBERNETES_SERVICE_HOST" in os.environ and not _any_exists(files):
+            config.load_incluster_config(configuration)
+            return Login(configuration, "default")
+        if not _any_exists(files):
+            raise UserError(f"there is no kubeconfig at {files}; pass --kubeconfig or set KUBECONFIG")
+        loader = await config.load_kube_config(files, context, configuration, persist_config=False)
+        return Login(configuration, loader.current_context["context"].get("namespace") or "default")
+    except (config.ConfigException, yaml.YAMLError, OSError, ValueError, TypeError, AttributeError) as error:
+        # The loader does not check the file's shape, so a wrong one raises whatever it trips on.
+        raise UserError(f"kubeconfig {files} cannot be used: {error}") from None
+
+
+def _any_exists(files: str) -> bool:
+    return any(Path(file).expanduser().is_file() for file in files.split(os.pathsep))

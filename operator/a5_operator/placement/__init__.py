@@ -1,0 +1,1 @@
+"""Which NPUs a request gets. Pure."""

@@ -1,0 +1,1 @@
+"""HCCL rank tables: build, check, count links and pack. Pure."""

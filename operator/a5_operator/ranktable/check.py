@@ -1,0 +1,75 @@
+"""Says whether HCCL would accept a table, and whether every pair of ranks would have a link."""
+
+from dataclasses import dataclass
+
+from a5_operator.errors import counted, quoted
+from a5_operator.fabric.hccl_json import Finding
+from a5_operator.fabric.topology import Topology
+from a5_operator.ranktable import graph, links, parser
+from a5_operator.ranktable.links import Links, Station
+
+
+@dataclass(frozen=True)
+class Report:
+    accepted: bool
+    usable: bool | None
+    """None when only the topology file could tell."""
+    findings: tuple[Finding, ...]
+    """Errors first, at most `parser.MAX_FINDINGS`."""
+    ranks: int | None = None
+    links: Links | None = None
+    """Only for an accepted table with a topology."""
+
+
+def check(data: bytes, topology: Topology | None = None) -> Report:
+    parsed = parser.parse(data)
+    if parsed.errors:
+        return Report(False, False, _first(parsed.errors + parsed.warnings))
+    built = graph.build(parsed.ranks, topology)
+    warnings = parsed.warnings + built.warnings
+    if built.errors:
+        return Report(False, False, _first(built.errors + warnings), len(parsed.ranks))
+
+    # HCCL accepts all that follows, and fails later or not at all.
+    silent = _out_of_order(parsed.ranks)
+    found = links.count(built.stations)
+    if found.example is not None:
+        near, far = found.example
+        message = (
+            f"{'' if topology else 'at least '}{counted(found.unlinked, 'ordered pair')} of ranks have no link. "
+            f"The first is rank {parsed.ranks[near].rank_id} to rank {parsed.ranks[far].rank_id}: "
+        )
+        rule, cause = why_unlinked(built.stations[near], built.stations[far])
+        silent.append(Finding("RT-112", f"rank_list[{near}]", message + cause))
+        silent.append(Finding(rule, f"rank_list[{far}].level_list", cause))
+    usable = False if silent else (True if topology else None)
+    return Report(True, usable, _first(silent + warnings), len(parsed.ranks), found if topology else None)
+
+
+def _first(findings: list[Finding]) -> tuple[Finding, ...]:
+    return tuple(dict.fromkeys(findings))[: parser.MAX_FINDINGS]
+
+
+def _out_of_order(ranks: list[parser.ParsedRank]) -> list[Finding]:
+    for position, rank in enumerate(ranks):
+        if rank.rank_id != position:
+            message = f"is {rank.rank_id}; sort rank_list by rank_id, or ranks get each other's addresses"
+            return [Finding("RT-104", f"rank_list[{position}].rank_id", message)]
+    return []
+
+
+def why_unlinked(near: Station, far: Station) -> tuple[str, str]:
+    """The rule and the words for the highest layer on which two ranks share an instance."""
+    theirs = {(member.layer, member.instance): member.reach for member in far.upper}
+    for layer, instance, reach in reversed(near.upper):
+        if (layer, instance) not in theirs:
+            continue
+        where = f"in instance {quoted(instance)} of layer {layer}"
+        ours = {attachment.plane: attachment.port_count for attachment in reach.planes}
+        for plane, _, ports in sorted(theirs[layer, instance].planes):
+            if ours.get(plane, ports) != ports:
+                return "RT-109", f"plane {quoted(plane)} {where} has {ours[plane]} wired ports facing {ports}"
+        return "RT-108", f"they have no plane_id in common on wired ports {where}"
+    if near.mesh.instance == far.mesh.instance:
+        return "RT-107", "no wire with an address at both ends joins them, and they share no higher layer"
+    return "RT-111", "they share no net_instance_id on any layer"

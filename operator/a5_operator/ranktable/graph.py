@@ -1,0 +1,104 @@
+"""HCCL's second gate: the graph that each rank builds from the table and the topology (RT-100 to RT-116)."""
+
+import functools
+from dataclasses import dataclass, field
+
+from a5_operator.errors import quoted
+from a5_operator.fabric import reach
+from a5_operator.fabric.hccl_json import Finding
+from a5_operator.fabric.ids import LocalId
+from a5_operator.fabric.topology import Topology
+from a5_operator.ranktable import spare
+from a5_operator.ranktable.links import Membership, Station
+from a5_operator.ranktable.parser import ParsedLevel, ParsedRank, level_path
+
+_mixed_plane = functools.lru_cache(maxsize=256)(reach.mixed_plane)
+
+
+@dataclass
+class Graph:
+    stations: list[Station] = field(default_factory=list)
+    """In list order. Whole only when there are no errors."""
+    errors: list[Finding] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)
+
+
+def build(ranks: list[ParsedRank], topology: Topology | None) -> Graph:
+    builder = _Builder(ranks, topology)
+    for position in range(len(ranks)):
+        builder.add(position)
+    graph = builder.graph
+    if not graph.errors:
+        graph.errors.extend(spare.connect(ranks, graph.stations, topology))
+    return graph
+
+
+class _Builder:
+    def __init__(self, ranks: list[ParsedRank], topology: Topology | None) -> None:
+        self.graph = Graph()
+        self._ranks = ranks
+        self._topology = topology
+        self._net_types: dict[tuple[int, str], str] = {}
+        self._mesh_places: dict[tuple[str, LocalId], int] = {}
+
+    def add(self, position: int) -> None:
+        rank = self._ranks[position]
+        joined = [
+            self._membership(position, index, level)
+            for index, level in enumerate(rank.levels)
+            if self._joins(position, index, level)
+        ]
+        if not joined or joined[0].layer != 0:
+            message = "has no layer 0; every rank needs one, even with an empty rank_addr_list"
+            self._error("RT-100", f"rank_list[{position}].level_list", message)
+            return
+        other = self._mesh_places.setdefault((joined[0].instance, rank.local_id), position)
+        if other != position:
+            message = f"{rank.local_id} is also rank_list[{other}]'s in instance {quoted(joined[0].instance)}"
+            self._error("RT-103", f"rank_list[{position}].local_id", message)
+        self.graph.stations.append(Station(joined[0], tuple(joined[1:])))
+
+    def _joins(self, position: int, index: int, level: ParsedLevel) -> bool:
+        """An instance has the type of its first rank, and a rank that disagrees loses the level."""
+        net_type = self._net_types.setdefault((level.layer, level.instance), level.net_type)
+        if net_type == level.net_type == ("CLOS" if level.layer else "TOPO_FILE_DESC"):
+            return True
+        path = level_path(position, index, "net_type")
+        if net_type != level.net_type:
+            message = f"is {level.net_type}, but the instance's first rank has {net_type}: HCCL drops this level"
+            self.graph.warnings.append(Finding("RT-105", path, message, "warning"))
+            return False
+        if net_type not in ("CLOS", "TOPO_FILE_DESC"):
+            self._error("RT-101", path, f"{net_type} cannot be built; use TOPO_FILE_DESC on layer 0, else CLOS")
+        elif level.layer:
+            self._error("RT-102", path, "must be CLOS above layer 0")
+        elif level.endpoints:
+            message = "CLOS, which is the default, loses all direct links on layer 0; write TOPO_FILE_DESC"
+            self.graph.warnings.append(Finding("RT-101", path, message, "warning"))
+        return True
+
+    def _membership(self, position: int, index: int, level: ParsedLevel) -> Membership:
+        rank = self._ranks[position]
+        clos = level.net_type == "CLOS"
+        found = reach.resolve(self._topology, rank.local_id, level.layer, level.endpoints, clos)
+        if rank.rank_id != position:
+            # HCCL takes a rank's fabric addresses from the list position that equals its id (RT-104).
+            swapped = [other for other in self._ranks[rank.rank_id].levels if other.layer == level.layer]
+            endpoints = swapped[0].endpoints if swapped else ()
+            fabric = reach.resolve(self._topology, rank.local_id, level.layer, endpoints, clos)
+            found = found._replace(planes=fabric.planes, foreign=fabric.foreign)
+        if level.layer and level.endpoints:
+            self._check_upper(position, index, level)
+        return Membership(level.layer, level.instance, found)
+
+    def _check_upper(self, position: int, index: int, level: ParsedLevel) -> None:
+        local_id = self._ranks[position].local_id
+        if self._topology is not None and not self._topology.uplinks(local_id):
+            message = f"{local_id} has no PEER2NET edge in the topology file, which layer {level.layer} needs"
+            self._error("RT-106", f"rank_list[{position}].local_id", message)
+        if (plane := _mixed_plane(level.endpoints)) is not None:
+            message = f"plane {quoted(plane)} holds both UB and UBG EIDs; give each kind a plane of its own"
+            self._error("RT-115", level_path(position, index, "rank_addr_list"), message)
+
+    def _error(self, rule: str, path: str, message: str) -> None:
+        self.graph.errors.append(Finding(rule, path, message))

@@ -1,0 +1,148 @@
+"""Counts the pairs of ranks that have a link, without visiting the pairs.
+
+Above layer 0, ranks with the same instances and reach are one group, and a real table has about one
+group for each super pod. Layer 0 is looked at pair by pair, but an instance there has at most 65 ranks
+and most instances look alike.
+"""
+
+import functools
+import itertools
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from a5_operator.fabric.ids import RankId
+from a5_operator.fabric.reach import Reach
+
+_CROWD = 32
+"""A plane with more groups than this is held as a bit mask; a smaller one is walked."""
+
+
+class Membership(NamedTuple):
+    """A rank on one layer."""
+
+    layer: int
+    instance: str
+    reach: Reach
+
+
+Upper = tuple[Membership, ...]
+
+
+class Station(NamedTuple):
+    """A rank, as far as links go."""
+
+    mesh: Membership
+    upper: Upper
+
+
+@dataclass(frozen=True)
+class Links:
+    """Counts of ordered pairs."""
+
+    unlinked: int
+    by_layer: dict[int, int]
+    """Only the layers that link some pair."""
+    example: tuple[RankId, RankId] | None
+    """The first pair without a link."""
+
+
+def count(stations: Sequence[Station]) -> Links:
+    sizes = Counter(station.upper for station in stations)
+    groups = {upper: _Group(size, upper) for upper, size in sizes.items()}
+    partners = dict(zip(groups, _partners(list(groups.values())), strict=True))
+    unlinked = [len(stations) - 1 - partners[station.upper] for station in stations]
+
+    by_layer = {0: 0}
+    meshes: dict[str, list[int]] = defaultdict(list)
+    for rank, station in enumerate(stations):
+        meshes[station.mesh.instance].append(rank)
+    for ranks in meshes.values():
+        pairs = _mesh_pairs(tuple(stations[rank].mesh.reach for rank in ranks))
+        by_layer[0] += len(pairs)
+        if any(unlinked[rank] for rank in ranks):
+            above = [groups[stations[rank].upper] for rank in ranks]
+            for near, far in pairs:
+                unlinked[ranks[near]] -= above[near].seeks.isdisjoint(above[far].offers)
+
+    for layer in sorted({membership.layer for upper in sizes for membership in upper}):
+        by_layer[layer] = _pairs_on(layer, sizes)
+    first = next((rank for rank, lacking in enumerate(unlinked) if lacking), None)
+    return Links(
+        sum(unlinked),
+        {layer: pairs for layer, pairs in by_layer.items() if pairs},
+        None if first is None else (RankId(first), _stranger_to(first, stations, groups)),
+    )
+
+
+class _Group:
+    """Ranks that are alike above layer 0. One links to another if it seeks what the other offers."""
+
+    def __init__(self, size: int, memberships: Iterable[Membership]) -> None:
+        self.size = size
+        self.seeks: set[Hashable] = set()
+        self.offers: set[Hashable] = set()
+        for layer, instance, reach in memberships:
+            self.seeks.update((layer, instance, plane) for plane in reach.planes)
+            self.offers.update((layer, instance, plane) for plane in reach.planes | reach.foreign)
+
+
+def _partners(groups: list[_Group]) -> list[int]:
+    """For each group, the number of other ranks that one of its ranks links to."""
+    holders: dict[Hashable, list[int]] = defaultdict(list)
+    for index, group in enumerate(groups):
+        for plane in group.offers:
+            holders[plane].append(index)
+    starts = list(itertools.accumulate((group.size for group in groups), initial=0))
+
+    @functools.cache
+    def mask(plane: Hashable) -> int:
+        bits = bytearray(b"0" * starts[-1])
+        for index in holders[plane]:
+            bits[starts[index] : starts[index + 1]] = b"1" * groups[index].size
+        return int(bits, 2)
+
+    @functools.cache
+    def ranks_on(planes: frozenset[Hashable]) -> int:
+        return functools.reduce(operator.or_, map(mask, planes), 0).bit_count()
+
+    partners = []
+    for group in groups:
+        crowded = frozenset(plane for plane in group.seeks if len(holders[plane]) > _CROWD)
+        near = {index for plane in group.seeks - crowded for index in holders[plane]}
+        others = sum(groups[index].size for index in near if crowded.isdisjoint(groups[index].offers))
+        partners.append(ranks_on(crowded) + others - bool(group.seeks))
+    return partners
+
+
+def _pairs_on(layer: int, sizes: Counter[Upper]) -> int:
+    on_layer: Counter[Membership] = Counter()
+    for upper, size in sizes.items():
+        for membership in upper:
+            if membership.layer == layer:
+                on_layer[membership] += size
+    groups = [_Group(size, [membership]) for membership, size in on_layer.items()]
+    return sum(group.size * partners for group, partners in zip(groups, _partners(groups), strict=True))
+
+
+def _meet(near: Reach, far: Reach) -> bool:
+    return not (near.edges.isdisjoint(far.edges) and near.planes.isdisjoint(far.planes))
+
+
+@functools.lru_cache(maxsize=256)
+def _mesh_pairs(reaches: tuple[Reach, ...]) -> tuple[tuple[int, int], ...]:
+    places = itertools.permutations(range(len(reaches)), 2)
+    return tuple((near, far) for near, far in places if _meet(reaches[near], reaches[far]))
+
+
+def _stranger_to(rank: int, stations: Sequence[Station], groups: dict[Upper, _Group]) -> RankId:
+    mesh, upper = stations[rank]
+    return next(
+        RankId(other)
+        for other, station in enumerate(stations)
+        if other != rank
+        and groups[upper].seeks.isdisjoint(groups[station.upper].offers)
+        and not (mesh.instance == station.mesh.instance and _meet(mesh.reach, station.mesh.reach))
+    )

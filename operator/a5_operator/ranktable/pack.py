@@ -1,0 +1,35 @@
+"""A table as chunks that fit in Kubernetes objects."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+
+import zstandard
+
+from a5_operator.errors import UserError
+
+CHUNK_BYTES = 512 * 1024
+_BLOCK_BYTES = 1024 * 1024
+_MAX_WINDOW_BYTES = 8 * 1024 * 1024
+
+
+def pack(data: bytes) -> list[bytes]:
+    packed = zstandard.compress(data, level=3)
+    return [packed[start : start + CHUNK_BYTES] for start in range(0, len(packed), CHUNK_BYTES)]
+
+
+def unpack(chunks: Iterable[bytes], size: int, digest: str) -> Iterator[bytes]:
+    """The table in blocks. Raises UserError, at the latest after the last one, unless it is whole."""
+    hashed = hashlib.sha256()
+    seen = 0
+    decompressor = zstandard.ZstdDecompressor(max_window_size=_MAX_WINDOW_BYTES)
+    try:
+        for block in decompressor.read_to_iter(b"".join(chunks), write_size=_BLOCK_BYTES):
+            seen += len(block)
+            if seen > size:
+                raise UserError(f"the chunks unpack to more than the table's {size:,} bytes")
+            hashed.update(block)
+            yield block
+    except zstandard.ZstdError as error:
+        raise UserError(f"the chunks are corrupt: {error}") from None
+    if "sha256:" + hashed.hexdigest() != digest:
+        raise UserError(f"the chunks do not unpack to the table's digest {digest}")

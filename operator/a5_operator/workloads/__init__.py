@@ -1,0 +1,1 @@
+"""What a workload asks for: its size, its pods' ranks and their environment. Pure."""
