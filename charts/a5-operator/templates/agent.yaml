@@ -1,0 +1,75 @@
+{{- $us := dict "root" . "component" "agent" }}
+{{- $kubelet := .Values.agent.kubeletRoot }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: a5-operator-agent
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "a5.labels" $us | nindent 4 }}
+data:
+  agent.yaml: | {{- include "a5.agentConfig" . | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: a5-operator-agent
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "a5.labels" $us | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "a5.selector" $us | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "a5.labels" $us | nindent 8 }}
+      annotations:
+        a5-operator.io/config-checksum: {{ include "a5.agentConfig" . | sha256sum | quote }}
+    spec:
+      serviceAccountName: a5-operator-agent
+      priorityClassName: system-node-critical
+      # RoCE addresses are those of the host's NICs. The agent listens on no TCP port.
+      hostNetwork: true
+      imagePullSecrets: {{- toYaml .Values.imagePullSecrets | nindent 8 }}
+      nodeSelector: {{- toYaml .Values.agent.nodeSelector | nindent 8 }}
+      tolerations: {{- toYaml .Values.agent.tolerations | nindent 8 }}
+      containers:
+        - name: agent
+          {{- include "a5.image" . | nindent 10 }}
+          command: [a5ctl, agent]
+          args:
+            - --node=$(NODE_NAME)
+            - --host-root=/host
+            - --config=/etc/a5-operator/agent.yaml
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+          # The default lies in /dev, which is the host's here.
+          terminationMessagePath: /etc/termination-log
+          resources: {{- toYaml .Values.agent.resources | nindent 12 }}
+          securityContext:
+            # The driver refuses some calls to anyone but root in a privileged container.
+            privileged: true
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - {name: config, mountPath: /etc/a5-operator, readOnly: true}
+            - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            - {name: device-plugins, mountPath: {{ printf "/host%s/device-plugins" $kubelet | quote }}}
+            - {name: pod-resources, mountPath: {{ printf "/host%s/pod-resources" $kubelet | quote }}, readOnly: true}
+            - {name: state, mountPath: {{ printf "/host%s" .Values.agent.stateDirectory | quote }}}
+            - {name: dev, mountPath: /dev}
+      volumes:
+        - name: config
+          configMap: {name: a5-operator-agent}
+        # The agent looks for files that a node may lack. Mounting each by name would create the missing
+        # ones as directories, and a directory at /etc/hccl_rootinfo.json is fatal to HCCL.
+        - name: host
+          hostPath: {path: /, type: Directory}
+        - name: device-plugins
+          hostPath: {path: {{ printf "%s/device-plugins" $kubelet | quote }}, type: Directory}
+        - name: pod-resources
+          hostPath: {path: {{ printf "%s/pod-resources" $kubelet | quote }}, type: Directory}
+        - name: state
+          hostPath: {path: {{ .Values.agent.stateDirectory | quote }}, type: DirectoryOrCreate}
+        # A container's own /dev is a copy from its start, and would miss a driver that loads later.
+        - name: dev
+          hostPath: {path: /dev, type: Directory}

@@ -1,0 +1,52 @@
+{{- $us := dict "root" . "component" "operator" }}
+{{- /* An upgrade keeps the certificate that is there. */}}
+{{- $tls := (lookup "v1" "Secret" .Release.Namespace "a5-operator-tls").data }}
+{{- if not $tls }}
+{{- $host := printf "a5-operator.%s.svc" .Release.Namespace }}
+{{- $ca := genCA "a5-operator" 3650 }}
+{{- $cert := genSignedCert "a5-operator-webhook" nil (list $host) 3650 $ca }}
+{{- $tls = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $cert.Cert) "tls.key" (b64enc $cert.Key) }}
+{{- end }}
+apiVersion: v1
+kind: Secret
+type: kubernetes.io/tls
+metadata:
+  name: a5-operator-tls
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "a5.labels" $us | nindent 4 }}
+data: {{- toYaml $tls | nindent 2 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: a5-operator
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "a5.labels" $us | nindent 4 }}
+spec:
+  selector: {{- include "a5.selector" $us | nindent 4 }}
+  ports:
+    - {name: webhook, port: {{ .Values.operator.webhookPort }}}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: a5-operator
+  labels: {{- include "a5.labels" $us | nindent 4 }}
+webhooks:
+  - name: pods.a5-operator.io
+    # Only labelled pods depend on the operator. While it is down they are refused, and their controllers retry.
+    objectSelector:
+      matchLabels: {a5-operator.io/managed: "true"}
+    failurePolicy: Fail
+    reinvocationPolicy: IfNeeded
+    sideEffects: None
+    admissionReviewVersions: [v1]
+    rules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+    clientConfig:
+      caBundle: {{ index $tls "ca.crt" }}
+      service:
+        name: a5-operator
+        namespace: {{ .Release.Namespace }}
+        port: {{ .Values.operator.webhookPort }}
+        path: /pods

@@ -1,0 +1,75 @@
+# Both processes run from one image. Build it with the Dockerfile and push it to your registry.
+image:
+  repository: a5-operator
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+operator:
+  # The API server must be able to reach this port of the operator's pod.
+  webhookPort: 9443
+  healthPort: 8080
+  nodeSelector: {}
+  tolerations: []
+  resources:
+    requests:
+      cpu: 100m
+      memory: 256Mi
+
+agent:
+  # Where the facts about NPUs come from:
+  #   auto       libdcmi.so, or /etc/hccl_rootinfo.json on a node that has no such library
+  #   dcmi       libdcmi.so alone
+  #   rootinfo   /etc/hccl_rootinfo.json alone
+  #   simulated  invented hardware, described by /etc/a5-operator/simulated.json on the node
+  driver: auto
+  # A node without NPUs gets an NPUNode that says NoDriver. Narrow this to leave such nodes out.
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations:
+    - key: huawei.com/npu
+      operator: Exists
+  resources:
+    requests:
+      cpu: 50m
+      memory: 128Mi
+  kubeletRoot: /var/lib/kubelet
+  # Holds the files that containers mount. It must survive a reboot.
+  stateDirectory: /var/lib/a5-operator
+  # How often the driver is asked for health and addresses.
+  pollSeconds: 10
+  # How long a container is held before the reason is shown in its pod's status. Kubelet then asks again.
+  holdSeconds: 20
+  # Mounted read-only at the same path in every container that has NPUs, where the node has them.
+  # A relative path is below the driver's install root. The last part may hold wildcards.
+  driverMounts:
+    - driver/lib64
+    - driver/include
+    - driver/topo
+    - /etc/ascend_install.info
+    - /etc/hixlep
+    - /usr/local/dcmi
+    - /usr/local/bin/npu-smi
+    - /var/queue_schedule
+    - /usr/lib64/urma
+    - /usr/bin/urma_admin
+    - /usr/bin/urma_perftest
+    - /usr/bin/urma_ping
+  # Mounted into /usr/lib and /usr/lib64, where the loader finds them without LD_LIBRARY_PATH.
+  # A library of the image with the same name in those directories is hidden.
+  driverLibraries:
+    - driver/lib64/common/*.so*
+    - driver/lib64/driver/*.so*
+    - /usr/lib64/libummu*
+    - /usr/lib64/liburma*
+    - /usr/lib64/libnl*
+
+roce:
+  # The host NICs of each NPU, by physical id. The first NIC that has an address is used.
+  # An NPU without an entry takes that of its id modulo 8. When this is empty, the agent reads
+  # MindCluster's /user/mindx-dl/npu/npu-nic-mapping.json on the node. With neither there is no RoCE level.
+  #   npuNics:
+  #     - {npuId: 0, nicNames: [ens0f0, ens0f1]}
+  #     - {npuId: 1, nicNames: [ens1f0]}
+  npuNics: []

@@ -1,0 +1,78 @@
+"""Options, input and output that commands share."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import orjson
+import typer
+
+from a5_operator.errors import UserError
+
+MAX_INPUT_BYTES = 2**30
+FINDING = 1
+BAD_INPUT = 2
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+Output = Annotated[Format, typer.Option("--output", "-o", case_sensitive=False, help="For people, or for programs.")]
+JsonOnly = Annotated[
+    Format, typer.Option("--output", "-o", case_sensitive=False, help="The result is JSON either way.")
+]
+Kubeconfig = Annotated[Path | None, typer.Option(help="The kubeconfig file.", show_default="as kubectl")]
+Context = Annotated[str | None, typer.Option(help="The kubeconfig context.", show_default="the current one")]
+Namespace = Annotated[str | None, typer.Option("--namespace", "-n", show_default="the context's")]
+
+
+def read(file: str, most_bytes: int = MAX_INPUT_BYTES) -> bytes:
+    """At most one byte more than `most_bytes`, so that the caller can tell. `-` is standard input."""
+    try:
+        with contextlib.nullcontext(sys.stdin.buffer) if file == "-" else Path(file).open("rb") as stream:
+            return stream.read(most_bytes + 1)
+    except OSError as error:
+        raise UserError(f"cannot be read: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def about(file: str) -> Iterator[None]:
+    """Names the file in any error."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{'standard input' if file == '-' else file}: {error}") from None
+
+
+def plain(text: str) -> str:
+    """Text from files and clusters must not steer the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def show(text: str = "") -> None:
+    print(plain(text), flush=True)
+
+
+def say(message: str) -> None:
+    print(plain(message), file=sys.stderr, flush=True)
+
+
+def write(data: bytes) -> None:
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
+def show_json(value: object) -> None:
+    write(orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
+
+
+def show_columns(rows: list[tuple[object, ...]]) -> None:
+    """Like kubectl's: the first row is the header."""
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    for row in rows:
+        show("   ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

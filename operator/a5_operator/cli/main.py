@@ -1,0 +1,51 @@
+"""The entry point."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from a5_operator import __version__
+from a5_operator.cli import common, demo, processes, ranktable, simulate
+from a5_operator.errors import UserError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(demo.demo)
+app.command()(simulate.simulate)
+app.add_typer(ranktable.app, name="ranktable")
+app.command()(processes.operator)
+app.command()(processes.agent)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        common.show(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Ascend A5 NPUs and checked HCCL rank tables for Kubernetes.
+
+    Exit status: 0 for yes, 1 for a finding, 2 for bad usage or unreadable input.
+    """
+
+
+def main() -> None:
+    # Our children only exec, so gRPC need not prepare for a fork, nor log that it did not.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    try:
+        app(prog_name="a5ctl")
+    except UserError as error:
+        common.say(f"error: {error}")
+        sys.exit(common.BAD_INPUT)

@@ -1,0 +1,68 @@
+"""`a5ctl operator` and `a5ctl agent`. The chart runs them."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from a5_operator.cli import common
+
+
+def operator(
+    certificates: Annotated[
+        Path, typer.Option(exists=True, help="The directory of the webhook's tls.crt and tls.key.")
+    ],
+    address: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    webhook_port: Annotated[int, typer.Option(min=1, max=65535)] = 9443,
+    health_port: Annotated[int, typer.Option(min=1, max=65535)] = 8080,
+    kubeconfig: common.Kubeconfig = None,
+    context: common.Context = None,
+) -> None:
+    """Run the operator and its webhook."""
+    from a5_operator.cli import running
+    from a5_operator.controller import main
+    from a5_operator.kube import login
+    from a5_operator.kube.client import Client
+
+    async def run() -> None:
+        async with Client(await login.find(kubeconfig, context)) as client:
+            await main.run(client, main.Listener(address, webhook_port, health_port, certificates))
+
+    _start_logging()
+    running.until_signalled(run())
+
+
+def agent(
+    node: Annotated[str, typer.Option(help="The name of this node.")],
+    config: Annotated[str, typer.Option(metavar="FILE", help="The settings, as the chart writes them.")],
+    host_root: Annotated[Path, typer.Option(exists=True, help="Where the node's root directory is mounted.")] = Path(
+        "/"
+    ),
+    kubeconfig: common.Kubeconfig = None,
+    context: common.Context = None,
+) -> None:
+    """Run a node's agent: the device plugin, which also delivers tables."""
+    from a5_operator import documents
+    from a5_operator.agent.config import Config
+    from a5_operator.agent.main import Agent
+    from a5_operator.cli import running
+    from a5_operator.drivers.host import Host
+    from a5_operator.kube import login
+    from a5_operator.kube.client import Client
+
+    with common.about(config):
+        settings = documents.load_one(Config, common.read(config))
+
+    async def run() -> None:
+        async with Client(await login.find(kubeconfig, context)) as client:
+            await Agent(node, settings, Host(host_root.absolute()), client).run()
+
+    _start_logging()
+    running.until_signalled(run())
+
+
+def _start_logging() -> None:
+    import logging
+
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("a5_operator").setLevel(logging.INFO)

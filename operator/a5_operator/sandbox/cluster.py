@@ -1,0 +1,159 @@
+"""The sandbox: a real control plane, the real chart and our real processes, on simulated nodes."""
+
+import asyncio
+import contextlib
+import os
+import shlex
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import orjson
+
+from a5_operator.api import keys, snapshot
+from a5_operator.api.meta import Json
+from a5_operator.errors import UserError
+from a5_operator.fabric.simulation import SimulatedNode
+from a5_operator.kube import book, kinds, login
+from a5_operator.kube.book import Book
+from a5_operator.kube.client import Client, Query
+from a5_operator.kube.kinds import Kind
+from a5_operator.sandbox import network, programs, waiting
+from a5_operator.sandbox.control_plane import ControlPlane
+from a5_operator.sandbox.kubelet import Kubelet
+from a5_operator.sandbox.pki import LOOPBACK
+from a5_operator.sandbox.pod_worker import PodWorker, Runtime
+
+CHART = Path(__file__).with_name("chart")
+NAMESPACE = "a5-operator"
+ROLE = f"sandbox.{keys.GROUP}/role"
+_CONTROL_NODE = "control"
+# A Unix socket's path has at most 107 bytes, and a node's take 67 of them.
+_MAX_DIRECTORY_BYTES = 40
+
+
+@contextlib.asynccontextmanager
+async def start(say: Callable[[str], None] = lambda _: None, values: Sequence[str] = ()) -> AsyncIterator["Sandbox"]:
+    """`values` are settings for the chart, written as for `helm --set`. On exit nothing is left."""
+    found = await programs.ensure(say)
+    async with contextlib.AsyncExitStack() as cleanup:
+        parent = tempfile.gettempdir()
+        fits = len(os.fsencode(parent)) + len("/a5-12345678") <= _MAX_DIRECTORY_BYTES
+        directory = Path(
+            cleanup.enter_context(tempfile.TemporaryDirectory(prefix="a5-", dir=parent if fits else "/tmp"))
+        )
+        say("Starting etcd and the API server")
+        control_plane = ControlPlane(directory, found, cleanup)
+        client = await cleanup.enter_async_context(Client(await login.find(control_plane.kubeconfig)))
+        await control_plane.start_api(client)
+        sandbox = Sandbox(directory, control_plane, client, cleanup)
+        say("Installing the chart with Helm")
+        await sandbox.install(values)
+        yield sandbox
+
+
+class Sandbox:
+    def __init__(
+        self, directory: Path, control_plane: ControlPlane, client: Client, cleanup: contextlib.AsyncExitStack
+    ) -> None:
+        self.control_plane = control_plane
+        self.client = client
+        """Has every right."""
+        self.kubelets: dict[str, Kubelet] = {}
+        self._directory = directory
+        self._cleanup = cleanup
+        self._runtime = Runtime(client, control_plane, directory / "pods", _container_path(directory / "bin"))
+        self._pod_ips = control_plane.pod_network.hosts()
+        self._log_port = 0
+
+    def workers(self) -> Iterator[PodWorker]:
+        return (worker for kubelet in self.kubelets.values() for worker in kubelet.workers.values())
+
+    async def install(self, values: Sequence[str]) -> None:
+        cleanup = self._cleanup
+        logs = network.serve_logs(self.control_plane.authority, self._runtime, self.workers)
+        self._log_port = await cleanup.enter_async_context(logs)
+        cleanup.push_async_callback(self._stop_kubelets)
+        bound_pods = Book(Query(kinds.POD, fields="spec.nodeName!="), book.raw, self._on_pod)
+        cleanup.callback(asyncio.create_task(bound_pods.follow(self.client)).cancel)
+        await self._add_kubelet(_CONTROL_NODE, {ROLE: "control"})
+
+        ours = {
+            "operator": {"nodeSelector": {ROLE: "control"}},
+            "agent": {"driver": "simulated", "nodeSelector": {ROLE: "npu"}},
+        }
+        (self._directory / "values.json").write_bytes(orjson.dumps(ours))
+        await self.control_plane.run(
+            *("helm", "install", "a5-operator", CHART.resolve(), "--namespace", NAMESPACE, "--create-namespace"),
+            *("--values", self._directory / "values.json", *(f"--set={value}" for value in values)),
+        )
+        # Only now, so that the garbage collector knows our resources from its start.
+        self.control_plane.start_controllers()
+        service = await self.client.request("GET", Kind("v1", "services").path(NAMESPACE, "a5-operator"))
+        await cleanup.enter_async_context(network.forward(service, self.workers))
+
+    async def add_nodes(self, nodes: Sequence[SimulatedNode], labels: Mapping[str, str] | None = None) -> list[Kubelet]:
+        """Nodes with a kubelet and an agent each. Returns when they and the operator are ready for jobs."""
+        added = [await self._add_kubelet(node.name, {ROLE: "npu", **(labels or {})}, node) for node in nodes]
+        await self.until_ready(added)
+        return added
+
+    async def add_idle_nodes(self, nodes: Sequence[SimulatedNode], labels: Mapping[str, str] | None = None) -> None:
+        """Nodes that are objects alone, for clusters too large for a process each. Their pods never start."""
+        for simulation in nodes:
+            node, npu_node = snapshot.simulated(simulation)
+            node["metadata"]["labels"] |= {ROLE: "idle", **(labels or {})}
+            created = await self.client.create(kinds.NPU_NODE, npu_node)
+            await self.client.update(kinds.NPU_NODE, created | {"status": npu_node["status"]}, "status")
+            await self._create_node(node)
+
+    async def remove_node(self, name: str) -> None:
+        if kubelet := self.kubelets.pop(name, None):
+            await kubelet.stop()
+        await self.client.request("DELETE", kinds.NODE.path(name=name))
+
+    async def until_ready(self, kubelets: Sequence[Kubelet] = ()) -> None:
+        async def ready() -> bool:
+            self.control_plane.check()
+            has_operator = any(worker.ready for worker in self.kubelets[_CONTROL_NODE].workers.values())
+            return has_operator and all(kubelet.devices.healthy for kubelet in kubelets)
+
+        try:
+            await waiting.until(ready, "the operator and the agents")
+        except UserError as error:
+            ours = (worker for worker in self.workers() if worker.pod["metadata"]["namespace"] == NAMESPACE)
+            tails = [child.tail() for worker in ours for child in worker.children.values()]
+            raise UserError("\n".join([str(error), *tails])) from None
+
+    async def _add_kubelet(self, name: str, labels: dict[str, str], hardware: SimulatedNode | None = None) -> Kubelet:
+        kubelet = self.kubelets[name] = Kubelet(name, self._directory / "nodes" / name, self._runtime, self._pod_ips)
+        if hardware is not None:
+            kubelet.simulate(hardware)
+        await kubelet.devices.start()
+        node = snapshot.bare_node(name)
+        node["metadata"]["labels"] |= labels
+        await self._create_node(node)
+        return kubelet
+
+    async def _create_node(self, node: Json) -> None:
+        node["status"]["addresses"] = [{"type": "InternalIP", "address": LOOPBACK}]
+        node["status"]["daemonEndpoints"] = {"kubeletEndpoint": {"Port": self._log_port}}
+        await self.client.create(kinds.NODE, node)
+
+    def _on_pod(self, old: Json | None, new: Json | None) -> None:
+        for name in {pod["spec"]["nodeName"] for pod in (old, new) if pod} & self.kubelets.keys():
+            self.kubelets[name].see(*(pod if pod and pod["spec"]["nodeName"] == name else None for pod in (old, new)))
+
+    async def _stop_kubelets(self) -> None:
+        await asyncio.gather(*(kubelet.stop() for kubelet in self.kubelets.values()))
+
+
+def _container_path(directory: Path) -> str:
+    """In the sandbox every image is this machine, with our Python and a5ctl first."""
+    directory.mkdir()
+    python = shlex.quote(sys.executable)
+    for name, command in (("python", python), ("python3", python), ("a5ctl", f"{python} -m a5_operator")):
+        (directory / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        (directory / name).chmod(0o755)
+    return os.pathsep.join([str(directory), os.environ.get("PATH", os.defpath)])

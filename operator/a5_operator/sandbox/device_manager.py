@@ -1,0 +1,159 @@
+"""Kubelet's side of the device plugin and pod resources protocols, over real gRPC sockets."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from a5_operator.agent import sockets
+from a5_operator.agent.protocol import deviceplugin_pb2 as pb
+from a5_operator.agent.protocol import deviceplugin_pb2_grpc as rpc
+from a5_operator.agent.protocol import podresources_pb2 as resources_pb
+from a5_operator.agent.protocol import podresources_pb2_grpc as resources_rpc
+from a5_operator.api import keys
+from a5_operator.api.meta import Json
+from a5_operator.workloads import pods
+
+_HOLD_SECONDS = 30
+
+
+class DeviceError(Exception):
+    pass
+
+
+@dataclass
+class Grant:
+    """What one container got."""
+
+    ids: list[str]
+    edits: pb.ContainerEdits
+    listed: bool
+    """False for an ordinary init container, which PodResources leaves out."""
+
+
+@dataclass
+class _Tenant:
+    namespace: str
+    name: str
+    grants: dict[str, Grant] = field(default_factory=dict)
+
+
+class DeviceManager:
+    def __init__(self, root: Path, on_devices: Callable[[], Awaitable[None]]) -> None:
+        self.health: dict[str, str] = {}
+        self.registrations = 0
+        self._root = root
+        self._on_devices = on_devices
+        self._tenants: dict[str, _Tenant] = {}
+        self._server: grpc.aio.Server | None = None
+        self._plugin: Any = None
+        self._options = pb.Options()
+        self._watcher: asyncio.Task[None] | None = None
+        self._random = random.Random(0)
+
+    @property
+    def healthy(self) -> set[str]:
+        return {name for name, health in self.health.items() if health == "Healthy"}
+
+    async def start(self) -> None:
+        for name in (sockets.KUBELET, sockets.POD_RESOURCES):
+            (self._root / name).parent.mkdir(parents=True, exist_ok=True)
+        for socket in (self._root / sockets.PLUGIN_DIRECTORY).iterdir():
+            socket.unlink(missing_ok=True)
+        self._server = grpc.aio.server()
+        rpc.add_RegistrationServicer_to_server(self, self._server)
+        resources_rpc.add_PodResourcesListerServicer_to_server(self, self._server)
+        for name in (sockets.KUBELET, sockets.POD_RESOURCES):
+            self._server.add_insecure_port(f"unix:{self._root / name}")
+        await self._server.start()
+
+    async def stop(self) -> None:
+        """Allocations survive, as they do in kubelet's checkpoint."""
+        await self._disconnect()
+        self._options = pb.Options()
+        if self._server is not None:
+            await self._server.stop(grace=None)
+
+    async def Register(self, request: pb.RegisterRequest, context: grpc.aio.ServicerContext[Any, Any]) -> pb.Empty:
+        if (request.version, request.resource_name) != ("v1beta1", keys.RESOURCE):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "unsupported version or resource")
+        await self._disconnect()
+        self._watcher = asyncio.create_task(self._watch(self._root / sockets.PLUGIN_DIRECTORY / request.endpoint))
+        return pb.Empty()
+
+    async def List(self, request: resources_pb.ListRequest, context: object) -> resources_pb.ListResponse:
+        response = resources_pb.ListResponse()
+        for tenant in self._tenants.values():
+            pod = response.pods.add(namespace=tenant.namespace, name=tenant.name)
+            for name, grant in tenant.grants.items():
+                if grant.listed:
+                    devices = ({"resource_name": keys.RESOURCE, "device_ids": [device]} for device in grant.ids)
+                    pod.containers.add(name=name, devices=devices)
+        return response
+
+    async def admit(self, pod: Json) -> dict[str, Grant]:
+        """By container name. Raises DeviceError, which fails the pod for good."""
+        metadata = pod["metadata"]
+        tenant = self._tenants[metadata["uid"]] = _Tenant(metadata["namespace"], metadata["name"])
+        lasting = [container["name"] for container in pods.lasting_containers(pod["spec"])]
+        reusable: list[str] = []
+        for container in pods.npu_containers(pod["spec"]):
+            try:
+                ids = await self._pick(pods.npus_of(container), reusable)
+                response = await self._plugin.Allocate(pb.AllocateRequest(containers=[pb.DeviceIds(ids=ids)]))
+            except grpc.aio.AioRpcError as error:
+                raise DeviceError(error.details()) from None
+            listed = container["name"] in lasting
+            tenant.grants[container["name"]] = Grant(ids, response.containers[0], listed)
+            reusable = [device for device in reusable if device not in ids] + ([] if listed else ids)
+        return tenant.grants
+
+    def release(self, uid: str) -> None:
+        self._tenants.pop(uid, None)
+
+    async def pre_start(self, grant: Grant) -> None:
+        if not self._options.pre_start_required:
+            return  # So it is between a restart of kubelet and the plugin's registration.
+        if self._plugin is None:
+            raise DeviceError(f"the device plugin for {keys.RESOURCE} is not connected")
+        try:
+            await self._plugin.PreStartContainer(pb.DeviceIds(ids=grant.ids), timeout=_HOLD_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            raise DeviceError(error.details()) from None
+
+    async def _pick(self, count: int, reusable: list[str]) -> list[str]:
+        taken = {device for t in self._tenants.values() for grant in t.grants.values() for device in grant.ids}
+        ids, free = reusable[:count], sorted(self.healthy - taken)
+        if self._plugin is None or len(ids) + len(free) < count:
+            raise DeviceError(f"requested {count} of {keys.RESOURCE}, and {len(free)} healthy ones are free")
+        self._random.shuffle(free)
+        if len(ids) < count and self._options.get_preferred_allocation_available:
+            wish = pb.Preference(available=ids + free, must_include=ids, size=count)
+            answer = await self._plugin.GetPreferredAllocation(pb.PreferenceRequest(containers=[wish]))
+            free.sort(key=lambda device: device not in answer.containers[0].ids)
+        return self._random.sample((ids + free)[:count], count)
+
+    async def _watch(self, socket: Path) -> None:
+        async with sockets.channel(socket) as channel:
+            plugin = rpc.DevicePluginStub(channel)
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                self._options = await plugin.GetDevicePluginOptions(pb.Empty())
+                self._plugin = plugin
+                self.registrations += 1
+                async for listing in plugin.ListAndWatch(pb.Empty()):
+                    self.health = {device.id: device.health for device in listing.devices}
+                    await self._on_devices()
+        self._plugin = None
+        self.health = dict.fromkeys(self.health, "Unhealthy")
+        await self._on_devices()
+
+    async def _disconnect(self) -> None:
+        if self._watcher is not None:
+            self._watcher.cancel()
+            await asyncio.wait([self._watcher])
+        self._plugin = self._watcher = None

@@ -1,0 +1,96 @@
+"""A stand-in for one node's kubelet."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Iterator
+from ipaddress import IPv4Address
+from pathlib import Path
+
+from a5_operator.api import keys
+from a5_operator.api.meta import Json
+from a5_operator.drivers import simulated
+from a5_operator.fabric.simulation import SimulatedNode
+from a5_operator.kube import kinds
+from a5_operator.kube.client import ignoring
+from a5_operator.sandbox import launch
+from a5_operator.sandbox.device_manager import DeviceManager
+from a5_operator.sandbox.pod_worker import PodWorker, Runtime
+
+_log = logging.getLogger(__name__)
+
+
+class Kubelet:
+    def __init__(self, name: str, host: Path, runtime: Runtime, pod_ips: Iterator[IPv4Address]) -> None:
+        self.name = name
+        self.host = host
+        """Stands for the node's root directory."""
+        self.workers: dict[str, PodWorker] = {}
+        self.devices = DeviceManager(host / "var/lib/kubelet", self._advertise)
+        self._runtime = runtime
+        self._pod_ips = pod_ips
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._admitting = asyncio.Lock()
+        self._backlog: list[PodWorker] | None = None
+
+    def simulate(self, hardware: SimulatedNode) -> None:
+        """Set what the node's simulated driver reports from now on."""
+        path = launch.below(self.host, simulated.PATH)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.with_suffix(".new").write_text(hardware.model_dump_json())
+        path.with_suffix(".new").replace(path)
+
+    def see(self, old: Json | None, new: Json | None) -> None:
+        uid = None if new is None else new["metadata"]["uid"]
+        if old is not None and old["metadata"]["uid"] != uid and old["metadata"]["uid"] in self.workers:
+            self.workers.pop(old["metadata"]["uid"]).update(None)
+        if new is None or uid is None:
+            return
+        if uid not in self.workers:
+            self.workers[uid] = PodWorker(new, str(next(self._pod_ips)), self._runtime, self.host, self.devices)
+            if self._backlog is None:
+                self._start(self.workers[uid])
+            else:
+                self._backlog.append(self.workers[uid])
+        self.workers[uid].update(new)
+
+    @contextlib.asynccontextmanager
+    async def paused(self) -> AsyncIterator[list[PodWorker]]:
+        """New pods gather in the list, and are admitted at the end, in the order that it then has."""
+        backlog = self._backlog = []
+        try:
+            yield backlog
+        finally:
+            self._backlog = None
+            for worker in backlog:
+                self._start(worker)
+
+    async def restart(self) -> None:
+        """Running containers are untouched, as they are by a real restart."""
+        await self.devices.stop()
+        await self.devices.start()
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.devices.stop()
+
+    def _start(self, worker: PodWorker) -> None:
+        task = asyncio.create_task(self._run(worker))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _run(self, worker: PodWorker) -> None:
+        try:
+            async with self._admitting:
+                await worker.admit()
+            await worker.run()
+        except Exception:
+            _log.exception("The kubelet of %s lost pod %s", self.name, worker.pod["metadata"]["name"])
+
+    async def _advertise(self) -> None:
+        counts = {"capacity": len(self.devices.health), "allocatable": len(self.devices.healthy)}
+        status = {field: {keys.RESOURCE: str(count)} for field, count in counts.items()}
+        with ignoring(404):
+            await self._runtime.client.patch(kinds.NODE.path(None, self.name, "status"), {"status": status})

@@ -1,0 +1,197 @@
+"""One pod on a simulated node, from admission to deletion."""
+
+import asyncio
+import contextlib
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+from a5_operator.api.meta import Json
+from a5_operator.errors import UserError
+from a5_operator.kube import kinds
+from a5_operator.kube.client import STRATEGIC_PATCH, ApiError, Client, ignoring, now
+from a5_operator.sandbox import launch
+from a5_operator.sandbox.control_plane import ControlPlane
+from a5_operator.sandbox.device_manager import DeviceError, DeviceManager, Grant
+from a5_operator.sandbox.pki import LOOPBACK
+from a5_operator.sandbox.processes import Child
+
+_RETRY_SECONDS = 0.4
+_PROBE_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """What all simulated nodes share."""
+
+    client: Client
+    control_plane: ControlPlane
+    pod_directory: Path
+    path: str
+    """The containers' PATH."""
+
+    def log_of(self, uid: str, container: str) -> Path:
+        return self.pod_directory / uid / f"{container}.log"
+
+
+class PodWorker:
+    def __init__(self, pod: Json, ip: str, runtime: Runtime, host: Path, devices: DeviceManager) -> None:
+        self.pod = pod
+        self.ip = LOOPBACK if pod["spec"].get("hostNetwork") else ip
+        self.uid: str = pod["metadata"]["uid"]
+        self.children: dict[str, Child] = {}
+        self.grants: dict[str, Grant] = {}
+        self._runtime = runtime
+        self._host = host
+        self._devices = devices
+        self._directory = runtime.pod_directory / self.uid
+        self._deleted = asyncio.Event()
+        self._reporting = asyncio.Lock()
+        self._phase = "Pending"
+        self._refusal: Json = {}
+        self._started_at = now()
+        waiting = {"waiting": {"reason": "ContainerCreating"}}
+        self._statuses: dict[str, Json] = {
+            found["name"]: {"name": found["name"], "image": found["image"], "imageID": "", "restartCount": 0}
+            | {"ready": False, "state": waiting}
+            for found in (*self._init_containers, *self._containers)
+        }
+
+    @property
+    def _init_containers(self) -> list[Json]:
+        return list(self.pod["spec"].get("initContainers", ()))
+
+    @property
+    def _containers(self) -> list[Json]:
+        return list(self.pod["spec"]["containers"])
+
+    @property
+    def ready(self) -> bool:
+        return all(self._statuses[container["name"]]["ready"] for container in self._containers)
+
+    def update(self, pod: Json | None) -> None:
+        if pod is None:
+            # After a forced deletion the devices are given out again while the processes may still run.
+            self._devices.release(self.uid)
+        else:
+            self.pod = pod
+        if pod is None or pod["metadata"].get("deletionTimestamp"):
+            self._deleted.set()
+
+    async def admit(self) -> None:
+        try:
+            if not self._deleted.is_set():
+                self.grants = await self._devices.admit(self.pod)
+        except DeviceError as error:
+            self._refusal = {"reason": "UnexpectedAdmissionError", "message": f"Pod was rejected: {error}"}
+
+    async def run(self) -> None:
+        try:
+            succeeded = not self._refusal and await self._run_containers()
+        finally:
+            for child in self.children.values():
+                await child.stop()
+        self._devices.release(self.uid)
+        self._phase = "Succeeded" if succeeded else "Failed"
+        await self._report()
+        await self._deleted.wait()
+        with contextlib.suppress(ApiError):
+            await self._runtime.client.delete(self._path(), self.uid, gracePeriodSeconds=0)
+
+    async def _run_containers(self) -> bool:
+        self._directory.mkdir(parents=True)
+        for container in self._init_containers:
+            if not await self._run_container(container, until_success=True):
+                return False
+        return all(await asyncio.gather(*map(self._run_container, self._containers)))
+
+    async def _run_container(self, container: Json, until_success: bool = False) -> bool:
+        status, policy = self._statuses[container["name"]], self.pod["spec"]["restartPolicy"]
+        while child := await self._start(container):
+            if not until_success:
+                self._phase = "Running"
+            code = await self._supervise(container, child)
+            reason = "Error" if code else "Completed"
+            status |= {
+                "ready": False,
+                "state": {"terminated": {"exitCode": code, "reason": reason, "finishedAt": now()}},
+            }
+            if policy == "Never" or self._deleted.is_set() or (code == 0 and (until_success or policy == "OnFailure")):
+                return code == 0
+            status["restartCount"] += 1
+            await self._report()
+            await asyncio.sleep(_RETRY_SECONDS)
+        return False
+
+    async def _start(self, container: Json) -> Child | None:
+        """None if the pod was deleted first. As with kubelet, a deletion waits for a hold in progress."""
+        name, grant = container["name"], self.grants.get(container["name"])
+        while not self._deleted.is_set():
+            try:
+                prepared = await self._prepare(container, grant)
+                if grant is not None:
+                    await self._devices.pre_start(grant)
+            except (DeviceError, UserError, OSError) as error:
+                waiting = {"reason": "CreateContainerConfigError", "message": str(error)}
+                self._statuses[name]["state"] = {"waiting": waiting}
+                await self._report()
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            self.children[name] = Child(prepared.command, self._runtime.log_of(self.uid, name), prepared.env)
+            return self.children[name]
+        return None
+
+    async def _prepare(self, container: Json, grant: Grant | None) -> launch.Launch:
+        client, metadata = self._runtime.client, self.pod["metadata"]
+        kubeconfig = self._directory / "kubeconfig"
+        if not kubeconfig.exists():
+            user = {"token": await launch.bound_token(client, self.pod)}
+            self._runtime.control_plane.write_kubeconfig(kubeconfig, user, metadata["namespace"])
+        env = {"PATH": self._runtime.path, "HOME": str(self._directory), "KUBECONFIG": str(kubeconfig)}
+        volumes = await launch.make_volumes(client, self.pod, self._directory, self._host)
+        pod = self.pod | {"status": {"podIP": self.ip, "hostIP": LOOPBACK}}
+        return launch.launch(pod, container, grant, volumes, self._host, env | {"HOSTNAME": metadata["name"]})
+
+    async def _supervise(self, container: Json, child: Child) -> int:
+        status = self._statuses[container["name"]]
+        status["state"] = {"running": {"startedAt": now()}}
+        while child.running and not self._deleted.is_set() and not self._answers(container):
+            await asyncio.sleep(_PROBE_SECONDS)
+        status["ready"] = child.running
+        await self._report()
+        ends = [asyncio.create_task(child.wait()), asyncio.create_task(self._deleted.wait())]
+        try:
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for end in ends:
+                end.cancel()
+        return await child.stop(self.pod["metadata"].get("deletionGracePeriodSeconds", 0))
+
+    def _answers(self, container: Json) -> bool:
+        """Of all probes, only a TCP readiness probe is simulated."""
+        port = container.get("readinessProbe", {}).get("tcpSocket", {}).get("port")
+        if port is None:
+            return True
+        number = {found.get("name"): found["containerPort"] for found in container.get("ports", ())}.get(port, port)
+        with socket.socket() as probe:
+            return probe.connect_ex((self.ip, number)) == 0
+
+    async def _report(self) -> None:
+        async with self._reporting:
+            ready = {"type": "Ready", "status": str(self.ready), "lastTransitionTime": now()}
+            status = self._refusal | {
+                "phase": self._phase,
+                "startTime": self._started_at,
+                "hostIP": LOOPBACK,
+                "podIP": self.ip,
+                "conditions": [ready],
+                "initContainerStatuses": [self._statuses[found["name"]] for found in self._init_containers],
+                "containerStatuses": [self._statuses[found["name"]] for found in self._containers],
+            }
+            # 409 and 422 say that another pod has taken the name.
+            with ignoring(404, 409, 422):
+                patch = {"metadata": {"uid": self.uid}, "status": status}
+                await self._runtime.client.patch(self._path("status"), patch, STRATEGIC_PATCH)
+
+    def _path(self, subresource: str | None = None) -> str:
+        return kinds.POD.path(self.pod["metadata"]["namespace"], self.pod["metadata"]["name"], subresource)

@@ -1,0 +1,72 @@
+"""Child processes that cannot outlive the sandbox, and are ended only through their own handle."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from a5_operator.sandbox import tether
+
+
+class Child:
+    """Start it from the main thread: the kernel ties a child to the thread that made it."""
+
+    def __init__(self, command: Sequence[str | Path], log: Path, env: Mapping[str, str]) -> None:
+        self.log = log
+        self._loop = asyncio.get_running_loop()
+        self._exited = asyncio.Event()
+        with log.open("ab") as output:
+            # A session of its own keeps the terminal's Ctrl-C from it, so that we stop things in order.
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", tether.__file__, str(os.getpid()), *command],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=log.parent,
+                env=env,
+                start_new_session=True,
+            )
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    @property
+    def running(self) -> bool:
+        return not self._exited.is_set()
+
+    async def wait(self) -> int:
+        """The exit code, as a shell would give it."""
+        await self._exited.wait()
+        code = self._process.returncode
+        return code if code >= 0 else 128 - code
+
+    def send(self, number: signal.Signals) -> None:
+        # Until we reap the child, its id cannot pass to another process or group.
+        if self._process.returncode is None:
+            os.killpg(self._process.pid, number)
+
+    async def stop(self, grace_seconds: float = 0) -> int:
+        if grace_seconds:
+            self.send(signal.SIGTERM)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._exited.wait(), grace_seconds)
+        self.send(signal.SIGKILL)
+        return await self.wait()
+
+    def tail(self, lines: int = 15) -> str:
+        return "\n".join(self.log.read_text(errors="replace").splitlines()[-lines:])
+
+    def _watch(self) -> None:
+        os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOWAIT)
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._reap)
+
+    def _reap(self) -> None:
+        # As in a container, what the first process leaves behind ends with it.
+        with contextlib.suppress(ProcessLookupError):
+            self.send(signal.SIGKILL)
+        self._process.wait()
+        self._exited.set()

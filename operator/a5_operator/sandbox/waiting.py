@@ -1,0 +1,25 @@
+"""Waits on a condition."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from a5_operator.errors import UserError
+from a5_operator.kube.client import ApiError
+
+T = TypeVar("T")
+_POLL_SECONDS = 0.1
+
+
+async def until(probe: Callable[[], Awaitable[T | None]], what: str, seconds: float = 120) -> T:
+    """The first true answer of `probe`. An ApiError counts as not yet."""
+    deadline, last_error = time.monotonic() + seconds, ""
+    while time.monotonic() < deadline:
+        try:
+            if answer := await probe():
+                return answer
+        except ApiError as error:
+            last_error = f": {error}"
+        await asyncio.sleep(_POLL_SECONDS)
+    raise UserError(f"waited {seconds:g} s in vain for {what}{last_error}")
