@@ -115,15 +115,15 @@ spec:
                 - digest
                 type: object
               superPodId:
-                exclusiveMaximum: 4294967296
+                maximum: 4294967295
                 minimum: 0
                 type: integer
               rackId:
-                exclusiveMaximum: 4294967296
+                maximum: 4294967295
                 minimum: 0
                 type: integer
               serverIndex:
-                exclusiveMaximum: 4294967296
+                maximum: 4294967295
                 minimum: 0
                 type: integer
               npus:

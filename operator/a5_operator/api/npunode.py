@@ -19,7 +19,7 @@ ADDRESSES_COMPLETE = "AddressesComplete"
 CONFIGURATION_VALID = "ConfigurationValid"
 
 MAX_NPUS = MAX_DEVICE_ID + 1
-Place = Annotated[int, Field(ge=0, lt=2**32)]
+Place = Annotated[int, Field(ge=0, le=2**32 - 1)]
 
 
 def _any_case(choices: type[StrEnum]) -> BeforeValidator:

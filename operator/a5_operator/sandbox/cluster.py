@@ -85,8 +85,8 @@ class Sandbox:
         }
         (self._directory / "values.json").write_bytes(orjson.dumps(ours))
         await self.control_plane.run(
-            *("helm", "install", "a5-operator", CHART.resolve(), "--namespace", NAMESPACE, "--create-namespace"),
-            *("--values", self._directory / "values.json", *(f"--set={value}" for value in values)),
+            *("helm", "install", "a5-operator", str(CHART.resolve()), "--namespace", NAMESPACE, "--create-namespace"),
+            *("--values", str(self._directory / "values.json"), *(f"--set={value}" for value in values)),
         )
         # Only now, so that the garbage collector knows our resources from its start.
         self.control_plane.start_controllers()
