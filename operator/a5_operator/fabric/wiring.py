@@ -71,6 +71,7 @@ _WIRING: dict[Family, tuple[int, Callable[[], Iterator[Edge]]]] = {
     Family.MESHED_CARDS: (16, lambda: _meshes(16, 4, lambda _: _ports(0, 4, 5, 6))),
     Family.PLAIN_CARDS: (16, lambda: _uplinks(16, 0, ["PCIE"], lambda _: [HOST_PORT])),
 }
+FAMILIES = tuple(_WIRING)
 
 
 @functools.cache

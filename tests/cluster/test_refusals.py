@@ -1,0 +1,118 @@
+"""Every wait and refusal shows in kubectl describe, and ends when its cause does."""
+
+import pytest
+
+from a5_operator.api import keys
+from a5_operator.drivers import simulated
+from a5_operator.fabric.levels import Network
+from a5_operator.fabric.products import Product
+from a5_operator.kube import kinds
+from a5_operator.kube.client import ApiError
+from a5_operator.sandbox import launch
+from tests.support.lab import reader
+
+
+async def test_a_missing_address_stops_publication_until_it_appears(lab):
+    await lab.nodes(Product.POD_950, 1)
+    (late,) = await lab.nodes(Product.POD_950, 1, without={5: (Network.UB,)})
+    await lab.npu_node(late.name, "AddressesComplete", "MissingAddress")
+    await lab.submit()
+    words = f"On node {late.name}, npu-5, rank_addr_list of layer 1 (UB) is empty"
+    status = await lab.table(reason="MissingAddress", words=words)
+    assert (status.phase, status.generation, status.chunks) == ("Blocked", 0, ())
+    for what in (("job", "train"), ("ranktable", "train"), ("pod", (await lab.pods())[0].name)):
+        await lab.until_described(words, *what)
+    assert not any(lab.worker(pod).children for pod in await lab.pods())
+    refused = await lab.a5ctl("ranktable", "get", "train")
+    assert (refused.returncode, words in refused.stderr) == (1, True)
+
+    lab.change(late, without={})
+    await lab.reports(2)
+    await lab.npu_node(late.name, "AddressesComplete", "AsExpected")
+
+
+async def test_a_pod_can_be_deleted_while_it_is_held(lab):
+    await lab.nodes(Product.POD_950, 1, without={0: (Network.ROCE,)})
+    await lab.submit(pods=1, annotations={keys.SCALE_OUT: "roce"})
+    await lab.table(reason="MissingAddress")
+    (pod,) = await lab.pods()
+    worker = lab.worker(pod)
+    await lab.until_described("a5-operator holds this container", "pod", pod.name)
+    await lab.kubectl("delete", "job", "train", "--cascade=foreground", "--timeout=60s")
+    assert (worker.children, await lab.pods()) == ({}, [])
+
+
+async def test_a_corrupt_chunk_is_never_delivered(lab):
+    (kubelet,) = await lab.nodes(Product.POD_950, 1)
+    async with kubelet.paused():
+        await lab.submit(pods=1)
+        (name,) = (await lab.table()).chunks
+        chunk = await lab.client.get(kinds.CHUNK, name, lab.namespace)
+        with pytest.raises(ApiError, match="a chunk cannot be changed"):
+            await lab.client.update(kinds.CHUNK, chunk | {"spec": {"data": "AAAA"}})
+        await lab.kubectl("delete", "ranktablechunk", name)
+        await lab.client.create(
+            kinds.CHUNK, chunk | {"metadata": {"name": name, "namespace": lab.namespace}, "spec": {"data": "AAAA"}}
+        )
+    await lab.until_described("the chunks are corrupt", "pod", (await lab.pods())[0].name)
+    await lab.kubectl("delete", "ranktable", "train", "--wait=false")
+    await lab.reports(1)
+
+
+async def test_workloads_that_cannot_form_a_gang_are_told_the_fix(lab):
+    await lab.nodes(Product.POD_950, 2, idle=True)
+    await lab.submit("plain", completionMode="NonIndexed")
+    await lab.submit("typo", annotations={keys.SCALE_OUT: "rocee"})
+    await lab.submit("narrow", parallelism=1)
+    await lab.until_described("spec.completionMode must be Indexed", "job", "plain")
+    await lab.until_described("must be auto, ubg, uboe or roce, found 'rocee'", "job", "typo")
+    await lab.until_described("Set spec.parallelism to 2", "job", "narrow")
+    assert [pod.gated for pod in await lab.pods("narrow")] == [True]
+    await lab.client.patch(kinds.JOB.path(lab.namespace, "narrow"), {"spec": {"parallelism": 2}})
+    assert (await lab.table("narrow")).ranks == 16
+
+
+async def test_a_mount_of_the_pods_own_cannot_hide_the_table(lab):
+    await lab.nodes(Product.PLAIN_350_8, 1, without=dict.fromkeys(range(8), (Network.ROCE,)))
+    mount = {"name": "ranktable", "mountPath": keys.TABLE_DIRECTORY}
+    volumes = [{"name": "ranktable", "emptyDir": {}}]
+    await lab.submit(pods=1, containers=[reader(stay=True, volumeMounts=[mount])], pod_spec={"volumes": volumes})
+    ((_, report),) = await lab.reports(1)
+    status = await lab.table()
+    assert report["digest"] == status.digest
+    assert "56 ordered pairs of ranks have no link" in status.conditions[1].message
+
+
+async def test_the_agent_keeps_its_node_and_npunode_current(lab):
+    (kubelet,) = await lab.nodes(Product.POD_950, 1)
+
+    async def node_has(field, key, value):
+        async def probe():
+            return (await lab.client.get(kinds.NODE, kubelet.name))["metadata"].get(field, {}).get(key) == value
+
+        await lab.until(probe, f"{key} to be {value}")
+
+    await node_has("labels", keys.PRODUCT, "950-SuperPod-Atlas-8")
+    await node_has("labels", keys.RACK_LABEL, str(lab.number * 16))
+    await node_has("annotations", keys.SUPER_POD_ID, str(lab.number))
+
+    for label, reason in (("350-Atlas-8", "ProductMismatch"), ("a5", "UnknownProduct")):
+        await lab.kubectl("label", "node", kubelet.name, "--overwrite", f"{keys.PRODUCT}={label}")
+        assert (await lab.npu_node(kubelet.name, "ProductMatches", reason)).product == "950-SuperPod-Atlas-8"
+        assert reason in await lab.kubectl("get", "npunode", kubelet.name)
+    await lab.kubectl("label", "node", kubelet.name, f"{keys.PRODUCT}-")
+    await lab.npu_node(kubelet.name, "ProductMatches", "AsExpected")
+
+    lab.change(kubelet, product=Product.SERVER_850)
+    await node_has("labels", keys.PRODUCT, "850-Atlas-8p-8")
+    await node_has("labels", keys.SUPER_POD_LABEL, None)
+    await lab.kubectl("delete", "npunode", kubelet.name, "--wait=false")
+    await lab.npu_node(kubelet.name)
+
+    launch.below(kubelet.host, simulated.PATH).unlink()
+    assert (await lab.npu_node(kubelet.name, reason="NoDriver")).summary.healthy == 0
+
+    async def none_allocatable():
+        return (await lab.client.get(kinds.NODE, kubelet.name))["status"]["allocatable"][keys.RESOURCE] == "0"
+
+    await lab.until(none_allocatable, "kubelet to hear of it")

@@ -1,0 +1,67 @@
+"""`a5ctl demo`, as a user runs it. Each test has a sandbox of its own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.cli import a5ctl
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT], check=True, capture_output=True
+    )
+    (wheel,) = tmp_path.glob("*.whl")
+    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+    assert (tmp_path / "site/a5_operator/sandbox/chart/templates/_helpers.tpl").is_file()
+
+    done = a5ctl("demo", "-o", "json", env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["succeeded"]) == (0, True)
+    assert {pod["rack"] for pod in result["pods"]} == {0, 1}
+    expected = [f"ranks {first}-{first + 7} of 32, {result['table']['digest']}" for first in range(0, 32, 8)]
+    assert [pod["output"] for pod in result["pods"]] == expected
+
+
+@pytest.mark.parametrize(
+    ("moment", "number", "code"),
+    [
+        ("Installing the chart", signal.SIGINT, 130),
+        ("stays up until Ctrl-C", signal.SIGINT, 0),
+        ("Running Job", signal.SIGKILL, -signal.SIGKILL),
+    ],
+)
+def test_no_process_outlives_the_demo(moment, number, code):
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
+        command = [sys.executable, "-m", "a5_operator", "demo", "--keep"]
+        env = os.environ | {"TMPDIR": scratch}
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=env) as demo:
+            try:
+                assert any(moment in line for line in demo.stderr)
+                children = psutil.Process(demo.pid).children(recursive=True)
+                demo.send_signal(number)
+                assert "Traceback" not in demo.stderr.read()
+                assert demo.wait(60) == code
+            finally:
+                demo.kill()
+        assert len(children) >= 2
+
+        def has_ended(child):
+            try:
+                return child.status() == psutil.STATUS_ZOMBIE  # Where nothing reaps orphans.
+            except psutil.NoSuchProcess:
+                return True
+
+        _, alive = psutil.wait_procs(children, timeout=10)
+        assert all(map(has_ended, alive))
+        assert number == signal.SIGKILL or not list(Path(scratch).iterdir())

@@ -1,0 +1,183 @@
+"""The plugin over a real socket, on a host that has the stand-in driver. The hold needs a cluster."""
+
+import asyncio
+import os
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import grpc
+import orjson
+import pytest
+import yaml
+
+from a5_operator.agent import sockets
+from a5_operator.agent.config import Config
+from a5_operator.agent.plugin import DevicePlugin
+from a5_operator.agent.registration import Registration
+from a5_operator.agent.store import Holder, Store
+from a5_operator.api import keys
+from a5_operator.fabric import rootinfo
+from a5_operator.kube.pulse import Pulse
+from a5_operator.ranktable import check
+from a5_operator.sandbox import cluster, waiting
+from a5_operator.sandbox.device_manager import DeviceError, DeviceManager
+from tests.support import boards, manifests
+from tests.support.fake_host import DRIVER, Machine, logical_id
+
+VALUES = yaml.safe_load((cluster.CHART / "values.yaml").read_text())["agent"]
+CONFIG = Config(driver_mounts=VALUES["driverMounts"], driver_libraries=VALUES["driverLibraries"])
+
+
+async def eventually(condition, what):
+    async def probe():
+        return condition()
+
+    await waiting.until(probe, what, 30)
+
+
+@pytest.fixture
+async def rig(node):
+    async def nothing():
+        pass
+
+    node.install_driver().plug(Machine(0x6C, boards.FOR_350, None))
+    changed, store = Pulse(), Store(node.host.path(CONFIG.state_directory))
+    servicer = DevicePlugin(CONFIG, node.host, await node.survey(), store, None, changed, lambda: None)
+    with tempfile.TemporaryDirectory(dir="/tmp") as short:  # A socket's path is limited to 107 bytes.
+        kubelet, registration = DeviceManager(Path(short), nothing), Registration(Path(short), servicer, changed)
+        task = asyncio.create_task(registration.run())
+        await kubelet.start()
+        await eventually(lambda: kubelet.healthy, "registration")
+        yield SimpleNamespace(kubelet=kubelet, registration=registration, root=Path(short), store=store)
+        task.cancel()
+        await asyncio.wait([task])
+        await kubelet.stop()
+
+
+async def admit(rig, npus, uid="a"):
+    pod = {"metadata": {"namespace": "n", "name": uid, "uid": uid}, "spec": {"containers": [manifests.container(npus)]}}
+    return (await rig.kubelet.admit(pod))["train"]
+
+
+async def test_allocate_gives_a_plain_runtime_all_it_needs(node, rig):
+    for path in ("/dev/hisi_hdc", "/dev/uburma/udma0", "/dev/ummu/tid", "/dev/ummu/sub/x", "/usr/local/bin/npu-smi"):
+        node.write(path)
+    node.write("/usr/lib64/liburma.so.0")
+    node.host.path("/usr/lib64").joinpath("liburma.so").symlink_to("/usr/lib64/liburma.so.0")
+    node.host.path("/usr/lib64").joinpath("libummu.so").symlink_to("gone")
+    edits = (await admit(rig, 2)).edits
+
+    own = [f"/dev/davinci{logical_id(npu)}" for npu in (0, 1)]
+    shared = ["/dev/davinci_manager", "/dev/hisi_hdc", "/dev/uburma/udma0", "/dev/ummu/tid"]
+    assert [(d.host_path, d.container_path, d.permissions) for d in edits.devices] == [
+        (p, p, "rw") for p in own + shared
+    ]
+    topology_path = f"{DRIVER}/topo/950/atlas_350_3.json"
+    assert dict(edits.envs) == {keys.VISIBLE_DEVICES: "21,28", "HCCL_TOPO_FILE_PATH": topology_path}
+
+    mounts = {mount.container_path: node.host.path(mount.host_path) for mount in edits.mounts}
+    libraries = ("libascend_hal.so", "libdcmi.so", "liburma.so", "liburma.so.0")
+    assert set(mounts) == {
+        *(
+            keys.TABLE_DIRECTORY,
+            rootinfo.PATH,
+            topology_path,
+            f"{DRIVER}/lib64",
+            f"{DRIVER}/topo",
+            "/usr/local/bin/npu-smi",
+        ),
+        *(f"{directory}/{library}" for directory in ("/usr/lib", "/usr/lib64") for library in libraries),
+    }
+    assert all(mount.read_only for mount in edits.mounts)
+    assert all(path.stat().st_mode & 0o004 for path in mounts.values()), "any user can read every source"
+    assert mounts[topology_path].read_bytes() == node.host.read(topology_path)
+
+    root_info = orjson.loads(mounts[rootinfo.PATH].read_bytes())
+    assert root_info["topo_file_path"] == topology_path
+    for rank_id, entry in enumerate(root_info["rank_list"]):
+        entry["rank_id"] = rank_id
+    assert check.check(orjson.dumps(root_info)).accepted
+
+
+async def test_requests_stay_inside_a_mesh(rig):
+    grants = [await admit(rig, npus, f"pod-{order}") for order, npus in enumerate((3, 2, 1, 2))]
+    assert [sorted(int(name[4:]) for name in grant.ids) for grant in grants] == [[0, 1, 2], [4, 5], [3], [6, 7]]
+
+
+async def test_a_missing_device_node_fails_allocate_by_name(node, rig):
+    node.host.path("/dev/davinci_manager").unlink()
+    with pytest.raises(DeviceError, match="/dev/davinci_manager does not exist"):
+        await admit(rig, 1)
+
+
+async def test_it_registers_again_after_each_restart_of_kubelet(rig):
+    for count in (2, 3):
+        await rig.kubelet.stop()
+        await rig.kubelet.start()
+        await eventually(lambda count=count: rig.kubelet.registrations >= count, "a new registration")
+    assert len((await admit(rig, 8)).ids) == 8
+
+
+async def test_it_gives_way_to_mindclusters_live_plugin_but_not_to_its_dead_socket(rig):
+    server = await asyncio.start_unix_server(lambda _, writer: writer.close(), rig.root / sockets.MINDCLUSTER)
+    await eventually(lambda: not rig.kubelet.healthy and rig.registration.failure, "our plugin to stop")
+    assert rig.registration.failure.reason == "OtherPlugin"
+    server.close()
+    await eventually(lambda: rig.kubelet.healthy, "our plugin to return")
+
+
+def field(number, payload):
+    return bytes([number << 3 | 2, len(payload)]) + payload
+
+
+async def test_the_wire_format_has_kubelets_field_numbers(rig):
+    """Both ends of the other tests share our .proto files, so this one writes and reads bytes."""
+    async with sockets.channel(rig.root / sockets.OURS) as channel:
+
+        def call(method, request):
+            return channel.unary_unary(f"/v1beta1.DevicePlugin/{method}")(request)
+
+        assert await call("GetDevicePluginOptions", b"") == b"\x08\x01\x10\x01"
+        listing = await channel.unary_stream("/v1beta1.DevicePlugin/ListAndWatch")(b"").read()
+        assert listing.startswith(field(1, field(1, b"npu-0") + field(2, b"Healthy")))
+        wish = b"".join(field(1, b"npu-%d" % npu) for npu in (0, 1, 5, 6)) + field(2, b"npu-6") + b"\x18\x02"
+        assert await call("GetPreferredAllocation", field(1, wish)) == field(1, field(1, b"npu-5") + field(1, b"npu-6"))
+        answer = await call("Allocate", field(1, field(1, b"npu-0")))
+        assert field(1, field(1, b"ASCEND_VISIBLE_DEVICES") + field(2, b"21")) in answer
+        assert (
+            field(
+                2,
+                field(1, b"/usr/lib/libdcmi.so") + field(2, f"{DRIVER}/lib64/driver/libdcmi.so".encode()) + b"\x18\x01",
+            )
+            in answer
+        )
+        assert field(3, field(1, b"/dev/davinci21") + field(2, b"/dev/davinci21") + field(3, b"rw")) in answer
+        with pytest.raises(grpc.aio.AioRpcError, match="is not a device name"):
+            await call("Allocate", field(1, field(1, b"../etc")))
+
+
+def test_a_new_allocation_is_empty_while_an_old_container_keeps_its_table(tmp_path):
+    store, config = Store(tmp_path), tmp_path / "allocations/0-1/config"
+    store.furnish((0, 1), b"root info", b"topology")
+    store.set_holder((0, 1), Holder(namespace="n", name="p", uid="old", managed=True))
+    store.add_table("sha256:a", [b"old ", b"table"])
+    for _ in range(2):
+        store.deliver((0, 1), "sha256:a")
+    mounted = os.open(config, os.O_RDONLY)  # A bind mount, too, follows the directory and not its name.
+
+    store.renew((1, 2))
+    store.furnish((0, 1), b"root info", b"topology")
+    assert (list(config.iterdir()), store.holder((0, 1))) == ([], None)
+    store.sweep()
+    assert os.stat("hccl.json", dir_fd=mounted).st_size == 9
+    os.close(mounted)
+    for _ in range(2):
+        store.sweep(keep_seconds=-1)
+    assert [*(tmp_path / "retired").iterdir(), *(tmp_path / "tables").iterdir()] == []
+
+
+def test_a_directory_that_the_runtime_made_for_a_missing_file_is_replaced(tmp_path):
+    (tmp_path / "allocations/3/hccl_rootinfo.json").mkdir(parents=True)
+    Store(tmp_path).furnish((3,), b"root info", b"topology")
+    assert (tmp_path / "allocations/3/hccl_rootinfo.json").read_bytes() == b"root info"

@@ -1,0 +1,102 @@
+"""A directory laid out like a node that has the Ascend driver, with the stand-in library in it."""
+
+import functools
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from a5_operator.agent.config import Config
+from a5_operator.agent.inventory import Inventory
+from a5_operator.drivers import choice
+from a5_operator.drivers.host import Host
+from a5_operator.fabric import wiring
+from a5_operator.kube.pulse import Pulse
+from tests.support import boards
+
+NONE = 0xFFFFFFFF
+DRIVER = "/usr/local/Ascend/driver"
+
+
+@functools.cache
+def _compiled():
+    directory = tempfile.TemporaryDirectory()
+    built = Path(directory.name)
+    (built / "hal.c").write_text("int ascend_hal_present(void) { return 1; }\n")
+    compile_ = ["cc", "-shared", "-fPIC", "-O1", "-Wall", "-Werror"]
+    subprocess.run([*compile_, "-o", built / "libascend_hal.so", built / "hal.c"], check=True)
+    source = Path(__file__).with_name("libdcmi.c")
+    subprocess.run([*compile_, "-o", built / "libdcmi.so", source, f"-L{built}", "-lascend_hal"], check=True)
+    return directory
+
+
+def logical_id(physical_id):
+    """Neither equal to the physical id, nor in its order, nor without gaps."""
+    return (physical_id * 7 + 21) % 37
+
+
+@dataclass
+class Machine:
+    mainboard: int = 0x07
+    example: list = field(default_factory=lambda: boards.FOR_950)
+    super_pod: tuple | None = (128, 1, 1, 3, 1)
+    """Size, id, server index, chassis and type."""
+    npus: int = 8
+    server: int = 0
+    chip: str = "Ascend950DT"
+    health: dict = field(default_factory=dict)
+    absent: tuple = ()
+    no_eids: tuple = ()
+    faults: tuple = ()
+
+    def describe(self):
+        lines = [f"board {self.mainboard:x} {self.npus} {self.chip}", *self.faults]
+        if self.super_pod:
+            lines.append("superpod " + " ".join(map(str, self.super_pod)))
+        for npu in set(range(self.npus)) - set(self.absent):
+            lines.append(f"device {logical_id(npu)} {npu} {self.health.get(npu, 0)}")
+            devices = [] if npu in self.no_eids else boards.urma_devices(self.example, npu, self.server)
+            lines += [f"eid {logical_id(npu)} {index} {eid}" for index, eids in enumerate(devices) for eid in eids]
+        return "\n".join(lines) + "\n"
+
+
+class FakeHost:
+    def __init__(self, root):
+        self.root = root
+        self.host = Host(root)
+        self.description = root / "stand-in.txt"
+        root.mkdir(exist_ok=True)
+
+    def write(self, path, data=b""):
+        target = self.root / path.lstrip("/")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.with_name(".new").write_bytes(data if isinstance(data, bytes) else data.encode())
+        return target.with_name(".new").replace(target)
+
+    def install_driver(self, topologies=None, at=DRIVER):
+        """`topologies` is a directory of real files. Without it the node gets the simulator's."""
+        built = Path(_compiled().name)
+        self.write(f"{at}/lib64/common/libascend_hal.so", (built / "libascend_hal.so").read_bytes())
+        self.write(f"{at}/lib64/driver/libdcmi.so", (built / "libdcmi.so").read_bytes())
+        if topologies:
+            shutil.copytree(topologies, self.root / at.lstrip("/") / "topo/950", copy_function=shutil.copyfile)
+        for family in () if topologies else wiring.FAMILIES:
+            self.write(f"{at}/topo/950/{family.value}", wiring.topology_file(family))
+        return self
+
+    def plug(self, machine):
+        self.write("/stand-in.txt", machine.describe())
+        for name in ("davinci_manager", *(f"davinci{logical_id(npu)}" for npu in range(machine.npus))):
+            self.write(f"/dev/{name}")
+        return self
+
+    async def survey(self, name="node-a", annotations=None, **config):
+        """The inventory after one look at this host."""
+        driver = choice.open_driver(config.get("driver", "auto"), self.host, name)
+        inventory = Inventory(name, Config(**config), self.host, driver, Pulse())
+        try:
+            await inventory.refresh(annotations or {})
+        finally:
+            await driver.close()
+        return inventory

@@ -1,0 +1,140 @@
+"""One test's share of the sandbox: a namespace, and nodes that only its jobs select."""
+
+import asyncio
+import itertools
+import json
+
+from a5_operator import documents
+from a5_operator.api import meta
+from a5_operator.api.npunode import NPUNode
+from a5_operator.api.ranktable import RankTable
+from a5_operator.fabric.simulation import SimulatedNode
+from a5_operator.kube import kinds
+from a5_operator.kube.client import Query
+from a5_operator.kube.kinds import Kind
+from a5_operator.sandbox import cluster, waiting
+from a5_operator.workloads import pods
+from tests.support import cli, manifests
+
+NAMESPACES = Kind("v1", "namespaces")
+HOLD_SECONDS = 2
+VALUES = ["agent.pollSeconds=0.3", f"agent.holdSeconds={HOLD_SECONDS}"]
+LAB = "test/lab"
+_numbers = itertools.count()
+
+# Reads the table in its first instruction, reports, and stays if it is told to.
+_PROGRAM = """\
+import os; path = os.environ["RANK_TABLE_FILE"]; data = open(path, "rb").read()
+import hashlib, json, signal, stat, sys
+report = {"digest": "sha256:" + hashlib.sha256(data).hexdigest(), "size": len(data), "env": dict(os.environ)}
+print(json.dumps(report | {"regular": stat.S_ISREG(os.lstat(path).st_mode)}), flush=True)
+if sys.argv[1:]:
+    signal.pause()
+"""
+
+
+def reader(npus=8, stay=False, **fields):
+    return manifests.container(npus, command=["python", "-S", "-c", _PROGRAM, *(["stay"] if stay else [])], **fields)
+
+
+class Lab:
+    def __init__(self, sandbox):
+        self.sandbox, self.client = sandbox, sandbox.client
+        self.number = next(_numbers)
+        self.namespace = f"lab-{self.number}"
+        self.hardware = {}
+
+    async def __aenter__(self):
+        await self.sandbox.until_ready()
+        await self.client.create(NAMESPACES, {"metadata": {"name": self.namespace}})
+        await self.until(
+            lambda: self.client.get(Kind("v1", "serviceaccounts"), "default", self.namespace), "an account"
+        )
+        return self
+
+    async def __aexit__(self, *_):
+        await self.client.request("DELETE", kinds.JOB.path(self.namespace), {"propagationPolicy": "Background"})
+        await self.client.request("DELETE", kinds.POD.path(self.namespace), {"gracePeriodSeconds": 0})
+        for name in self.hardware:
+            await self.sandbox.remove_node(name)
+
+    async def nodes(self, product, count, idle=False, labels=None, **options):
+        """Each lab's nodes start a super pod of their own. Returns their kubelets, unless they are idle."""
+        first = self.number * 128 + len(self.hardware)
+        added = [SimulatedNode(product=product, index=first + offset, **options) for offset in range(count)]
+        self.hardware |= {node.name: node for node in added}
+        add = self.sandbox.add_idle_nodes if idle else self.sandbox.add_nodes
+        return await add(added, {LAB: self.namespace, **(labels or {})})
+
+    def change(self, kubelet, **fields):
+        kubelet.simulate(self.hardware[kubelet.name].model_copy(update=fields))
+
+    async def submit(self, name="train", pod_spec=None, containers=None, **options):
+        pod_spec = {"nodeSelector": {LAB: self.namespace}, "terminationGracePeriodSeconds": 1, **(pod_spec or {})}
+        job = manifests.job(name, containers=containers or [reader()], pod_spec=pod_spec, **options)
+        job["metadata"]["namespace"] = self.namespace
+        return await self.client.create(kinds.JOB, job)
+
+    async def until(self, probe, what, seconds=90):
+        return await waiting.until(probe, what, seconds)
+
+    async def pods(self, job="train"):
+        """Those that are not being deleted, by index."""
+        found = await self.client.items(Query(kinds.POD, self.namespace, labels=f"job-name={job}"))
+        return sorted((pod for pod in map(pods.parse, found) if not pod.deleting), key=lambda pod: pod.index)
+
+    async def table(self, job="train", reason="Published", generation=None, words=""):
+        """Waits for the RankTable to reach this state."""
+
+        async def probe():
+            body = await self.client.get(kinds.RANK_TABLE, job, self.namespace)
+            status = body and documents.validate(RankTable, body).status
+            if status and status.story.startswith(reason) and words in status.story:
+                return generation in (None, status.generation) and status
+            return None
+
+        return await self.until(probe, f"RankTable {job} to be {reason} {words}")
+
+    async def npu_node(self, name, condition="Ready", reason="Serving"):
+        """Waits for the NPUNode to reach this state."""
+
+        async def probe():
+            body = await self.client.get(kinds.NPU_NODE, name)
+            status = body and documents.validate(NPUNode, body).status
+            return status and getattr(meta.find(status.conditions, condition), "reason", None) == reason and status
+
+        return await self.until(probe, f"NPUNode {name} to be {reason}")
+
+    async def reports(self, count, job="train", besides=(), starts=1):
+        """What each pod printed at its latest start, once `count` pods other than `besides` have."""
+
+        async def probe():
+            found = [pod for pod in await self.pods(job) if pod.uid not in besides and pod.phase != "Pending"]
+            texts = [await self.client.text(kinds.POD.path(self.namespace, pod.name, "log")) for pod in found]
+            if len(found) == count and all(text.count("\n") >= starts for text in texts):
+                return [(pod, json.loads(text.splitlines()[-1])) for pod, text in zip(found, texts, strict=True)]
+            return None
+
+        return await self.until(probe, f"{count} pods of {job} to start")
+
+    async def kubectl(self, *arguments):
+        return await self.sandbox.control_plane.run("kubectl", "-n", self.namespace, *arguments)
+
+    async def until_described(self, words, *what):
+        async def probe():
+            return words in " ".join((await self.kubectl("describe", *what)).split())
+
+        await self.until(probe, f"kubectl describe to say {words}")
+
+    async def a5ctl(self, *arguments):
+        place = ("--kubeconfig", self.sandbox.control_plane.kubeconfig, "-n", self.namespace)
+        return await asyncio.to_thread(cli.a5ctl, *arguments, *place)
+
+    def worker(self, pod):
+        return self.sandbox.kubelets[pod.node].workers[pod.uid]
+
+    def process(self, node, name):
+        """The operator's or an agent's."""
+        workers = self.sandbox.kubelets[node].workers.values()
+        (child,) = (w.children[name] for w in workers if w.pod["metadata"]["namespace"] == cluster.NAMESPACE)
+        return child

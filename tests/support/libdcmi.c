@@ -1,0 +1,166 @@
+/* A stand-in for the Ascend driver's libdcmi.so, with the real signatures and struct layouts.
+ *
+ * It reads its node from the file that DCMI_STAND_IN names, again on every call:
+ *   board MAINBOARD EXPECTED_DEVICES CHIP_NAME
+ *   superpod SIZE ID SERVER_INDEX CHASSIS TYPE
+ *   device LOGICAL PHYSICAL HEALTH
+ *   eid LOGICAL URMA_INDEX HEX
+ *   fail FUNCTION CODE | hang FUNCTION | crash FUNCTION
+ */
+#include <signal.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { BAD_ARGUMENT = -8001, NOT_READY = -8012, NOT_SUPPORTED = -8255, MAX_DEVICES = 64, MAX_EIDS = 32 };
+
+/* In a sibling library, as the real one's dependencies are. */
+extern int ascend_hal_present(void);
+
+struct chip_info { char type[32], name[32], version[32]; unsigned cores; char npu_name[32]; };
+struct spod_info { unsigned sdid, size, id, server_index, chassis_id, type, reserved[6]; };
+struct eid_info { union { uint8_t raw[16]; uint64_t halves[2]; } eid; unsigned index; };
+struct hbm_info { uint64_t size; unsigned frequency; uint64_t usage; int temperature; unsigned bandwidth; };
+struct pcie_info { unsigned ids[4]; int domain; unsigned bus, device, function; uint8_t reserved[32]; };
+
+_Static_assert(sizeof(struct chip_info) == 132, "chip_info");
+_Static_assert(sizeof(struct spod_info) == 48, "spod_info");
+_Static_assert(sizeof(struct eid_info) == 24, "eid_info");
+_Static_assert(sizeof(struct hbm_info) == 32, "hbm_info");
+_Static_assert(sizeof(struct pcie_info) == 64, "pcie_info");
+
+static struct node {
+    unsigned mainboard, expected, in_super_pod;
+    char chip[32];
+    struct spod_info super_pod;
+    struct device {
+        unsigned present, physical, health, urma_count, eid_count[MAX_EIDS];
+        struct eid_info eids[8][MAX_EIDS];
+    } devices[MAX_DEVICES];
+} node;
+
+static int initialised, listed[MAX_DEVICES];
+
+static void add_eid(struct device *device, unsigned urma, const char *hex) {
+    struct eid_info *info = &device->eids[urma][device->eid_count[urma]];
+    for (int i = 0; i < 16; i++) sscanf(hex + 2 * i, "%2hhx", &info->eid.raw[i]);
+    info->index = device->eid_count[urma]++;
+    if (urma >= device->urma_count) device->urma_count = urma + 1;
+}
+
+static int load(const char *function) {
+    FILE *file = fopen(getenv("DCMI_STAND_IN"), "r");
+    char line[256], word[64];
+    unsigned a, b, c;
+    int code = 0, wanted;
+    struct spod_info *pod = &node.super_pod;
+    memset(&node, 0, sizeof node);
+    while (fgets(line, sizeof line, file)) {
+        if (sscanf(line, "eid %u %u %32s", &a, &b, word) == 3) add_eid(&node.devices[a], b, word);
+        else if (sscanf(line, "device %u %u %u", &a, &b, &c) == 3)
+            node.devices[a].present = 1, node.devices[a].physical = b, node.devices[a].health = c;
+        else if (sscanf(line, "superpod %u %u %u %u %u", &pod->size, &pod->id, &pod->server_index,
+                        &pod->chassis_id, &pod->type) == 5) node.in_super_pod = 1;
+        else if (sscanf(line, "fail %63s %d", word, &wanted) == 2 && !strcmp(word, function)) code = wanted;
+        else if (sscanf(line, "hang %63s", word) == 1 && !strcmp(word, function)) for (;;) pause();
+        else if (sscanf(line, "crash %63s", word) == 1 && !strcmp(word, function)) raise(SIGKILL);
+        else sscanf(line, "board %x %u %31s", &node.mainboard, &node.expected, node.chip);
+    }
+    fclose(file);
+    return code;
+}
+
+#define ENTER() do { int code = load(__func__); if (code) return code; if (!initialised) return NOT_READY; } while (0)
+#define ENTER_DEVICE(dev) do { ENTER(); if (dev < 0 || dev >= MAX_DEVICES || !listed[dev]) return BAD_ARGUMENT; } while (0)
+
+int dcmiv2_init(void) {
+    int code = load(__func__);
+    puts("the driver prints things");
+    fflush(stdout);
+    if (code || initialised) return code;
+    for (int dev = 0; dev < MAX_DEVICES; dev++) listed[dev] = node.devices[dev].present;
+    initialised = ascend_hal_present();
+    return 0;
+}
+
+int dcmiv2_get_device_list(int *ids, int *count, int capacity) {
+    ENTER();
+    if (capacity < MAX_DEVICES) return BAD_ARGUMENT;
+    *count = 0;
+    for (int dev = 0; dev < MAX_DEVICES; dev++) if (listed[dev]) ids[(*count)++] = dev;
+    return 0;
+}
+
+int dcmiv2_get_all_device_count(int *count) { ENTER(); *count = node.expected; return 0; }
+
+/* dcmiv2_get_driver_version is left out on purpose: older drivers lack it. */
+int dcmiv2_get_dcmi_version(char *text, unsigned capacity) {
+    ENTER();
+    if (capacity < 16) return BAD_ARGUMENT;
+    strcpy(text, "26.1.0 (stand-in)");
+    return 0;
+}
+
+int dcmiv2_get_chip_phy_id_by_dev_id(int dev, unsigned *id) { ENTER_DEVICE(dev); *id = node.devices[dev].physical; return 0; }
+
+int dcmiv2_get_mainboard_id(int dev, unsigned *id) { ENTER_DEVICE(dev); *id = node.mainboard; return 0; }
+
+int dcmiv2_get_device_health(int dev, unsigned *health) {
+    ENTER_DEVICE(dev);
+    if (!node.devices[dev].present) return NOT_READY;
+    *health = node.devices[dev].health;
+    return 0;
+}
+
+int dcmiv2_get_device_chip_info(int dev, struct chip_info *info) {
+    ENTER_DEVICE(dev);
+    memset(info, 0, sizeof *info);
+    memset(info->type, 'x', sizeof info->type); /* Text need not end in NUL. */
+    strcpy(info->name, node.chip);
+    info->cores = 36;
+    return 0;
+}
+
+int dcmiv2_get_device_hbm_info(int dev, struct hbm_info *info) {
+    ENTER_DEVICE(dev);
+    *info = (struct hbm_info){.size = 131072, .frequency = 1600, .usage = 7};
+    return 0;
+}
+
+int dcmiv2_get_device_info(int dev, int main, unsigned sub, void *buffer, unsigned *size) {
+    ENTER_DEVICE(dev);
+    if (main != 12 || sub != 1 || *size != sizeof node.super_pod) return BAD_ARGUMENT;
+    if (!node.in_super_pod) return NOT_SUPPORTED;
+    memcpy(buffer, &node.super_pod, *size);
+    return 0;
+}
+
+int dcmiv2_get_urma_device_cnt(int dev, unsigned *count) {
+    ENTER_DEVICE(dev);
+    *count = node.devices[dev].urma_count;
+    return *count ? 0 : NOT_SUPPORTED;
+}
+
+int dcmiv2_get_eid_list_by_urma_dev_index(int dev, unsigned index, struct eid_info *list, unsigned *count) {
+    ENTER_DEVICE(dev);
+    if (index >= node.devices[dev].urma_count || *count > MAX_EIDS) return BAD_ARGUMENT;
+    if (*count > node.devices[dev].eid_count[index]) *count = node.devices[dev].eid_count[index];
+    memcpy(list, node.devices[dev].eids[index], *count * sizeof *list);
+    return 0;
+}
+
+int dcmiv2_get_affinity_cpu_info_by_dev_id(int dev, char *text, int *length) {
+    ENTER_DEVICE(dev);
+    if (node.mainboard >= 0x40) return NOT_SUPPORTED;
+    *length = sprintf(text, node.devices[dev].physical % 8 < 4 ? "0-47" : "48-95");
+    return 0;
+}
+
+int dcmiv2_get_device_pcie_info(int dev, struct pcie_info *info) {
+    ENTER_DEVICE(dev);
+    if (node.mainboard < 0x40) return NOT_SUPPORTED;
+    *info = (struct pcie_info){.bus = 0xA0 + node.devices[dev].physical};
+    return 0;
+}

@@ -1,0 +1,48 @@
+import asyncio
+
+from a5_operator.controller.queue import Queue
+from a5_operator.kube import kinds
+from a5_operator.kube.book import Book, Key
+from a5_operator.kube.client import Query
+
+KEY = Key("default", "a")
+
+
+def version(number):
+    return {"metadata": {"namespace": "default", "name": "a", "resourceVersion": str(number)}}
+
+
+def test_a_book_never_goes_back_in_time():
+    changes = []
+    book = Book(Query(kinds.POD), lambda body: int(body["metadata"]["resourceVersion"]), lambda *c: changes.append(c))
+    book.put(version(10))
+    book.apply("MODIFIED", version(9))
+    book.apply("DELETED", version(11))
+    book.put(version(11))  # The answer to our own write, arriving after the deletion.
+    assert KEY not in book
+    book.apply("ADDED", version(20))
+    book.apply("DELETED", version(11))  # The earlier object of this name.
+    assert changes == [(None, 10), (10, None), (None, 20)]
+
+
+async def test_a_key_runs_alone_is_retried_and_holds_no_other_up():
+    queue, runs, done, unblock = Queue(), [], asyncio.Queue(), asyncio.Event()
+
+    async def handle(key):
+        runs.append(key)
+        if key == "slow" and runs.count(key) == 1:
+            for _ in range(5):
+                queue.add("slow", after=0)
+            await unblock.wait()
+        if key == "failing" and runs.count(key) < 3:
+            raise RuntimeError("not yet")
+        done.put_nowait(key)
+
+    worker = asyncio.create_task(queue.run(handle, workers=3))
+    for key in ("slow", "failing"):
+        queue.add(key)
+    assert (await done.get(), runs.count("slow")) == ("failing", 1)
+    unblock.set()
+    assert [await done.get(), await done.get()] == ["slow", "slow"]
+    worker.cancel()
+    assert sorted(runs) == ["failing"] * 3 + ["slow"] * 2

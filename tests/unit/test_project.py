@@ -1,0 +1,38 @@
+"""Files that must agree with the code."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+from a5_operator import __version__
+from a5_operator.api import crds
+from a5_operator.api.reasons import Reason
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "charts/a5-operator"
+
+
+def test_the_charts_crds_are_the_models():
+    assert (CHART / "templates/crds.yaml").read_text() == crds.render(), "run make generate"
+
+
+def test_the_grpc_code_is_the_proto_files(tmp_path):
+    source = ROOT / "operator"
+    protos = [str(path.relative_to(source)) for path in source.rglob("*.proto")]
+    outputs = [f"--{kind}_out={tmp_path}" for kind in ("python", "pyi", "grpc_python")]
+    subprocess.run([sys.executable, "-m", "grpc_tools.protoc", "-I.", *outputs, *protos], cwd=source, check=True)
+    generated = list(tmp_path.rglob("*.py*"))
+    assert len(generated) == 6
+    for path in generated:
+        assert path.read_text() == (source / path.relative_to(tmp_path)).read_text(), "run make generate"
+
+
+def test_the_chart_has_the_packages_version():
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
+
+
+def test_every_reason_is_documented():
+    text = (ROOT / "docs/api.md").read_text()
+    assert [reason for reason in Reason if f"`{reason}`" not in text] == []
