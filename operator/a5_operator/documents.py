@@ -33,7 +33,7 @@ def load(data: bytes | str) -> list[Any]:
     try:
         _check_size(data)
         return [document for document in yaml.load_all(data, _Loader) if document is not None]
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # The last three for a wrong !!tag.
         raise UserError(f"is neither JSON nor YAML: {' '.join(str(error).split())}") from None
 
 

@@ -16,6 +16,6 @@ async def lab(sandbox):
         yield opened
         ours = [worker for worker in sandbox.workers() if worker.pod["metadata"]["namespace"] == cluster.NAMESPACE]
         logs = "".join(child.log.read_text() for worker in ours for child in worker.children.values())
-    print(logs[-6000:])
+    print(logs[-1500:])
     assert "Traceback" not in logs
     assert "forbidden" not in logs, "the chart's RBAC lacks a rule"

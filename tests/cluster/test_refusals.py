@@ -59,6 +59,21 @@ async def test_a_corrupt_chunk_is_never_delivered(lab):
     await lab.reports(1)
 
 
+async def test_a_container_does_not_restart_on_renumbered_device_nodes(lab):
+    (kubelet,) = await lab.nodes(Product.PLAIN_350_8, 1)
+    await lab.submit(pods=1, containers=[reader(stay=True)], pod_spec={"restartPolicy": "OnFailure"})
+    ((pod, _),) = await lab.reports(1)
+    before = (await lab.npu_node(kubelet.name)).npus
+    lab.change(kubelet, seed=1)
+
+    async def renumbered():
+        return (await lab.npu_node(kubelet.name)).npus != before
+
+    await lab.until(renumbered, "the agent to notice")
+    await lab.worker(pod).children["train"].stop()
+    await lab.until_described("the driver has renumbered the NPUs", "pod", pod.name)
+
+
 async def test_workloads_that_cannot_form_a_gang_are_told_the_fix(lab):
     await lab.nodes(Product.POD_950, 2, idle=True)
     await lab.submit("plain", completionMode="NonIndexed")

@@ -45,11 +45,12 @@ async def rig(node):
     changed, store = Pulse(), Store(node.host.path(CONFIG.state_directory))
     servicer = DevicePlugin(CONFIG, node.host, await node.survey(), store, None, changed, lambda: None)
     with tempfile.TemporaryDirectory(dir="/tmp") as short:  # A socket's path is limited to 107 bytes.
-        kubelet, registration = DeviceManager(Path(short), nothing), Registration(Path(short), servicer, changed)
+        plugins = Path(short) / "device-plugins"
+        kubelet, registration = DeviceManager(Path(short), nothing), Registration(plugins, servicer, changed)
         task = asyncio.create_task(registration.run())
         await kubelet.start()
         await eventually(lambda: kubelet.healthy, "registration")
-        yield SimpleNamespace(kubelet=kubelet, registration=registration, root=Path(short), store=store)
+        yield SimpleNamespace(kubelet=kubelet, registration=registration, root=plugins, store=store)
         task.cancel()
         await asyncio.wait([task])
         await kubelet.stop()
@@ -166,7 +167,7 @@ def test_a_new_allocation_is_empty_while_an_old_container_keeps_its_table(tmp_pa
         store.deliver((0, 1), "sha256:a")
     mounted = os.open(config, os.O_RDONLY)  # A bind mount, too, follows the directory and not its name.
 
-    store.renew((1, 2))
+    store.renew((1, 2), "5,6")
     store.furnish((0, 1), b"root info", b"topology")
     assert (list(config.iterdir()), store.holder((0, 1))) == ([], None)
     store.sweep()

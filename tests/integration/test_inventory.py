@@ -140,6 +140,19 @@ async def test_the_nodes_own_file_supplies_addresses_and_ports_under_our_names(n
     ]
 
 
+async def test_addresses_that_changed_after_the_file_was_written_are_the_live_ones(node, host_nics):
+    node.install_driver().plug(Machine(0x27, boards.FOR_850))
+    node.write(rootinfo.PATH, (await node.survey(roce=MAPPING)).facts.root_info_file)
+    node.plug(Machine(0x27, [line.replace("ff0ac0", "ff0bc0") for line in boards.FOR_850]))
+    host_nics["roce0"][0].address = "192.0.2.99"
+    inventory = await node.survey(roce=MAPPING)
+    assert inventory.ignored == ()
+    assert [level.addresses[0].value for level in inventory.facts.fabric.npus[0].levels[2:]] == [
+        "11.10.20.2",
+        "192.0.2.99",
+    ]
+
+
 async def test_an_unknown_mainboard_needs_the_nodes_own_file(node):
     node.install_driver().plug(Machine(mainboard=0x46))
     assert "mainboard 0x46 is not known" in (await node.survey()).failure.message

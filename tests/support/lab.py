@@ -75,7 +75,7 @@ class Lab:
         job["metadata"]["namespace"] = self.namespace
         return await self.client.create(kinds.JOB, job)
 
-    async def until(self, probe, what, seconds=90):
+    async def until(self, probe, what, seconds=60):
         return await waiting.until(probe, what, seconds)
 
     async def pods(self, job="train"):

@@ -21,7 +21,7 @@ def pod_of(workload, index=0):
     """As the Job controller would make it."""
     template, metadata = workload["spec"]["template"], workload["metadata"]
     owner = {"apiVersion": "batch/v1", "kind": "Job", "name": metadata["name"], "controller": True}
-    annotations = template["metadata"]["annotations"] | {"batch.kubernetes.io/job-completion-index": str(index)}
+    annotations = template["metadata"].get("annotations", {}) | {"batch.kubernetes.io/job-completion-index": str(index)}
     return {
         "apiVersion": "v1",
         "kind": "Pod",

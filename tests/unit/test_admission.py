@@ -64,6 +64,8 @@ def test_a_pod_without_npus_is_left_alone():
         ({}, {"ownerReferences": []}, "this pod has no owner"),
         ({}, {"annotations": {}}, "completionMode must be Indexed"),
         ({"annotations": {keys.SCALE_OUT: "ib"}}, {}, "scale-out must be auto, ubg, uboe or roce, found 'ib'"),
+        ({"containers": [container(4), container(4, "second")]}, {}, "Only one of spec.containers"),
+        ({"pod_spec": {"initContainers": [container(4, "side", restartPolicy="Always")]}}, {}, "and no sidecar"),
         ({"containers": [container("1k")]}, {}, "asks for 1,000"),
         (
             {"containers": [container(2)], "pod_spec": {"initContainers": [container(4, "warm")]}},

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import ScaleOut
 from a5_operator.errors import UserError
+from a5_operator.fabric import addresses
 from a5_operator.fabric.levels import Network
 from a5_operator.fabric.products import Product
 from a5_operator.ranktable import build, check, pack
@@ -127,6 +128,14 @@ def test_only_a_one_node_job_may_lack_links():
     assert "56 ordered pairs of ranks have no link" in table.warnings[0]
     assert check.check(table.data, nodes.topology(Product.PLAIN_350_8)).accepted
     assert "No scale-out level closes the gap" in refusal([Share(first, (0,)), Share(second, (0,))])[1]
+
+
+def test_ipv4_and_ipv6_do_not_link():
+    first, second = (nodes.fabric(Product.PLAIN_350_8, index) for index in range(2))
+    npu = second.npus[0]
+    npu = npu.with_level(dataclasses.replace(npu.on[ROCE], addresses=(addresses.ip_address("2001:db8::1", ("d2h",)),)))
+    shares = [Share(first, (0,)), Share(dataclasses.replace(second, npus=(npu,)), (0,))]
+    assert "has an IPv6 address where others have IPv4" in refusal(shares)[1]
 
 
 def test_two_products_do_not_mix():

@@ -24,7 +24,7 @@ NODES = {f"node-000{index}": view(index) for index in range(3)}
 
 
 def pod(index, node=None, npus=8, uid=None, **fields):
-    stamps = {keys.TABLE: "train", keys.POD_RANK: str(index)}
+    stamps = {keys.TABLE: "train", keys.TABLE_UID: "table-uid", keys.POD_RANK: str(index)}
     stamps |= {keys.FIRST_RANK: str(index * npus), keys.RANK_COUNT: str(2 * npus)}
     facts = pods.parse(manifests.pod_of(manifests.job(containers=[manifests.container(npus)]), index))
     fields = {
@@ -39,9 +39,9 @@ def gated(index, **fields):
     return dataclasses.replace(pod(index, **fields), gated=True, node=None, stamps={})
 
 
-def decide(members, published=None, cluster=NODES, status=None, **spec):
+def decide(members, published=None, cluster=NODES, status=None, table_uid="table-uid", **spec):
     workload = manifests.job(**spec) | {"metadata": {"name": "train", "uid": "job-uid"}, "status": status}
-    situation = decision.Situation(job.gang_of(workload), members, cluster, published or RankTableStatus())
+    situation = decision.Situation(job.gang_of(workload), members, cluster, published or RankTableStatus(), table_uid)
     return decision.decide(situation, build.build)
 
 
@@ -114,6 +114,30 @@ def test_an_address_that_is_replaced_restarts_the_job():
     decided = decide([pod(0), pod(1)], FIRST, NODES | {"node-0001": view(1, seed=5)})
     assert len(decided.restart) == 2
     assert "Mesh addresses of the job's NPUs have changed" in decided.status.story
+
+
+def test_an_address_that_goes_and_comes_back_restarts_nobody():
+    members = [pod(0, npus=1), pod(1, npus=1)]
+    cluster = {f"node-000{index}": view(index, {f"uid-{index}": (0,)}) for index in range(2)}
+    published = decide(members, cluster=cluster).status
+    lost = decide(members, published, cluster | {"node-0001": view(1, without={0: (Network.MESH,)})})
+    assert (lost.restart, lost.status.conditions[1].reason) == ((), "AddressLost")
+    assert decide(members, lost.status, cluster) == decision.Decision(published)
+
+
+def test_a_restarted_pod_that_exits_with_0_does_not_keep_its_seat():
+    decided = decide([pod(0, phase="Succeeded", deleting=True), pod(1, 2, uid="new")], FIRST)
+    assert "none for index 0" in decided.status.story
+
+
+def test_pods_from_before_a_deleted_ranktable_restart():
+    assert len(decide([pod(0), gated(1)], table_uid="another").restart) == 1
+
+
+def test_no_pod_is_released_to_wait_for_one_that_has_succeeded():
+    decided = decide([gated(1, uid="new")], FIRST, status={"completedIndexes": "0"})
+    assert (decided.release, decided.status.phase) == ((), Phase.BLOCKED)
+    assert "Index 0 has succeeded and will not run again" in decided.status.story
 
 
 def test_a_pod_that_has_succeeded_keeps_its_seat_even_when_it_is_gone():

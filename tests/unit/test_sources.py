@@ -88,6 +88,27 @@ def test_upstreams_uboe_port_is_moved_to_the_wired_one():
     assert check.check(table.data, nodes.topology(product)).links.by_layer[2] == 16 * 15
 
 
+def test_hccls_files_for_stacked_servers_are_joined_and_two_products_are_not():
+    def file(server, name):
+        text = json.dumps(root_info(nodes.fabric(Product.STACKING_850, server)) | {"topo_file_path": f"/topo/{name}"})
+        return text.replace("0_stack_0", f"sp_0_srv_{server}").encode()
+
+    table = nodes.table_of(read(file(0, "atlas_850_2.json"), file(1, "atlas_850_2.json")))
+    assert check.check(table.data, nodes.topology(Product.STACKING_850)).links.by_layer[0] == 176
+    with pytest.raises(UserError, match="TP-002"):
+        read(file(0, "atlas_850_2.json"), file(1, "atlas_950_1.json"))
+
+
+def test_a_snapshot_without_reach_is_unchecked_and_a_sick_npu_is_named():
+    npu_node = snapshot.simulated(SimulatedNode(product=Product.POD_950))[1]
+    npu_node["status"]["npus"][3]["health"] = "unhealthy"
+    del npu_node["status"]["npus"][0]["levels"][1]["reach"]
+    found = sources.Nodes()
+    found.add(orjson.dumps(npu_node), "file")
+    assert found.warnings == ["NPUNode node-0000 has unhealthy NPUs: npu-3"]
+    assert not nodes.table_of(found.fabrics(None)).links_checked
+
+
 def test_our_own_root_info_file_reads_back():
     node = nodes.fabric()
     (again,) = read(rootinfo.render(node, "/topo.json"), topology=nodes.topology(Product.POD_950))
@@ -118,6 +139,7 @@ def test_an_untidy_file_reads_as_the_clean_one(data):
         ("", "is empty"),
         ("just words", "should hold JSON or YAML objects"),
         ('{"a": [}', "is neither JSON nor YAML"),
+        ("a: !!bool x", "is neither JSON nor YAML"),
         ('{"a": 1}', "is not a snapshot"),
         ('{"version": "1.0", "server_list": []}', "left over from older hardware"),
         (CLEAN.replace('"local_id": 2,', ""), r"rank_list\[2\].local_id is missing"),

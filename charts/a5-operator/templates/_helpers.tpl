@@ -16,7 +16,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
 {{- define "a5.agentConfig" -}}
-{{- $config := pick .Values.agent "driver" "kubeletRoot" "stateDirectory" "pollSeconds" "holdSeconds" "driverMounts" "driverLibraries" }}
+{{- $config := pick .Values.agent "driver" "stateDirectory" "pollSeconds" "holdSeconds" "driverMounts" "driverLibraries" }}
 {{- set $config "roce" .Values.roce | toYaml }}
 {{- end }}
 

@@ -38,6 +38,9 @@ spec:
           args:
             - --node=$(NODE_NAME)
             - --host-root=/host
+            - --device-plugins=/device-plugins
+            - --pod-resources=/pod-resources
+            - --state=/state
             - --config=/etc/a5-operator/agent.yaml
           env:
             - name: NODE_NAME
@@ -53,9 +56,9 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/a5-operator, readOnly: true}
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
-            - {name: device-plugins, mountPath: {{ printf "/host%s/device-plugins" $kubelet | quote }}}
-            - {name: pod-resources, mountPath: {{ printf "/host%s/pod-resources" $kubelet | quote }}, readOnly: true}
-            - {name: state, mountPath: {{ printf "/host%s" .Values.agent.stateDirectory | quote }}}
+            - {name: device-plugins, mountPath: /device-plugins}
+            - {name: pod-resources, mountPath: /pod-resources, readOnly: true}
+            - {name: state, mountPath: /state}
             - {name: dev, mountPath: /dev}
       volumes:
         - name: config

@@ -519,11 +519,19 @@ spec:
                   type: string
                 maxItems: 256
                 type: array
-              addressDigests:
+              addresses:
                 additionalProperties:
-                  type: string
-                description: For each network, a digest of the addresses alone. A running job restarts only if one
-                  changes.
+                  description: A table's addresses on one network, and nothing else of it.
+                  properties:
+                    count:
+                      type: integer
+                    digest:
+                      type: string
+                  required:
+                  - count
+                  - digest
+                  type: object
+                description: By network. A running job restarts if a digest changes while its count stays.
                 type: object
             type: object
           apiVersion:

@@ -14,7 +14,6 @@ class Config(documents.Lenient):
     model_config = pydantic.ConfigDict(alias_generator=to_camel, validate_by_name=True, extra="forbid")
 
     driver: DriverName = "auto"
-    kubelet_root: str = "/var/lib/kubelet"
     state_directory: str = "/var/lib/a5-operator"
     poll_seconds: float = pydantic.Field(10, gt=0)
     hold_seconds: float = pydantic.Field(20, gt=0, le=28)

@@ -20,12 +20,6 @@ _LOADER_DIRECTORIES = ("/usr/lib", "/usr/lib64")
 
 
 def for_container(npus: store.Npus, facts: Facts, config: Config, host: Host) -> pb.ContainerEdits:
-    logical = {device.physical_id: device.logical_id for device in facts.hardware.devices}
-    for npu in npus:
-        if npu not in logical:
-            raise UserError(f"node {facts.fabric.name} has no npu-{npu}; see `kubectl describe npunode`")
-    logical_ids = [logical[npu] for npu in npus]
-
     directory = f"{config.state_directory}/{store.relative_path(npus)}"
     mounts = {
         keys.TABLE_DIRECTORY: f"{directory}/{store.CONFIG}",
@@ -35,9 +29,9 @@ def for_container(npus: store.Npus, facts: Facts, config: Config, host: Host) ->
     devices = []
     if facts.source != "simulated":
         mounts = _driver_mounts(config, host) | mounts
-        devices = _device_nodes([*map(device_node, logical_ids), _MANAGER], host)
+        devices = _device_nodes([*map(device_node, facts.logical_ids(npus)), _MANAGER], host)
     return pb.ContainerEdits(
-        envs={keys.VISIBLE_DEVICES: ",".join(map(str, logical_ids)), "HCCL_TOPO_FILE_PATH": facts.topology_path},
+        envs={keys.VISIBLE_DEVICES: facts.visible_devices(npus), "HCCL_TOPO_FILE_PATH": facts.topology_path},
         # Sorted, so that a directory is mounted before a file inside it.
         mounts=[pb.Mount(container_path=path, host_path=mounts[path], read_only=True) for path in sorted(mounts)],
         devices=[pb.DeviceSpec(container_path=path, host_path=path, permissions="rw") for path in devices],

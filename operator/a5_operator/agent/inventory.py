@@ -20,7 +20,7 @@ from a5_operator.drivers.rootinfo_file import read_root_info
 from a5_operator.errors import UserError, quoted
 from a5_operator.fabric import nics, products, rootinfo, survey, topology
 from a5_operator.fabric.hardware import Hardware
-from a5_operator.fabric.ids import PhysicalId
+from a5_operator.fabric.ids import LogicalId, PhysicalId
 from a5_operator.fabric.levels import NodeFabric
 from a5_operator.fabric.rootinfo import RootInfo
 from a5_operator.kube.pulse import Pulse
@@ -44,6 +44,16 @@ class Facts:
     @functools.cached_property
     def root_info_file(self) -> bytes:
         return rootinfo.render(self.fabric, self.topology_path)
+
+    def logical_ids(self, npus: tuple[PhysicalId, ...]) -> list[LogicalId]:
+        known = {device.physical_id: device.logical_id for device in self.hardware.devices}
+        for npu in npus:
+            if npu not in known:
+                raise UserError(f"node {self.fabric.name} has no npu-{npu}; see `kubectl describe npunode`")
+        return [known[npu] for npu in npus]
+
+    def visible_devices(self, npus: tuple[PhysicalId, ...]) -> str:
+        return ",".join(map(str, self.logical_ids(npus)))
 
     def all_unhealthy(self) -> "Facts":
         devices = tuple(dataclasses.replace(device, healthy=False) for device in self.hardware.devices)

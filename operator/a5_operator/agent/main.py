@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
 
 from a5_operator.agent import sockets
 from a5_operator.agent.config import Config
@@ -32,8 +34,18 @@ _FIRST_LIST_SECONDS = 5.0
 _LEDGER_ECHOES = (0.05, 0.3, 1.5)
 
 
+@dataclass(frozen=True)
+class Mounts:
+    """Where the host's directories are in the agent's container."""
+
+    host: Path
+    device_plugins: Path
+    pod_resources: Path
+    state: Path
+
+
 class Agent:
-    def __init__(self, node: str, config: Config, host: Host, client: Client) -> None:
+    def __init__(self, node: str, config: Config, mounts: Mounts, client: Client) -> None:
         self._name = node
         self._config = config
         self._client = client
@@ -46,11 +58,11 @@ class Agent:
         self._npu_nodes = Book(named(kinds.NPU_NODE, node), book.raw, self._changed.fire)
         self._pods = Book(Query(kinds.POD, fields=f"spec.nodeName={node}"), pods.parse, self._on_pod)
 
-        kubelet_root = host.path(config.kubelet_root)
+        host = Host(mounts.host.absolute())
         self._driver = choice.open_driver(config.driver, host, node)
-        self._store = Store(host.path(config.state_directory))
+        self._store = Store(mounts.state)
         self._inventory = Inventory(node, config, host, self._driver, self._changed)
-        self._ledger = Ledger(node, kubelet_root / sockets.POD_RESOURCES, self._store, client, self._changed)
+        self._ledger = Ledger(node, mounts.pod_resources / sockets.KUBELET, self._store, client, self._changed)
         hold = Hold(
             node,
             config.hold_seconds,
@@ -62,7 +74,7 @@ class Agent:
             self._pods_changed,
         )
         servicer = DevicePlugin(config, host, self._inventory, self._store, hold, self._changed, self._ask_kubelet)
-        self._registration = Registration(kubelet_root, servicer, self._changed)
+        self._registration = Registration(mounts.device_plugins, servicer, self._changed)
         self._publisher = Publisher(
             node, client, self._nodes, self._npu_nodes, self._inventory, self._ledger, self._registration
         )

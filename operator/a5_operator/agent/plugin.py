@@ -66,7 +66,7 @@ class DevicePlugin:
             npus = await _npus(container.ids, context)
             try:
                 response.containers.append(edits.for_container(npus, facts, self.config, self.host))
-                self.store.renew(npus)
+                self.store.renew(npus, facts.visible_devices(npus))
                 self.store.furnish(npus, facts.root_info_file, facts.topology_file)
             except (UserError, OSError) as error:
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"a5-operator: {error}")

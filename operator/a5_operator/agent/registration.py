@@ -20,9 +20,9 @@ _REGISTER_SECONDS = 5
 
 
 class Registration:
-    def __init__(self, kubelet_root: Path, servicer: plugin.DevicePlugin, changed: Pulse) -> None:
+    def __init__(self, directory: Path, servicer: plugin.DevicePlugin, changed: Pulse) -> None:
         self.failure: Condition | None = _not_ready(Reason.NOT_REGISTERED, "The agent is starting.")
-        self._root = kubelet_root
+        self._directory = directory
         self._servicer = servicer
         self._changed = changed
         self._server: grpc.aio.Server | None = None
@@ -42,7 +42,7 @@ class Registration:
             await self._stop()
 
     async def _check(self) -> Condition | None:
-        if await _is_live(self._root / sockets.MINDCLUSTER):
+        if await _is_live(self._directory / sockets.MINDCLUSTER):
             await self._stop()
             return _not_ready(
                 Reason.OTHER_PLUGIN,
@@ -53,18 +53,18 @@ class Registration:
         if self._server is not None and self._registered_with == self._identities():
             return None
         await self._stop()
-        if not (self._root / sockets.KUBELET).exists():
-            message = f"There is no {sockets.KUBELET} in kubelet's root. If kubelet is up, set agent.kubeletRoot."
+        if not (self._directory / sockets.KUBELET).exists():
+            message = f"There is no device-plugins/{sockets.KUBELET}. If kubelet is up, set agent.kubeletRoot."
             return _not_ready(Reason.NOT_REGISTERED, message)
         try:
             await self._serve_and_register()
-        except (grpc.aio.AioRpcError, RuntimeError) as error:
+        except (grpc.aio.AioRpcError, RuntimeError, OSError) as error:
             cause = error.details() if isinstance(error, grpc.aio.AioRpcError) else error
             return _not_ready(Reason.NOT_REGISTERED, f"Registering with kubelet failed: {cause}")
         return None
 
     async def _serve_and_register(self) -> None:
-        socket = self._root / sockets.OURS
+        socket = self._directory / sockets.OURS
         socket.unlink(missing_ok=True)
         self._server = grpc.aio.server()
         rpc.add_DevicePluginServicer_to_server(self._servicer, self._server)
@@ -74,13 +74,13 @@ class Registration:
         request = pb.RegisterRequest(
             version="v1beta1", endpoint=socket.name, resource_name=keys.RESOURCE, options=plugin.OPTIONS
         )
-        async with sockets.channel(self._root / sockets.KUBELET) as channel:
+        async with sockets.channel(self._directory / sockets.KUBELET) as channel:
             await rpc.RegistrationStub(channel).Register(request, timeout=_REGISTER_SECONDS)
         self._registered_with = identities
 
     def _identities(self) -> object:
         try:
-            stats = [(self._root / name).stat() for name in (sockets.KUBELET, sockets.OURS)]
+            stats = [(self._directory / name).stat() for name in (sockets.KUBELET, sockets.OURS)]
         except FileNotFoundError:
             return object()
         return [(stat.st_ino, stat.st_mtime_ns) for stat in stats]

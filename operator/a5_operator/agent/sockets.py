@@ -1,14 +1,13 @@
-"""Where kubelet and its device plugins meet, below kubelet's root directory."""
+"""Where kubelet and its device plugins meet."""
 
 from pathlib import Path
 
 import grpc
 
-PLUGIN_DIRECTORY = "device-plugins"
-KUBELET = f"{PLUGIN_DIRECTORY}/kubelet.sock"
-OURS = f"{PLUGIN_DIRECTORY}/a5-operator.sock"
-MINDCLUSTER = f"{PLUGIN_DIRECTORY}/npu.sock"
-POD_RESOURCES = "pod-resources/kubelet.sock"
+KUBELET = "kubelet.sock"
+"""Its name both in device-plugins/ and in pod-resources/."""
+OURS = "a5-operator.sock"
+MINDCLUSTER = "npu.sock"
 
 
 def channel(socket: Path) -> grpc.aio.Channel:

@@ -3,6 +3,7 @@
 allocations/<ids>/config/hccl.json    the table; a container mounts config/
 allocations/<ids>/hccl_rootinfo.json  mounted as /etc/hccl_rootinfo.json
 allocations/<ids>/topology.json       the very bytes that reach was resolved against
+allocations/<ids>/logical-ids         the device nodes that Allocate handed out
 allocations/<ids>/holder.json         the pod that has these NPUs
 tables/<digest>                       one copy for the node, linked into allocations
 retired/<time>-<ids>/                 earlier allocations, which a dying container may still have mounted
@@ -27,6 +28,7 @@ Npus = tuple[PhysicalId, ...]
 CONFIG = "config"
 ROOT_INFO = "hccl_rootinfo.json"
 TOPOLOGY = "topology.json"
+_LOGICAL_IDS = "logical-ids"
 _HOLDER = "holder.json"
 _KEEP_SECONDS = 600
 
@@ -51,12 +53,17 @@ class Store:
         self.allocations_made = 0
         self._root = root
 
-    def renew(self, npus: Npus) -> None:
-        """Retire every allocation that has one of these NPUs."""
+    def renew(self, npus: Npus, logical_ids: str) -> None:
+        """Retire every allocation that has one of these NPUs, and start a new one."""
         self.allocations_made += 1
         for old in self._directory("allocations").iterdir():
             if not set(old.name.split("-")).isdisjoint(map(str, npus)):
                 old.rename(self._directory("retired") / f"{time.time_ns()}-{old.name}")
+        _write(self._directory(relative_path(npus)) / _LOGICAL_IDS, [logical_ids.encode()])
+
+    def logical_ids(self, npus: Npus) -> str | None:
+        path = self._root / relative_path(npus) / _LOGICAL_IDS
+        return (path.read_text() or None) if path.exists() else None
 
     def furnish(self, npus: Npus, root_info: bytes, topology: bytes) -> None:
         directory = self._directory(relative_path(npus))

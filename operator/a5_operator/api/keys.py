@@ -19,12 +19,12 @@ MINDCLUSTER_SCALE_OUT = "scaleout-type"
 # On a pod, from the webhook and the operator.
 GATE = f"{GROUP}/gang"
 TABLE = f"{GROUP}/table"
+TABLE_UID = f"{GROUP}/table-uid"
 POD_RANK = f"{GROUP}/pod-rank"
 FIRST_RANK = f"{GROUP}/first-rank"
 RANK_COUNT = f"{GROUP}/rank-count"
 
-# On a RankTableChunk.
-TABLE_UID = f"{GROUP}/table-uid"
+# On a RankTableChunk, which also has TABLE_UID.
 TABLE_DIGEST = f"{GROUP}/table-digest"
 
 # On a node. Most are MindCluster's, so that existing selectors keep working.

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from a5_operator.api import meta
 from a5_operator.api.meta import Condition, Digest, Metadata, Model, Name, Uid
 from a5_operator.errors import UserError
 from a5_operator.fabric.addresses import MAX_ADDRESSES, MAX_PORTS, Address, AddressType
@@ -84,7 +85,7 @@ class LevelStatus(Model):
     instance: str
     """The net_instance_id. Only NPUs of one instance can link on this network."""
     addresses: tuple[AddressStatus, ...] = Field((), max_length=MAX_ADDRESSES)
-    reach: ReachStatus = ReachStatus()
+    reach: ReachStatus | None = None
     missing: str | None = None
     """What the hardware should have here and lacks."""
 
@@ -97,13 +98,13 @@ class LevelStatus(Model):
                 AddressStatus(type=kind, address=value, ports=ports, plane=plane)
                 for kind, value, ports, plane in level.addresses
             ),
-            reach=_reach_status(level.reach or Reach()),
+            reach=level.reach and _reach_status(level.reach),
             missing=level.missing or None,
         )
 
     def level(self) -> Level:
         found = tuple(Address(a.type, a.address.lower(), a.ports, a.plane) for a in self.addresses)
-        return Level(self.network, self.instance, found, _reach(self.reach), self.missing or "")
+        return Level(self.network, self.instance, found, self.reach and _reach(self.reach), self.missing or "")
 
 
 class NpuStatus(Model):
@@ -186,6 +187,14 @@ class NPUNodeStatus(Model):
     summary: Summary = Summary()
     conditions: tuple[Condition, ...] = ()
 
+    @property
+    def problem(self) -> str | None:
+        """Why no new table should rest on this node."""
+        ready = meta.find(self.conditions, READY)
+        if ready is None:
+            return "has no report from its agent yet"
+        return None if ready.holds else f"is not ready: {ready.message}"
+
 
 class NPUNode(Model):
     """The NPUs of the node of the same name: their ids, health, addresses and links, and who holds them."""
@@ -196,8 +205,6 @@ class NPUNode(Model):
     def fabric(self) -> NodeFabric:
         """Raises UserError for an entry that HCCL would reject."""
         status = self.status
-        if status.npus and status.topology is None:
-            raise UserError("status.topology is missing")
         return NodeFabric(
             self.metadata.name,
             tuple(npu.npu() for npu in sorted(status.npus, key=lambda npu: npu.physical_id)),

@@ -60,6 +60,13 @@ class Seat(Model):
         return tuple(PhysicalId(int(number)) for number in self.npus.split(","))
 
 
+class AddressSummary(Model):
+    """A table's addresses on one network, and nothing else of it."""
+
+    count: int
+    digest: str
+
+
 class RankTableStatus(Model):
     """Generation and the fields after it describe the table that was last published."""
 
@@ -79,8 +86,8 @@ class RankTableStatus(Model):
     """The table's length in bytes."""
     chunks: tuple[Name, ...] = Field((), max_length=256)
     """The RankTableChunks that, joined in this order, are the table packed with zstd."""
-    address_digests: dict[str, str] = Field(default_factory=dict)
-    """For each network, a digest of the addresses alone. A running job restarts only if one changes."""
+    addresses: dict[str, AddressSummary] = Field(default_factory=dict)
+    """By network. A running job restarts if a digest changes while its count stays."""
 
     @property
     def story(self) -> str:

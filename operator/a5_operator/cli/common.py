@@ -34,7 +34,7 @@ Namespace = Annotated[str | None, typer.Option("--namespace", "-n", show_default
 def read(file: str, most_bytes: int = MAX_INPUT_BYTES) -> bytes:
     """At most one byte more than `most_bytes`, so that the caller can tell. `-` is standard input."""
     try:
-        with contextlib.nullcontext(sys.stdin.buffer) if file == "-" else Path(file).open("rb") as stream:
+        with open(0 if file == "-" else file, "rb", closefd=file != "-") as stream:
             return stream.read(most_bytes + 1)
     except OSError as error:
         raise UserError(f"cannot be read: {error.strerror}") from None
@@ -55,7 +55,7 @@ def plain(text: str) -> str:
 
 
 def show(text: str = "") -> None:
-    print(plain(text), flush=True)
+    write(f"{plain(text)}\n".encode())
 
 
 def say(message: str) -> None:
@@ -63,8 +63,13 @@ def say(message: str) -> None:
 
 
 def write(data: bytes) -> None:
-    sys.stdout.buffer.write(data)
-    sys.stdout.buffer.flush()
+    try:
+        with open(1, "wb", closefd=False) as stream:
+            stream.write(data)
+    except BrokenPipeError:
+        raise  # Typer ends quietly, as `| head` expects.
+    except OSError as error:
+        raise UserError(f"standard output cannot be written: {error.strerror}") from None
 
 
 def show_json(value: object) -> None:

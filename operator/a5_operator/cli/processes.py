@@ -35,18 +35,18 @@ def operator(
 def agent(
     node: Annotated[str, typer.Option(help="The name of this node.")],
     config: Annotated[str, typer.Option(metavar="FILE", help="The settings, as the chart writes them.")],
-    host_root: Annotated[Path, typer.Option(exists=True, help="Where the node's root directory is mounted.")] = Path(
-        "/"
-    ),
+    host_root: Annotated[Path, typer.Option(exists=True, help="Where the node's root directory is mounted.")],
+    device_plugins: Annotated[Path, typer.Option(exists=True, help="Where kubelet's device-plugins is mounted.")],
+    pod_resources: Annotated[Path, typer.Option(exists=True, help="Where kubelet's pod-resources is mounted.")],
+    state: Annotated[Path, typer.Option(exists=True, help="Where the settings' stateDirectory is mounted.")],
     kubeconfig: common.Kubeconfig = None,
     context: common.Context = None,
 ) -> None:
     """Run a node's agent: the device plugin, which also delivers tables."""
     from a5_operator import documents
     from a5_operator.agent.config import Config
-    from a5_operator.agent.main import Agent
+    from a5_operator.agent.main import Agent, Mounts
     from a5_operator.cli import running
-    from a5_operator.drivers.host import Host
     from a5_operator.kube import login
     from a5_operator.kube.client import Client
 
@@ -55,7 +55,7 @@ def agent(
 
     async def run() -> None:
         async with Client(await login.find(kubeconfig, context)) as client:
-            await Agent(node, settings, Host(host_root.absolute()), client).run()
+            await Agent(node, settings, Mounts(host_root, device_plugins, pod_resources, state), client).run()
 
     _start_logging()
     running.until_signalled(run())

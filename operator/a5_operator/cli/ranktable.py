@@ -54,7 +54,7 @@ def build(
         table = build.build([build.Share(node, tuple(npu.physical_id for npu in node.npus)) for node in nodes], asked)
     except build.Refused as refused:
         _fail(f"no table ({refused.reason}). {refused}")
-    for warning in table.warnings:
+    for warning in (*found.warnings, *table.warnings):
         common.say(f"warning: {warning}")
     if not table.links_checked:
         common.say("warning: links are unchecked, since the input has no reach; pass --topology to check them")

@@ -35,6 +35,7 @@ class Situation:
     pods: Sequence[Pod]
     nodes: Mapping[str, NodeView]
     published: RankTableStatus
+    table_uid: str
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,14 @@ def decide(now: Situation, build: Builder) -> Decision:
         members = _muster(now)
         if all(isinstance(member, Seat) for member in members):
             return Decision(_not_ready(old, Reason.FINISHED, f"The {gang.kind} has succeeded."))
-        release = _to_release(gang, members)
+        if strays := [
+            m for m in members if isinstance(m, Pod) and m.stamps.get(keys.TABLE_UID) not in (None, now.table_uid)
+        ]:
+            message = (
+                f"The RankTable was deleted, so {counted(len(strays), 'pod')} that may have its table must restart."
+            )
+            return Decision(_not_ready(old, Reason.RESTARTING, message), restart=strays)
+        release = _to_release(now, members)
         if any(pod.gated for pod, _ in release):
             message = f"Released {counted(len(release), 'pod')} to the scheduler."
             return Decision(_not_ready(old, Reason.WAITING_FOR_SCHEDULER, message), release)
@@ -79,12 +87,21 @@ def _muster(now: Situation) -> list[Member]:
     found: dict[int, Member] = {rank: old[rank] for rank in gang.done if rank < len(old)}
     # Of two pods with one index the Job keeps the one that has come further, and so do we.
     for pod in sorted(now.pods, key=lambda pod: (pod.gated, pod.node is None, pod.created, pod.name)):
-        if pod.index is None or pod.index in found:
+        # A pod that we restart may save its work and exit with 0. That does not complete its index.
+        if pod.index is None or pod.index in found or pod.deleting:
             continue
         if pod.phase == "Succeeded" and pod.index < len(old) and old[pod.index].uid == pod.uid:
             found[pod.index] = old[pod.index]
-        elif not pod.deleting and pod.phase != "Failed":
+        elif pod.phase != "Failed":
             found[pod.index] = pod
+    seated = {seat.uid for seat in old}
+    done = gang.done | {rank for rank, member in found.items() if isinstance(member, Seat)}
+    if done and (any(member.uid not in seated for member in found.values()) or not done <= found.keys()):
+        raise Refused(
+            Reason.INVALID_WORKLOAD,
+            f"Index {min(done)} has succeeded and will not run again, so a new pod would wait for it in vain. "
+            f"Delete the {gang.kind} and create it again.",
+        )
     missing = [str(rank) for rank in range(gang.size) if rank not in found]
     if missing:
         raise Refused(
@@ -95,14 +112,14 @@ def _muster(now: Situation) -> list[Member]:
     return [found[rank] for rank in range(gang.size)]
 
 
-def _to_release(gang: Gang, members: list[Member]) -> list[tuple[Pod, dict[str, str]]]:
+def _to_release(now: Situation, members: list[Member]) -> list[tuple[Pod, dict[str, str]]]:
     counts = [member.npus if isinstance(member, Pod) else len(member.physical_ids) for member in members]
     total = sum(counts)
     if total > MAX_RANKS:
         raise Refused(Reason.INVALID_WORKLOAD, f"The pods ask for {total:,} NPUs, and HCCL takes {MAX_RANKS:,} ranks.")
     release, first = [], 0
     for rank, (member, count) in enumerate(zip(members, counts, strict=True)):
-        stamps = {keys.TABLE: gang.name, keys.POD_RANK: str(rank)}
+        stamps = {keys.TABLE: now.gang.name, keys.TABLE_UID: now.table_uid, keys.POD_RANK: str(rank)}
         stamps |= {keys.FIRST_RANK: str(first), keys.RANK_COUNT: str(total)}
         if isinstance(member, Pod) and (member.gated or member.stamps != stamps):
             release.append((member, stamps))
@@ -161,9 +178,12 @@ def _keep(now: Situation, members: list[Member], build: Builder) -> Decision:
         table = build(_shares(now.nodes, old.pods), ScaleOut((old.scale_out or ScaleOut.AUTO).lower()))
     except Refused as refused:
         return Decision(_ready(old, Reason.ADDRESS_LOST, f"The table stands, but could not be built now. {refused}"))
-    moved = [n for n, digest in table.address_digests.items() if old.address_digests.get(n, digest) != digest]
-    if moved:
-        return _restart(old, members, f"The {moved[0]} addresses of the job's NPUs have changed")
+    for network, was in old.addresses.items():
+        found = table.addresses.get(network)
+        if found is None or found.count < was.count:
+            return Decision(_ready(old, Reason.ADDRESS_LOST, f"The table stands, but {network} addresses are gone."))
+        if found.count == was.count and found != was:
+            return _restart(old, members, f"The {network} addresses of the job's NPUs have changed")
     return Decision(_ready(old, Reason.TABLE_WARNING, " ".join(table.warnings)))
 
 
@@ -191,7 +211,7 @@ def _publish(now: Situation, members: list[Member], seats: tuple[Seat, ...], bui
             "scale_out": table.scale_out,
             "digest": table.digest,
             "size": len(table.data),
-            "address_digests": {str(network): digest for network, digest in table.address_digests.items()},
+            "addresses": table.addresses,
         }
     )
     return Decision(_ready(status, Reason.TABLE_WARNING, " ".join(table.warnings)), table=table)

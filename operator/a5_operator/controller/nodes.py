@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from a5_operator import documents
-from a5_operator.api import meta, npunode
+from a5_operator.api import npunode
 from a5_operator.api.meta import Json
 from a5_operator.errors import UserError
 from a5_operator.fabric.ids import PhysicalId
@@ -28,9 +28,8 @@ def parse(body: Json) -> NodeView:
         fabric = node.fabric()
     except UserError as error:
         return NodeView(NodeFabric(body["metadata"]["name"], ()), problem=f"is malformed: {error}")
-    ready = meta.find(node.status.conditions, npunode.READY)
-    problem = None
-    if ready is None or not ready.holds:
-        problem = f"is not ready: {ready.message}" if ready else "has no report from its agent yet"
+    problem = node.status.problem
+    if not all(level.reach for npu in fabric.npus for level in npu.levels):
+        problem = "is malformed: a level has no reach, so its links cannot be checked"
     allocations = {found.pod_uid: tuple(sorted(found.npus)) for found in node.status.allocations}
     return NodeView(fabric, node.status.summary.npus, allocations, problem)

@@ -70,7 +70,7 @@ class Reconciler:
             return
         published = _status_of(stored)
         nodes = self.books.nodes_named({pod.node or "" for pod in pods} | {seat.node for seat in published.pods})
-        situation = decision.Situation(gang, pods, nodes, published)
+        situation = decision.Situation(gang, pods, nodes, published, stored["metadata"]["uid"])
         # A large table takes long enough to build that the webhook would feel it.
         decided = await asyncio.to_thread(decision.decide, situation, memory.build)
         if decided.status.phase is not Phase.FINISHED:

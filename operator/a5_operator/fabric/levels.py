@@ -110,6 +110,9 @@ class Npu:
     def has(self, network: Network) -> bool:
         return network in self.on and bool(self.on[network].addresses)
 
+    def with_level(self, level: Level) -> "Npu":
+        return dataclasses.replace(self, levels=tuple((self.on | {level.network: level}).values()))
+
     def resolved(self, topology: Topology) -> "Npu":
         levels = (dataclasses.replace(lv, reach=lv.reach_in(topology, self.local_id)) for lv in self.levels)
         return dataclasses.replace(self, levels=tuple(levels))

@@ -98,5 +98,10 @@ def product_of(family: Family | None, npus: int, in_super_pod: bool) -> Product 
     return None
 
 
+def stack_instance(super_pod_id: int, server_index: int) -> str:
+    """We assume that stacked servers are neighbours. Node annotations can say otherwise."""
+    return f"{super_pod_id}_stack_{server_index // 2}"
+
+
 def topology_path(family: Family, install_root: str = DEFAULT_INSTALL_ROOT) -> str:
     return f"{install_root}/driver/topo/950/{family.value}"

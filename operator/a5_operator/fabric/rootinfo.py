@@ -16,6 +16,7 @@ from a5_operator.fabric.addresses import Address, AddressType
 from a5_operator.fabric.hardware import Position
 from a5_operator.fabric.ids import LocalId, PhysicalId
 from a5_operator.fabric.levels import Level, Network, NodeFabric, Npu
+from a5_operator.fabric.products import Family, stack_instance
 from a5_operator.fabric.topology import Topology
 
 PATH = "/etc/hccl_rootinfo.json"
@@ -71,11 +72,11 @@ class _File(documents.Lenient):
 class RootInfo:
     npus: tuple[Npu, ...]
     topology_path: str | None
+    position: Position
 
     @property
-    def position(self) -> Position:
-        match = _SERVER_INSTANCE.fullmatch(self.npus[0].on[Network.MESH].instance)
-        return Position(int(match[1]), int(match[2])) if match else Position()
+    def topology_name(self) -> str:
+        return (self.topology_path or "").rpartition("/")[2]
 
 
 def parse(document: object, node: str) -> RootInfo:
@@ -90,7 +91,15 @@ def parse(document: object, node: str) -> RootInfo:
         raise UserError(f"rank_count is {file.rank_count}, but rank_list has {len(file.rank_list)} entries")
     ranks = sorted(file.rank_list, key=lambda rank: rank.device_id)
     npus = tuple(npu_of(node, rank.device_id, rank.local_id, rank.level_list) for rank in ranks)
-    return RootInfo(NodeFabric(node, npus).npus, file.topo_file_path)
+    place = _SERVER_INSTANCE.fullmatch(npus[0].on[Network.MESH].instance)
+    position = Position(int(place[1]), int(place[2])) if place else Position()
+    own = RootInfo(NodeFabric(node, npus).npus, file.topo_file_path, position)
+    if place and own.topology_name == Family.STACKED_SERVER.value:
+        # HCCL's generator gives each of two stacked servers an instance, which hides the wires between them.
+        stack = stack_instance(int(place[1]), int(place[2]))
+        paired = (npu.with_level(dataclasses.replace(npu.on[Network.MESH], instance=stack)) for npu in npus)
+        return dataclasses.replace(own, npus=tuple(paired))
+    return own
 
 
 def npu_of(node: str, physical_id: PhysicalId, local_id: LocalId, entries: Iterable[LevelEntry]) -> Npu:
@@ -114,8 +123,7 @@ def with_wired_uboe(npu: Npu, topology: Topology) -> Npu:
         address if wired.intersection(address.ports) else address._replace(ports=tuple(sorted(wired)))
         for address in level.addresses
     )
-    levels = (dataclasses.replace(level, addresses=mended) if lv is level else lv for lv in npu.levels)
-    return dataclasses.replace(npu, levels=tuple(levels))
+    return npu.with_level(dataclasses.replace(level, addresses=mended))
 
 
 def render(node: NodeFabric, topology_path: str) -> bytes:

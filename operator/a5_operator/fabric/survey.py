@@ -1,6 +1,5 @@
 """Joins the driver's report, the node's root-info file and the topology into a NodeFabric."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -64,6 +63,17 @@ def stale_entry(own: RootInfo, hardware: Hardware) -> str | None:
     return None
 
 
+def _merge(derived: derive.Addresses, filed: derive.Addresses) -> derive.Addresses:
+    """If we read the mesh as the file has it, we know the EID layout, and can add what the file is too old for."""
+
+    def mesh(found: derive.Addresses) -> set[tuple[str, frozenset[str]]]:
+        return {(address.value, frozenset(address.ports)) for address in found[Network.MESH]}
+
+    if mesh(derived) != mesh(filed):
+        return filed
+    return derived | filed | {Network.UBOE: derived[Network.UBOE] or filed.get(Network.UBOE, [])}
+
+
 @dataclass(frozen=True)
 class _Surveyor:
     hardware: Hardware
@@ -82,17 +92,16 @@ class _Surveyor:
                 f"npu-{device.physical_id} has local id {local_id}, which the topology file does not list. "
                 "Install the driver package that was made for this hardware"
             )
-        if filed is None:
-            found = derive.from_eids(self.board, device, local_id, self.topology)
-        else:
-            found = {level.network: list(level.addresses) for level in filed.levels}
+        found = derive.from_eids(self.board, device, local_id, self.topology)
+        if filed is not None:
+            found = _merge(found, {level.network: list(level.addresses) for level in filed.levels})
         levels = (self._level(network, device, local_id, found) for network in Network)
         return Npu(device.physical_id, local_id, tuple(level for level in levels if level))
 
     def _as_filed(self, device: Device, filed: Npu) -> Npu:
         """Without a driver, or with a mainboard that we do not know, the file's own names stand."""
         roce = None if filed.has(Network.ROCE) else self._level(Network.ROCE, device, filed.local_id, {})
-        return dataclasses.replace(filed, levels=(*filed.levels, roce)) if roce else filed
+        return filed.with_level(roce) if roce else filed
 
     def _local_id(self, board: Board, physical_id: PhysicalId) -> LocalId:
         server_index = self.hardware.position.server_index or 0
@@ -105,7 +114,7 @@ class _Surveyor:
 
     def _level(self, network: Network, device: Device, local_id: LocalId, found: derive.Addresses) -> Level | None:
         own = found.get(network, [])
-        if network is Network.ROCE and not own and device.nic_address:
+        if network is Network.ROCE and device.nic_address:
             own = [addresses.ip_address(device.nic_address, (addresses.HOST_PORT,))]
         instance = self._instance(network)
         missing = self._missing(network, device, local_id, {port for a in own for port in a.ports})
@@ -125,7 +134,7 @@ class _Surveyor:
             if self.site.stack is not None:
                 return f"stack_{self.site.stack}"
             if super_pod is not None and server is not None:
-                return f"{super_pod}_stack_{server // 2}"
+                return products.stack_instance(super_pod, server)
         return f"{super_pod}_{server}" if in_super_pod and server is not None else self.site.node
 
     def _missing(self, network: Network, device: Device, local_id: LocalId, ports: set[str]) -> str:

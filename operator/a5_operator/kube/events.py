@@ -10,7 +10,9 @@ _log = logging.getLogger(__name__)
 _MAX_MESSAGE = 1024
 
 
-async def record(client: Client, about: Json, reason: str, message: str, warning: bool) -> None:
+async def record(
+    client: Client, about: Json, reason: str, message: str, warning: bool, source: str = "a5-operator"
+) -> None:
     """An Event is a courtesy: a failure to write it is logged, and holds nothing up."""
     identity = {key: about["metadata"][key] for key in ("namespace", "name", "uid")}
     event = {
@@ -19,7 +21,7 @@ async def record(client: Client, about: Json, reason: str, message: str, warning
         "type": "Warning" if warning else "Normal",
         "reason": reason,
         "message": message[:_MAX_MESSAGE],
-        "source": {"component": "a5-operator"},
+        "source": {"component": source},
         "firstTimestamp": now(),
         "lastTimestamp": now(),
         "count": 1,

@@ -14,7 +14,7 @@ async def fetch_chunks(client: Client, table: RankTable) -> list[bytes]:
     for name in table.status.chunks:
         body = await client.get(kinds.CHUNK, name, table.metadata.namespace)
         if body is None:
-            raise UserError(f"RankTableChunk {name} is gone. If this lasts, delete the RankTable to have it rebuilt")
+            raise UserError(f"RankTableChunk {name} is gone. If this lasts, delete the RankTable to restart the job")
         try:
             chunks.append(documents.validate(RankTableChunk, body).spec.packed)
         except (binascii.Error, ValueError):

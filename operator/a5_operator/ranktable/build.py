@@ -12,9 +12,11 @@ from typing import NamedTuple
 
 import orjson
 
+from a5_operator.api.ranktable import AddressSummary
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import ScaleOut
 from a5_operator.errors import counted, listed, quoted
+from a5_operator.fabric.addresses import AddressType
 from a5_operator.fabric.ids import MAX_RANKS, LocalId, PhysicalId
 from a5_operator.fabric.levels import Level, Network, NodeFabric, Npu
 from a5_operator.ranktable import check, links
@@ -40,8 +42,7 @@ class Table:
     ranks: int
     networks: tuple[Network, ...]
     scale_out: Network | None
-    address_digests: dict[Network, str]
-    """Changes for a network when one of its addresses does, and with nothing else."""
+    addresses: dict[str, AddressSummary]
     links_checked: bool
     warnings: tuple[str, ...]
 
@@ -75,8 +76,8 @@ def build(shares: Sequence[Share], scale_out: ScaleOut = ScaleOut.AUTO) -> Table
         len(ranks),
         networks,
         chosen,
-        {network: digest for network in networks if (digest := _address_digest(ranks, network))},
-        all(rank.node.topology_digest for rank in ranks),
+        {str(network): summary for network in networks if (summary := _summarise(ranks, network)).count},
+        all(level.reach for rank in ranks for level in rank.npu.levels),
         tuple(warnings),
     )
 
@@ -124,6 +125,8 @@ def _lack(ranks: list[_Rank], network: Network) -> str | None:
     for present in filter(None, levels):
         most[present.instance] = max(most[present.instance], len(present.addresses))
 
+    has_ipv4 = any(level.addresses[0].type is AddressType.IPV4 for level in levels if level and level.addresses)
+
     def problem(level: Level | None) -> str | None:
         if level is None or not level.addresses:
             # Cards without UB links have an empty layer 0, and a rank alone in its mesh needs none.
@@ -132,6 +135,8 @@ def _lack(ranks: list[_Rank], network: Network) -> str | None:
             return "is empty"
         if len(level.addresses) < most[level.instance]:
             return f"has {len(level.addresses)} of its instance's {most[level.instance]} addresses (RT-053)"
+        if has_ipv4 and level.addresses[0].type is AddressType.IPV6:
+            return "has an IPv6 address where others have IPv4"
         if network is not Network.MESH and level.reach is not None and not level.reach.planes:
             return "matches no edge of the topology file"
         return None
@@ -245,7 +250,7 @@ def _encode(ranks: list[_Rank], networks: tuple[Network, ...]) -> bytes:
     return b"".join(parts)
 
 
-def _address_digest(ranks: list[_Rank], network: Network) -> str | None:
+def _summarise(ranks: list[_Rank], network: Network) -> AddressSummary:
     levels = (rank.npu.on[network] for rank in ranks if network in rank.npu.on)
-    values = " ".join(address.value for level in levels for address in level.addresses)
-    return hashlib.sha256(values.encode()).hexdigest()[:16] if values else None
+    values = [address.value for level in levels for address in level.addresses]
+    return AddressSummary(count=len(values), digest=hashlib.sha256(" ".join(values).encode()).hexdigest()[:16])

@@ -9,11 +9,11 @@ import pydantic
 
 from a5_operator import documents
 from a5_operator.api import keys, npunode
-from a5_operator.errors import UserError, quoted
+from a5_operator.errors import UserError, listed, quoted
 from a5_operator.fabric import rootinfo
-from a5_operator.fabric.ids import LocalId, physical_ids
+from a5_operator.fabric.ids import LocalId, device_name, physical_ids
 from a5_operator.fabric.levels import NodeFabric
-from a5_operator.fabric.products import Product
+from a5_operator.fabric.products import Family, Product
 from a5_operator.fabric.topology import Topology
 
 _DEVICES_ANNOTATION = "baseDeviceInfos"
@@ -47,6 +47,8 @@ class Nodes:
 
     _found: dict[str, NodeFabric | None] = field(default_factory=dict)
     _surveyed: set[str] = field(default_factory=set)
+    _topology_names: set[str] = field(default_factory=set)
+    warnings: list[str] = field(default_factory=list)
 
     def add(self, data: bytes, name: str) -> None:
         """`name` is the node's, should the file be a root-info file, which has none."""
@@ -58,8 +60,7 @@ class Nodes:
             if kind in ("node", "npunode") or (not kind and "metadata" in item):
                 self._add_object(item, surveyed=kind == "npunode")
             elif "rank_list" in item or "server_list" in item or (not kind and "version" in item):
-                own = rootinfo.parse(item, name)
-                self._put(NodeFabric(name, own.npus, own.position.super_pod_id))
+                self._add_root_info(rootinfo.parse(item, name), name)
             elif not kind:
                 raise UserError("is not a snapshot, a root-info file or `kubectl get nodes` output")
 
@@ -71,12 +72,22 @@ class Nodes:
     def skipped(self) -> list[str]:
         return [name for name, node in self._found.items() if node is None]
 
+    def _add_root_info(self, own: rootinfo.RootInfo, name: str) -> None:
+        self._topology_names |= {own.topology_name} & {family.value for family in Family}
+        if len(self._topology_names) > 1:
+            files = " and ".join(sorted(self._topology_names))
+            raise UserError(f"topo_file_path: the input has both {files}, and a job must be on one product (TP-002)")
+        self._put(NodeFabric(name, own.npus, own.position.super_pod_id))
+
     def _add_object(self, item: dict[str, Any], surveyed: bool) -> None:
         metadata = documents.validate(_Object, item).metadata
         self._found.setdefault(metadata.name, None)
         try:
             if surveyed:
-                node = documents.validate(npunode.NPUNode, item).fabric()
+                model = documents.validate(npunode.NPUNode, item)
+                node = model.fabric()
+                if node.npus and (problem := model.status.problem or _unhealthy(model.status)):
+                    self.warnings.append(f"NPUNode {node.name} {problem}")
                 if metadata.name not in self._surveyed:
                     self._found[metadata.name] = None
                     self._surveyed.add(metadata.name)
@@ -91,6 +102,11 @@ class Nodes:
         if self._found.get(node.name) is not None:
             raise UserError("is in the input twice")
         self._found[node.name] = node
+
+
+def _unhealthy(status: npunode.NPUNodeStatus) -> str | None:
+    names = [device_name(npu.physical_id) for npu in status.npus if npu.health is not npunode.Health.HEALTHY]
+    return f"has unhealthy NPUs: {listed(names)}" if names else None
 
 
 def _items(found: Iterable[Any]) -> Iterator[dict[str, Any]]:

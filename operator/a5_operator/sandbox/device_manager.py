@@ -47,7 +47,8 @@ class DeviceManager:
     def __init__(self, root: Path, on_devices: Callable[[], Awaitable[None]]) -> None:
         self.health: dict[str, str] = {}
         self.registrations = 0
-        self._root = root
+        self._plugins = root / "device-plugins"
+        self._sockets = (self._plugins / sockets.KUBELET, root / "pod-resources" / sockets.KUBELET)
         self._on_devices = on_devices
         self._tenants: dict[str, _Tenant] = {}
         self._server: grpc.aio.Server | None = None
@@ -61,15 +62,15 @@ class DeviceManager:
         return {name for name, health in self.health.items() if health == "Healthy"}
 
     async def start(self) -> None:
-        for name in (sockets.KUBELET, sockets.POD_RESOURCES):
-            (self._root / name).parent.mkdir(parents=True, exist_ok=True)
-        for socket in (self._root / sockets.PLUGIN_DIRECTORY).iterdir():
+        for socket in self._sockets:
+            socket.parent.mkdir(parents=True, exist_ok=True)
+        for socket in self._plugins.iterdir():
             socket.unlink(missing_ok=True)
         self._server = grpc.aio.server()
         rpc.add_RegistrationServicer_to_server(self, self._server)
         resources_rpc.add_PodResourcesListerServicer_to_server(self, self._server)
-        for name in (sockets.KUBELET, sockets.POD_RESOURCES):
-            self._server.add_insecure_port(f"unix:{self._root / name}")
+        for socket in self._sockets:
+            self._server.add_insecure_port(f"unix:{socket}")
         await self._server.start()
 
     async def stop(self) -> None:
@@ -83,7 +84,7 @@ class DeviceManager:
         if (request.version, request.resource_name) != ("v1beta1", keys.RESOURCE):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "unsupported version or resource")
         await self._disconnect()
-        self._watcher = asyncio.create_task(self._watch(self._root / sockets.PLUGIN_DIRECTORY / request.endpoint))
+        self._watcher = asyncio.create_task(self._watch(self._plugins / request.endpoint))
         return pb.Empty()
 
     async def List(self, request: resources_pb.ListRequest, context: object) -> resources_pb.ListResponse:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from a5_operator.api.meta import Json
 from a5_operator.errors import UserError
-from a5_operator.kube import kinds
+from a5_operator.kube import events, kinds
 from a5_operator.kube.client import STRATEGIC_PATCH, ApiError, Client, ignoring, now
 from a5_operator.sandbox import launch
 from a5_operator.sandbox.control_plane import ControlPlane
@@ -133,6 +133,9 @@ class PodWorker:
                     await self._devices.pre_start(grant)
             except (DeviceError, UserError, OSError) as error:
                 waiting = {"reason": "CreateContainerConfigError", "message": str(error)}
+                if self._statuses[name]["state"] != {"waiting": waiting}:
+                    about = self.pod | {"apiVersion": "v1", "kind": "Pod"}
+                    await events.record(self._runtime.client, about, "Failed", f"Error: {error}", True, "kubelet")
                 self._statuses[name]["state"] = {"waiting": waiting}
                 await self._report()
                 await asyncio.sleep(_RETRY_SECONDS)

@@ -61,6 +61,12 @@ def _check(facts: pods.Pod, pod: Json) -> None:
         raise UserError("The Job's spec.completionMode must be Indexed, so that each pod has a rank")
     if facts.npus > MAX_DEVICE_ID:
         raise UserError(f"The pod asks for {facts.npus:,} of {keys.RESOURCE}, and no node has that many. Use more pods")
+    main = [container for container in pod["spec"].get("containers") or () if pods.npus_of(container)]
+    if facts.npus and (len(main) != 1 or pods.npus_of(main[0]) != facts.npus):
+        raise UserError(
+            f"Only one of spec.containers, and no sidecar, may ask for {keys.RESOURCE}: each container numbers its "
+            "NPUs from 0, so two would claim the same ranks. Move the NPUs into one container"
+        )
     for container in pods.npu_containers(pod["spec"]):
         if pods.npus_of(container) > facts.npus:
             raise UserError(

@@ -9,7 +9,7 @@ from a5_operator.api import keys
 from a5_operator.api.meta import Json
 
 _COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
-_STAMPS = (keys.TABLE, keys.POD_RANK, keys.FIRST_RANK, keys.RANK_COUNT)
+_STAMPS = (keys.TABLE, keys.TABLE_UID, keys.POD_RANK, keys.FIRST_RANK, keys.RANK_COUNT)
 _SUFFIXES = {"k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "P": 10**15, "E": 10**18}
 _SUFFIXES |= {f"{prefix}i": 1024**power for power, prefix in enumerate("KMGTPE", 1)}
 
