@@ -104,7 +104,7 @@ class LevelStatus(Model):
 
     def level(self) -> Level:
         found = tuple(Address(a.type, a.address.lower(), a.ports, a.plane) for a in self.addresses)
-        return Level(self.network, self.instance, found, self.reach and _reach(self.reach), self.missing or "")
+        return Level(self.network, self.instance, found, _reach(self.reach) if self.reach else None, self.missing or "")
 
 
 class NpuStatus(Model):
