@@ -1,0 +1,159 @@
+"""Says where a job goes, or why it does not fit. The operator and `a5ctl plan` both ask here.
+
+1. Each node says how many of the pods it can take.
+2. A job that fits on one node takes the fullest such node.
+3. Otherwise the nodes are sorted into groups that can form a job, each group is packed, and the tightest wins.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from a5_operator.api.settings import Placement
+from a5_operator.fabric.levels import Network
+from a5_operator.placement import room
+from a5_operator.placement.hosts import Hardware, Host, Unfit
+from a5_operator.placement.packing import Blocks, Opening, Packer
+from a5_operator.placement.request import Excluded, Plan, Refusal, Request, Spot
+
+RACKS_IN_MEMORY_DOMAIN = 16
+
+
+class _Terms(NamedTuple):
+    blocks: Blocks
+    one_memory_domain: bool
+    whole_meshes: bool = True
+    broken: tuple[str, ...] = ()
+
+
+def plan(hosts: Sequence[Host], request: Request) -> Plan | Refusal:
+    """The order of `hosts` makes no difference."""
+    for terms in _terms(request):
+        answer = _attempt(hosts, request, terms)
+        if isinstance(answer, Plan):
+            break
+    return answer
+
+
+def _terms(request: Request) -> Iterator[_Terms]:
+    """What was asked for, and then, if that is only preferred, less and less of it."""
+    settings, npus = request.settings, request.needs.npus
+    rack = min(max((settings.rack_block or 0) // npus, 1), request.pods)
+    super_pod = max((settings.super_pod_block or 0) // npus, rack)
+    domain = settings.one_memory_domain
+    yield _Terms(Blocks(super_pod, rack), domain)
+    if settings.placement is not Placement.PREFERRED:
+        return
+    racks = ("rack blocks",) if rack > 1 else ()
+    super_pods = ("super pod blocks",) if settings.super_pod_block and super_pod > 1 else ()
+    domains = ("UB memory domain",) if domain else ()
+    if racks and super_pods:
+        yield _Terms(Blocks(super_pod, 1), domain, broken=racks)
+        yield _Terms(Blocks(rack, rack), domain, broken=super_pods)
+    if racks or super_pods:
+        yield _Terms(Blocks(1, 1), domain, broken=super_pods + racks)
+    if domain:
+        yield _Terms(Blocks(1, 1), False, broken=super_pods + racks + domains)
+    yield _Terms(Blocks(1, 1), False, whole_meshes=False, broken=(*super_pods, *racks, *domains, "meshes"))
+
+
+def _attempt(hosts: Sequence[Host], request: Request, terms: _Terms) -> Plan | Refusal:
+    openings, left_out = [], []
+    for host in hosts:
+        slots = room.slots(host, request, terms.whole_meshes)
+        if isinstance(slots, Unfit):
+            left_out.append((host.machine.name, slots))
+        elif slots < request.pods and (unfit := _unplaced(host.hardware, terms)):
+            left_out.append((host.machine.name, unfit))
+        else:
+            openings.append(Opening(slots, sum(host.free), host.machine.name, host))
+
+    most_on_one = max((opening.slots for opening in openings), default=0)
+    if most_on_one >= request.pods:
+        return _plan([_fullest(openings, request.pods)] * request.pods, terms)
+    packers = [Packer(group, terms.blocks) for group in _groups(openings, request, terms)]
+    packed = [packer.pack(request.pods) for packer in packers if packer.capacity >= request.pods]
+    if packed:
+        return _plan(min(packed, key=_spread), terms)
+    best_fit = max((most_on_one - most_on_one % terms.blocks.super_pod, *(packer.capacity for packer in packers)))
+    return Refusal(request, best_fit, sum(opening.slots for opening in openings), _tally(left_out))
+
+
+def _unplaced(hardware: Hardware, terms: _Terms) -> Unfit | None:
+    if hardware.rack is None and (terms.blocks.rack > 1 or terms.one_memory_domain):
+        return Unfit("in no known rack")
+    if hardware.super_pod is None and (terms.blocks.super_pod > terms.blocks.rack or terms.one_memory_domain):
+        return Unfit("in no super pod")
+    return None
+
+
+def _fullest(openings: list[Opening], pods: int) -> Host:
+    """Of equally full nodes, the one in the fullest super pod and rack."""
+    in_super_pod, in_rack = Counter[int | None](), Counter[tuple[int | None, int | None]]()
+    for _, free, _, host in openings:
+        in_super_pod[host.hardware.super_pod] += free
+        in_rack[host.hardware.super_pod, host.hardware.rack] += free
+
+    def roominess(opening: Opening) -> tuple[int, int, int, str]:
+        super_pod, rack = opening.host.hardware.super_pod, opening.host.hardware.rack
+        return opening.free, in_super_pod[super_pod], in_rack[super_pod, rack], opening.name
+
+    return min((opening for opening in openings if opening.slots >= pods), key=roominess).host
+
+
+def _groups(openings: list[Opening], request: Request, terms: _Terms) -> Iterator[list[Opening]]:
+    """Sets of nodes of which any may be in one job together."""
+    for alike in _split(openings, _memory_domain if terms.one_memory_domain else lambda hardware: hardware.kind):
+        for connected in _connected(alike, request):
+            yield connected
+            # Nodes outside any super pod are packed as if they were one, which flatters them. So each
+            # sort is also tried alone, and `_spread` judges.
+            sorts = _split(connected, lambda hardware: hardware.super_pod is None)
+            yield from sorts if len(sorts) > 1 else ()
+
+
+def _connected(openings: list[Opening], request: Request) -> Iterator[list[Opening]]:
+    for network in request.settings.scale_out.candidates:
+        joined = [opening for opening in openings if network in opening.host.hardware.networks]
+        yield joined
+        if len(joined) == len(openings):
+            return
+    on_fabric = [opening for opening in openings if Network.UB in opening.host.hardware.networks]
+    yield from _split(on_fabric, lambda hardware: hardware.super_pod)
+
+
+def _memory_domain(hardware: Hardware) -> Hashable:
+    return hardware.kind, hardware.super_pod, (hardware.rack or 0) // RACKS_IN_MEMORY_DOMAIN
+
+
+def _split(openings: Iterable[Opening], key: Callable[[Hardware], Hashable]) -> list[list[Opening]]:
+    parts = defaultdict(list)
+    for opening in openings:
+        parts[key(opening.host.hardware)].append(opening)
+    return list(parts.values())
+
+
+def _spread(hosts: list[Host]) -> tuple[int, int, int, list[str]]:
+    """Lower is tighter. A node that is in no super pod, or in no rack, counts as one of its own."""
+    spots = {_spot(host) for host in hosts}
+    super_pods = {spot.node if spot.super_pod is None else spot.super_pod for spot in spots}
+    racks = {spot.node if spot.rack is None else (spot.super_pod, spot.rack) for spot in spots}
+    return len(super_pods), len(racks), len(spots), [host.machine.name for host in hosts]
+
+
+def _spot(host: Host) -> Spot:
+    return Spot(host.machine.name, host.hardware.super_pod, host.hardware.rack)
+
+
+def _plan(hosts: list[Host], terms: _Terms) -> Plan:
+    return Plan(tuple(map(_spot, hosts)), terms.broken)
+
+
+def _tally(left_out: list[tuple[str, Unfit]]) -> dict[str, Excluded]:
+    by_reason: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    for name, unfit in left_out:
+        by_reason[unfit.reason].append((name, unfit.detail))
+    return {
+        reason: Excluded(len(found), ("such as " if found[1:] else "") + ": ".join(filter(None, min(found))))
+        for reason, found in by_reason.items()
+    }

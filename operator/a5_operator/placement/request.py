@@ -1,0 +1,86 @@
+"""What the planner is asked, and what it answers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from a5_operator.api.settings import Settings
+from a5_operator.errors import counted
+from a5_operator.workloads.needs import Needs
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    pods: int
+    needs: Needs
+    """Of each pod."""
+    settings: Settings = Settings()
+    """Their blocks must have passed `Settings.check_blocks`."""
+    one_per_node: bool = False
+    avoid: frozenset[str] = frozenset()
+
+    def __str__(self) -> str:
+        settings = self.settings
+        wishes = [
+            f"{name} blocks of {counted(size, 'NPU')}"
+            for name, size in (("super pod", settings.super_pod_block), ("rack", settings.rack_block))
+            if size
+        ]
+        wishes += ["one UB memory domain"] if settings.one_memory_domain else []
+        size = f"{counted(self.pods, 'pod')} of {counted(self.needs.npus, 'NPU')}"
+        return f"{size} in {' and '.join(wishes)}" if wishes else size
+
+
+class Spot(NamedTuple):
+    node: str
+    super_pod: int | None
+    rack: int | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    spots: tuple[Spot, ...]
+    """By pod rank."""
+    broken: tuple[str, ...] = ()
+    """The wishes that `placement: preferred` gave up."""
+
+    @property
+    def super_pods(self) -> int:
+        return len({spot.super_pod for spot in self.spots if spot.super_pod is not None})
+
+    @property
+    def racks(self) -> int:
+        return len({(spot.super_pod, spot.rack) for spot in self.spots if spot.rack is not None})
+
+    def __str__(self) -> str:
+        sizes = ((len({spot.node for spot in self.spots}), "node"), (self.racks, "rack"), (self.super_pods, "super pod"))
+        where = " in ".join(counted(number, noun) for number, noun in sizes if number)
+        broken = f" It breaks the {' and the '.join(self.broken)}, which could not be had." if self.broken else ""
+        return f"{counted(len(self.spots), 'pod')} on {where}.{broken}"
+
+
+class Excluded(NamedTuple):
+    nodes: int
+    example: str
+
+
+@dataclass(frozen=True)
+class Refusal:
+    request: Request
+    best_fit: int
+    """The most pods that fit in whole blocks, on nodes that can form a job."""
+    room: int
+    """How many pods the nodes that are not excluded could take, blocks and networks aside."""
+    excluded: Mapping[str, Excluded]
+    """By reason."""
+
+    def __str__(self) -> str:
+        text = f"Needs {self.request}; the best fit is {counted(self.best_fit, 'pod')}."
+        if self.room > self.best_fit:
+            text += (
+                f" There is room for {self.room:,}, but not in whole blocks on nodes that share a network level, "
+                "a topology file and a driver version."
+            )
+        ranked = sorted(self.excluded.items(), key=lambda item: (-item[1].nodes, item[0]))
+        counts = [f"{found.nodes:,} {reason} ({found.example})" for reason, found in ranked]
+        return f"{text} Excluded nodes: {'; '.join(counts)}." if counts else text
