@@ -10,6 +10,8 @@ operator:
   # The API server must be able to reach this port of the operator's pod.
   webhookPort: 9443
   healthPort: 8080
+  # A pinned pod that has not bound after this long makes its job plan again without that node.
+  bindSeconds: 60
   nodeSelector: {}
   tolerations: []
   resources:

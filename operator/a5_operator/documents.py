@@ -1,6 +1,7 @@
 """JSON and YAML as people save it, and validation errors in words."""
 
 import json
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import pydantic
@@ -35,6 +36,23 @@ def load(data: bytes | str) -> list[Any]:
         return [document for document in yaml.load_all(data, _Loader) if document is not None]
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # The last three for a wrong !!tag.
         raise UserError(f"is neither JSON nor YAML: {' '.join(str(error).split())}") from None
+
+
+def objects(data: bytes) -> Iterator[dict[str, Any]]:
+    """The objects in a file, with Kubernetes Lists opened."""
+    found = load(data)
+    if not found:
+        raise UserError("is empty")
+    for document in found:
+        items = document.get("items", [document]) if isinstance(document, dict) else document
+        for item in items if isinstance(items, list) else [items]:
+            if not isinstance(item, dict):
+                raise UserError(f"should hold JSON or YAML objects, found {quoted(item)}")
+            yield item
+
+
+def kind_of(item: dict[str, Any]) -> str:
+    return str(item.get("kind", "")).strip().casefold()
 
 
 def _check_size(data: bytes | str) -> None:

@@ -18,4 +18,4 @@ async def lab(sandbox):
         logs = "".join(child.log.read_text() for worker in ours for child in worker.children.values())
     print(logs[-1500:])
     assert "Traceback" not in logs
-    assert "forbidden" not in logs, "the chart's RBAC lacks a rule"
+    assert "is forbidden: User" not in logs, "the chart's RBAC lacks a rule"

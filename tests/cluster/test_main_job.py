@@ -108,8 +108,19 @@ async def test_kubectl_tells_the_story(lab):
     await lab.submit(pods=1, containers=[reader(4, stay=True)])
     await lab.reports(1)
     header, row = (line.split() for line in (await lab.kubectl("get", "ranktables")).splitlines())
-    assert header == ["NAME", "PHASE", "REASON", "PODS", "RANKS", "SCALE-OUT", "GENERATION", "AGE"]
-    assert row[:-1] == ["train", "Ready", "Published", "1", "4", "RoCE", "1"]
+    assert header == [
+        "NAME",
+        "PHASE",
+        "REASON",
+        "PODS",
+        "RANKS",
+        "RACKS",
+        "SUPERPODS",
+        "SCALE-OUT",
+        "GENERATION",
+        "AGE",
+    ]
+    assert row[:-1] == ["train", "Ready", "Published", "1", "4", "1", "1", "RoCE", "1"]
     row = (await lab.kubectl("get", "npunodes", kubelet.name, "--no-headers")).split()
     place = [str(lab.number), str(lab.number * 16)]
     assert row[1:-1] == ["Serving", "950-SuperPod-Atlas-8", "8", "8", "4", *place, "Mesh,UB,UBG,RoCE"]

@@ -9,14 +9,19 @@ from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError
 from a5_operator.sandbox import launch
-from tests.support.lab import reader
+from tests.support.lab import UNPLACED, reader
 
 
 async def test_a_missing_address_stops_publication_until_it_appears(lab):
     await lab.nodes(Product.POD_950, 1)
     (late,) = await lab.nodes(Product.POD_950, 1, without={5: (Network.UB,)})
     await lab.npu_node(late.name, "AddressesComplete", "MissingAddress")
-    await lab.submit()
+    await lab.submit("planned")
+    await lab.table(
+        "planned", "WaitingForCapacity", words=f"{late.name}: npu-5 lacks an address in rank_addr_list of layer 1"
+    )
+    await lab.kubectl("delete", "job", "planned")
+    await lab.submit(annotations=UNPLACED)
     words = f"On node {late.name}, npu-5, rank_addr_list of layer 1 (UB) is empty"
     status = await lab.table(reason="MissingAddress", words=words)
     assert (status.phase, status.generation, status.chunks) == ("Blocked", 0, ())
@@ -33,7 +38,7 @@ async def test_a_missing_address_stops_publication_until_it_appears(lab):
 
 async def test_a_pod_can_be_deleted_while_it_is_held(lab):
     await lab.nodes(Product.POD_950, 1, without={0: (Network.ROCE,)})
-    await lab.submit(pods=1, annotations={keys.SCALE_OUT: "roce"})
+    await lab.submit(pods=1, annotations={keys.SCALE_OUT: "roce"} | UNPLACED)
     await lab.table(reason="MissingAddress")
     (pod,) = await lab.pods()
     worker = lab.worker(pod)
@@ -76,15 +81,21 @@ async def test_a_container_does_not_restart_on_renumbered_device_nodes(lab):
 
 async def test_workloads_that_cannot_form_a_gang_are_told_the_fix(lab):
     await lab.nodes(Product.POD_950, 2, idle=True)
-    await lab.submit("plain", completionMode="NonIndexed")
-    await lab.submit("typo", annotations={keys.SCALE_OUT: "rocee"})
-    await lab.submit("narrow", parallelism=1)
-    await lab.until_described("spec.completionMode must be Indexed", "job", "plain")
-    await lab.until_described("must be auto, ubg, uboe or roce, found 'rocee'", "job", "typo")
-    await lab.until_described("Set spec.parallelism to 2", "job", "narrow")
-    assert [pod.gated for pod in await lab.pods("narrow")] == [True]
-    await lab.client.patch(kinds.JOB.path(lab.namespace, "narrow"), {"spec": {"parallelism": 2}})
-    assert (await lab.table("narrow")).ranks == 16
+    for options, words in (
+        ({"completionMode": "NonIndexed"}, "spec.completionMode must be Indexed"),
+        ({"annotations": {keys.SCALE_OUT: "rocee"}}, "must be auto, ubg, uboe or roce, found 'rocee'"),
+        ({"annotations": {keys.RACK_BLOCK: "24"}}, "rack-block is 24, .* Use one of 8, 16"),
+        ({"parallelism": 1}, "Set spec.parallelism to 2"),
+    ):
+        with pytest.raises(ApiError, match=words):
+            await lab.submit(**options)
+    # What is broken after submission shows in the Job's events, until it is mended.
+    await lab.submit(suspend=True)
+    await lab.client.patch(kinds.JOB.path(lab.namespace, "train"), {"spec": {"parallelism": 1, "suspend": False}})
+    await lab.until_described("Set spec.parallelism to 2", "job", "train")
+    assert [pod.gated for pod in await lab.pods()] == [True]
+    await lab.client.patch(kinds.JOB.path(lab.namespace, "train"), {"spec": {"parallelism": 2}})
+    assert (await lab.table()).ranks == 16
 
 
 async def test_a_mount_of_the_pods_own_cannot_hide_the_table(lab):

@@ -50,7 +50,9 @@ async def test_a_pod_that_fails_comes_back_on_its_npus_and_nobody_else_restarts(
 async def test_a_new_pod_of_the_same_name_on_the_same_npus_never_reads_the_old_table(lab):
     # A Job's pods get random names, so this Job is left to a controller that does not exist and we make its pods.
     kubelets = await lab.nodes(Product.POD_950, 3)
-    workload = await lab.submit(containers=[reader(stay=True)], managedBy="example.com/nobody")
+    workload = await lab.submit(
+        containers=[reader(stay=True)], managedBy="example.com/nobody", annotations=labs.UNPLACED
+    )
 
     async def create(index, kubelet):
         pod = manifests.pod_of(workload, index)

@@ -28,7 +28,7 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     done = a5ctl("demo", "-o", "json", env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
     result = json.loads(done.stdout)
     assert (done.returncode, result["succeeded"]) == (0, True)
-    assert {pod["rack"] for pod in result["pods"]} == {0, 1}
+    assert [pod["rack"] for pod in result["pods"]] == [1, 1, 2, 2]
     expected = [f"ranks {first}-{first + 7} of 32, {result['table']['digest']}" for first in range(0, 32, 8)]
     assert [pod["output"] for pod in result["pods"]] == expected
 

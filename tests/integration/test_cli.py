@@ -81,6 +81,9 @@ def test_text_from_a_file_does_not_reach_the_terminal_raw():
         ("ranktable get train --kubeconfig absent", "there is no kubeconfig at absent"),
         ("ranktable get train --kubeconfig LICENSE", "kubeconfig LICENSE cannot be used"),
         ("ranktable get ../secrets", "is not a Kubernetes name"),
+        ("plan", "give --pods, or a manifest"),
+        ("plan --pods 4 --rack-block 24 --cluster -", "Use one of 8, 16, 32"),
+        ("plan --pods 1 --cluster deploy/examples/indexed-job.yaml", "needs Nodes and NPUNodes"),
         ("simulate --product 910B --nodes 1", "'910B' is not an A5 product; use one of 950-SuperPod-Atlas-8"),
         ("simulate --product 350-Atlas-8 --nodes 99999", "at most 16,384"),
     ],
@@ -92,10 +95,58 @@ def test_bad_usage_exits_with_2(arguments, words):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["--help", "ranktable check -", "ranktable build -", "simulate --product 350-Atlas-8 --nodes 1"]
+    "arguments",
+    [
+        "--help",
+        "ranktable check -",
+        "ranktable build -",
+        "plan --pods 1 --cluster -",
+        "simulate --product 350-Atlas-8 --nodes 1",
+    ],
 )
 def test_offline_commands_load_no_cluster_library(arguments):
     imports = a5ctl(*arguments.split(), env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "typer" in loaded
     assert not loaded & {"kopf", "kubernetes", "grpc", "aiohttp"}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    return a5ctl(
+        "simulate", "--product", "950-SuperPod-Atlas-8", "--nodes", 12, "--rack-nodes", 4, "--super-pod-nodes", 8
+    ).stdout
+
+
+def test_plan_draws_the_racks(cluster):
+    done = a5ctl("plan", "--pods", 6, "--rack-block", 16, "--cluster", "-", stdin=cluster)
+    assert (done.returncode, done.stdout.decode().splitlines()[:5]) == (
+        0,
+        [
+            "It fits: 6 pods on 6 nodes in 2 racks in 1 super pod.",
+            "",
+            "Super pod 0",
+            "  rack 0     [####]  pods 0-3, ranks 0-31",
+            "  rack 1     [##..]  pods 4-5, ranks 32-47",
+        ],
+    )
+
+
+def test_plan_gives_one_answer_from_flags_and_from_a_manifest(cluster):
+    example = ("-f", "deploy/examples/indexed-job.yaml")
+    flags, manifest = (
+        a5ctl("plan", *how, "--cluster", "-", "-o", "json", stdin=cluster) for how in (("--pods", 4), example)
+    )
+    assert flags.stdout == manifest.stdout
+    assert json.loads(flags.stdout)["pods"] == [
+        {"node": f"node-{n:04}", "super_pod": 1, "rack": 2} for n in range(8, 12)
+    ]
+
+
+def test_a_job_that_does_not_fit_is_a_finding(cluster):
+    done = a5ctl("plan", "--pods", 12, "--super-pod-block", 48, "--cluster", "-", "-o", "json", stdin=cluster)
+    answer = json.loads(done.stdout)
+    assert (done.returncode, answer["fits"], answer["pods"], answer["best_fit"]) == (1, False, [], 6)
+    assert answer["reason"].startswith(
+        "Needs 12 pods of 8 NPUs in super pod blocks of 48 NPUs; the best fit is 6 pods."
+    )

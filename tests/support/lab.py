@@ -1,6 +1,7 @@
 """One test's share of the sandbox: a namespace, and nodes that only its jobs select."""
 
 import asyncio
+import contextlib
 import itertools
 import json
 
@@ -10,15 +11,15 @@ from a5_operator.api.npunode import NPUNode
 from a5_operator.api.ranktable import RankTable
 from a5_operator.fabric.simulation import SimulatedNode
 from a5_operator.kube import kinds
-from a5_operator.kube.client import Query
+from a5_operator.kube.client import Query, ignoring
 from a5_operator.kube.kinds import Kind
 from a5_operator.sandbox import cluster, waiting
 from a5_operator.workloads import pods
 from tests.support import cli, manifests
 
 NAMESPACES = Kind("v1", "namespaces")
-HOLD_SECONDS = 2
-VALUES = ["agent.pollSeconds=0.3", f"agent.holdSeconds={HOLD_SECONDS}"]
+VALUES = ["agent.pollSeconds=0.3", "agent.holdSeconds=2", "operator.bindSeconds=10"]
+UNPLACED = {"a5-operator.io/placement": "off"}
 LAB = "test/lab"
 _numbers = itertools.count()
 
@@ -129,6 +130,51 @@ class Lab:
     async def a5ctl(self, *arguments):
         place = ("--kubeconfig", self.sandbox.control_plane.kubeconfig, "-n", self.namespace)
         return await asyncio.to_thread(cli.a5ctl, *arguments, *place)
+
+    async def bound(self, count, job="train"):
+        """The nodes of the job's pods by index, once all have one."""
+
+        async def probe():
+            nodes = [pod.node for pod in await self.pods(job)]
+            return len(nodes) == count and all(nodes) and nodes
+
+        return await self.until(probe, f"{count} pods of {job} to be bound")
+
+    async def plain_pod(self, name, node, container, **metadata):
+        spec = {"nodeName": node, "containers": [container], "terminationGracePeriodSeconds": 1}
+        metadata |= {"namespace": self.namespace, "name": name}
+        return await self.client.create(kinds.POD, {"metadata": metadata, "spec": spec})
+
+    @contextlib.asynccontextmanager
+    async def denying(self, operation, resource):
+        """Has the API server refuse this in our namespace, to stop a job at a chosen step."""
+        policies, bindings = (
+            Kind("admissionregistration.k8s.io/v1", f"validatingadmissionpolic{end}") for end in ("ies", "ybindings")
+        )
+        name = f"{self.namespace}-{operation.lower()}"
+        rules = [{"operations": [operation], "apiGroups": [""], "apiVersions": ["v1"], "resources": [resource]}]
+        rules.append({"operations": ["CREATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["configmaps"]})
+        match = {
+            "resourceRules": rules,
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": self.namespace}},
+        }
+        policy = {"matchConstraints": match, "validations": [{"expression": "false"}]}
+        await self.client.create(policies, {"metadata": {"name": name}, "spec": policy})
+        binding = {"policyName": name, "validationActions": ["Deny"]}
+        await self.client.create(bindings, {"metadata": {"name": name}, "spec": binding})
+
+        async def in_force():
+            with ignoring(422):
+                path = Kind("v1", "configmaps").path(self.namespace)
+                await self.client.request("POST", path, {"metadata": {"name": "probe"}}, {"dryRun": "All"})
+                return False
+            return True
+
+        await self.until(in_force, "the policy")
+        try:
+            yield
+        finally:
+            await self.client.request("DELETE", bindings.path(name=name))
 
     def worker(self, pod):
         return self.sandbox.kubelets[pod.node].workers[pod.uid]

@@ -1,9 +1,11 @@
+import contextlib
+
 import pytest
 
 from a5_operator.api import keys
-from a5_operator.api.settings import ScaleOut
+from a5_operator.api.settings import Placement, ScaleOut, Settings
 from a5_operator.errors import UserError
-from a5_operator.workloads import admission, job, pods
+from a5_operator.workloads import admission, gang, job, pods
 from tests.support import manifests
 from tests.support.manifests import container
 
@@ -39,8 +41,8 @@ def test_what_would_hide_the_table_or_the_npus_is_dropped_with_a_warning():
 
 
 def test_a_rank_that_the_pod_brings_is_removed():
-    admitted, _ = admission.admit(pod(annotations={keys.POD_RANK: "7", keys.TABLE: "another"}))
-    assert pods.parse(admitted).stamps == {}
+    admitted, _ = admission.admit(pod(annotations={keys.POD_RANK: "7", keys.TABLE: "", keys.PINNED_TO: "n"}))
+    assert (pods.parse(admitted).stamps, pods.parse(admitted).pin) == ({}, None)
 
 
 def test_a_node_name_becomes_a_requirement_in_every_affinity_term():
@@ -93,4 +95,40 @@ def test_refusals(options, metadata, words):
 def test_where_the_scale_out_setting_comes_from(on_template, on_job, scale_out):
     workload = manifests.job(annotations=on_template)
     workload["metadata"] |= {"uid": "u", **on_job}
-    assert job.gang_of(workload).scale_out == scale_out
+    assert job.gang_of(workload).settings.scale_out == scale_out
+
+
+@pytest.mark.parametrize(
+    ("annotations", "labels", "settings"),
+    [
+        ({"sp-block": " 32", "ra-block": "16"}, {}, Settings(super_pod_block=32, rack_block=16)),
+        ({"ra-block": "16", keys.RACK_BLOCK: "8"}, {}, Settings(rack_block=8)),
+        ({"huawei.com/schedule_ubmemory": "True"}, {}, Settings(one_memory_domain=True)),
+        ({}, {"super-pod-affinity": "soft"}, Settings(placement=Placement.PREFERRED)),
+        ({keys.PLACEMENT: "OFF", keys.RANK_TABLE: "off"}, {}, Settings(placement=Placement.OFF, rank_table=False)),
+    ],
+)
+def test_placement_settings(annotations, labels, settings):
+    assert gang.settings_of([{}, {"annotations": annotations, "labels": labels}]) == settings
+
+
+@pytest.mark.parametrize(
+    ("size", "npus", "annotations", "words"),
+    [
+        (6, 8, {keys.SUPER_POD_BLOCK: "24", keys.RACK_BLOCK: "8"}, None),
+        (1, 2, {"sp-block": "2", "ra-block": "8"}, None),
+        (2, 8, {"ra-block": "4"}, None),
+        (4, 8, {keys.RACK_BLOCK: "24"}, "divide the job's 32 NPUs. Use one of 8, 16, 32"),
+        (3, 8, {keys.RACK_BLOCK: "12"}, "must be whole pods of 8 NPUs"),
+        (2, 8, {"sp-block": "32"}, "super-pod-block is 32"),
+        (6, 8, {"sp-block": "24", "ra-block": "16"}, "rack-block, 16, must divide super-pod-block, 24"),
+        (256, 8, {"huawei.com/schedule_ubmemory": "true"}, "A UB memory domain has 1,024 NPUs"),
+        (2, 8, {"sp-block": "0"}, "sp-block must be a number of NPUs above 0"),
+        (2, 8, {"sp-block": "9" * 5000}, "sp-block must be a number of NPUs above 0"),
+        (2, 8, {keys.PLACEMENT: "tight"}, "must be required or preferred or off"),
+    ],
+)
+def test_blocks_are_judged_at_submission(size, npus, annotations, words):
+    workload = manifests.job(pods=size, containers=[container(npus)], annotations=annotations)
+    with pytest.raises(UserError, match=words) if words else contextlib.nullcontext():
+        admission.check_job(workload)

@@ -6,44 +6,11 @@ import pytest
 
 from a5_operator.agent import hold
 from a5_operator.api import keys, meta
-from a5_operator.api.ranktable import Phase, RankTable, RankTableStatus
-from a5_operator.controller import decision
-from a5_operator.controller import nodes as node_views
-from a5_operator.controller.nodes import NodeView
+from a5_operator.api.ranktable import Phase, RankTable
+from a5_operator.controller.situation import Decision
 from a5_operator.fabric.levels import Network
-from a5_operator.ranktable import build
-from a5_operator.workloads import job, pods
-from tests.support import manifests, nodes
-
-
-def view(index, allocations=None, **options):
-    return NodeView(nodes.fabric(index=index, **options), 8, allocations or {})
-
-
-NODES = {f"node-000{index}": view(index) for index in range(3)}
-
-
-def pod(index, node=None, npus=8, uid=None, **fields):
-    stamps = {keys.TABLE: "train", keys.TABLE_UID: "table-uid", keys.POD_RANK: str(index)}
-    stamps |= {keys.FIRST_RANK: str(index * npus), keys.RANK_COUNT: str(2 * npus)}
-    facts = pods.parse(manifests.pod_of(manifests.job(containers=[manifests.container(npus)]), index))
-    fields = {
-        "uid": uid or f"uid-{index}",
-        "node": f"node-000{index if node is None else node}",
-        "stamps": stamps,
-    } | fields
-    return dataclasses.replace(facts, **fields)
-
-
-def gated(index, **fields):
-    return dataclasses.replace(pod(index, **fields), gated=True, node=None, stamps={})
-
-
-def decide(members, published=None, cluster=NODES, status=None, table_uid="table-uid", **spec):
-    workload = manifests.job(**spec) | {"metadata": {"name": "train", "uid": "job-uid"}, "status": status}
-    situation = decision.Situation(job.gang_of(workload), members, cluster, published or RankTableStatus(), table_uid)
-    return decision.decide(situation, build.build)
-
+from a5_operator.placement import nodes
+from tests.support.situations import NODES, decide, gated, pod, view
 
 FIRST = decide([pod(0), pod(1)]).status
 
@@ -55,8 +22,8 @@ def test_nobody_is_released_until_the_gang_is_whole():
 
 
 def test_pods_of_different_sizes_are_stamped_with_their_first_rank():
-    decided = decide([gated(1, npus=2), gated(0, npus=3)])
-    assert [(s[keys.POD_RANK], s[keys.FIRST_RANK], s[keys.RANK_COUNT]) for _, s in decided.release] == [
+    decided = decide([gated(1, npus=2), gated(0, npus=3)], annotations={keys.PLACEMENT: "off"})
+    assert [(s[keys.POD_RANK], s[keys.FIRST_RANK], s[keys.RANK_COUNT]) for _, s, _ in decided.release] == [
         ("0", "0", "5"),
         ("1", "3", "5"),
     ]
@@ -76,7 +43,7 @@ def test_other_pods_wait_for_a_whole_report_under_their_uid():
 
 
 def test_deciding_again_changes_nothing():
-    assert decide([pod(0), pod(1)], FIRST) == decision.Decision(FIRST)
+    assert decide([pod(0), pod(1)], FIRST) == Decision(FIRST)
 
 
 def test_a_replacement_on_the_same_npus_is_a_new_generation_and_restarts_nobody():
@@ -122,7 +89,7 @@ def test_an_address_that_goes_and_comes_back_restarts_nobody():
     published = decide(members, cluster=cluster).status
     lost = decide(members, published, cluster | {"node-0001": view(1, without={0: (Network.MESH,)})})
     assert (lost.restart, lost.status.conditions[1].reason) == ((), "AddressLost")
-    assert decide(members, lost.status, cluster) == decision.Decision(published)
+    assert decide(members, lost.status, cluster) == Decision(published)
 
 
 def test_a_restarted_pod_that_exits_with_0_does_not_keep_its_seat():
@@ -155,7 +122,7 @@ def test_a_pod_that_has_succeeded_keeps_its_seat_even_when_it_is_gone():
         ([pod(0), pod(1, 7)], {}, Phase.WAITING, "Node node-0007 has no NPUNode"),
         ([pod(0), dataclasses.replace(pod(1), node=None, unschedulable="no room")], {}, Phase.WAITING, "says: no room"),
         (
-            [pod(0, 0, npus=1, privileged=True), pod(1, 0, npus=1)],
+            [pod(0, 0, npus=1, container={"securityContext": {"privileged": True}}), pod(1, 0, npus=1)],
             {"cluster": {"node-0000": view(0, {"uid-0": (0,), "uid-1": (1,)})}},
             Phase.BLOCKED,
             "is privileged, so it sees all 8 NPUs",
@@ -169,7 +136,7 @@ def test_every_wait_says_why(members, options, phase, words):
 
 
 def test_a_malformed_npunode_stops_only_jobs_on_it():
-    cluster = NODES | {"node-0002": node_views.parse({"metadata": {"name": "node-0002"}, "status": {"npus": [{}]}})}
+    cluster = NODES | {"node-0002": nodes.parse_npu_node({"metadata": {"name": "node-0002"}, "status": {"npus": [{}]}})}
     assert decide([pod(0), pod(1)], cluster=cluster).status == FIRST
     assert "NPUNode node-0002 is malformed" in decide([pod(0), pod(1, 2)], cluster=cluster).status.story
 

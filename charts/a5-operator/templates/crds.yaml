@@ -362,6 +362,12 @@ spec:
     - name: Ranks
       type: integer
       jsonPath: .status.ranks
+    - name: Racks
+      type: integer
+      jsonPath: .status.plan.racks
+    - name: SuperPods
+      type: integer
+      jsonPath: .status.plan.superPods
     - name: Scale-out
       type: string
       jsonPath: .status.scaleOut
@@ -414,6 +420,23 @@ spec:
                 - roce
                 - uboe-or-ubg
                 type: string
+              placement:
+                enum:
+                - required
+                - preferred
+                - 'off'
+                type: string
+              superPodBlock:
+                type: integer
+                description: So many NPUs with consecutive ranks share a super pod.
+              rackBlock:
+                type: integer
+                description: So many NPUs with consecutive ranks share a rack.
+              oneMemoryDomain:
+                type: boolean
+              rankTable:
+                description: False for placement alone.
+                type: boolean
             required:
             - workload
             - pods
@@ -463,6 +486,58 @@ spec:
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - type
+              plan:
+                description: Where the pods go. No other job is planned onto what it holds.
+                properties:
+                  nodes:
+                    description: By pod rank.
+                    items:
+                      maxLength: 253
+                      type: string
+                    maxItems: 8192
+                    type: array
+                  racks:
+                    type: integer
+                  superPods:
+                    type: integer
+                  summary:
+                    type: string
+                  abandoned:
+                    description: True while the job's pods are being removed, before it is planned again.
+                    type: boolean
+                  priority:
+                    type: integer
+                  submitted:
+                    description: When the workload was created. With the priority, this is its place in line.
+                    type: string
+                  npusPerPod:
+                    minimum: 0
+                    type: integer
+                  resources:
+                    additionalProperties:
+                      type: integer
+                    description: Each pod's other requests, with cpu in millicores.
+                    type: object
+                  hostPorts:
+                    items:
+                      type: string
+                    type: array
+                required:
+                - nodes
+                - summary
+                - priority
+                - submitted
+                - npusPerPod
+                type: object
+              replans:
+                description: How often a plan had to be given up.
+                type: integer
+              avoided:
+                additionalProperties:
+                  type: integer
+                description: Nodes on which a pod did not bind in time, and the Unix time until which plans leave
+                  them out.
+                type: object
               generation:
                 description: Rises whenever the pods or the bytes change. 0 until the first table.
                 type: integer

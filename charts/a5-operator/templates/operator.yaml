@@ -32,6 +32,7 @@ spec:
             - --address=$(POD_IP)
             - --webhook-port={{ .Values.operator.webhookPort }}
             - --health-port={{ .Values.operator.healthPort }}
+            - --bind-seconds={{ .Values.operator.bindSeconds }}
             - --certificates=/etc/a5-operator/tls
           env:
             - name: POD_IP

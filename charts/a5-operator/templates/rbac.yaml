@@ -1,9 +1,12 @@
 {{ include "a5.access" (dict "root" . "component" "operator" "name" "a5-operator") }}
 rules:
-  # Patch releases a pod. Delete restarts a rank whose table has changed.
+  # Patch releases a pod. Delete restarts a rank whose table or node has changed.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, patch, delete]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

@@ -49,4 +49,30 @@ webhooks:
         name: a5-operator
         namespace: {{ .Release.Namespace }}
         port: {{ .Values.operator.webhookPort }}
-        path: /pods
+        path: /gate
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata:
+  name: a5-operator
+  labels: {{- include "a5.labels" $us | nindent 4 }}
+webhooks:
+  - name: jobs.a5-operator.io
+    # The label is on the pod template, where an objectSelector does not look.
+    matchConditions:
+      - name: labelled
+        expression: object.?spec.?template.?metadata.?labels[?'a5-operator.io/managed'].orValue('') == 'true'
+    # This only brings the news sooner. A Job that slips through is refused in its RankTable.
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    sideEffects: None
+    admissionReviewVersions: [v1]
+    rules:
+      - {operations: [CREATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs]}
+    clientConfig:
+      caBundle: {{ index $tls "ca.crt" }}
+      service:
+        name: a5-operator
+        namespace: {{ .Release.Namespace }}
+        port: {{ .Values.operator.webhookPort }}
+        path: /check

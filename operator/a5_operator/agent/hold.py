@@ -112,6 +112,8 @@ class Hold:
         name = pod.stamps.get(keys.TABLE)
         if name is None:
             raise UserError(f"the pod has the label {keys.MANAGED}, but the operator has not given it a rank")
+        if not name:
+            return None
         wait.reason = f"RankTable {name} cannot be read from the API server"
         watched = Book(named(kinds.RANK_TABLE, name, pod.namespace), book.raw, self.changed.fire)
         follower = asyncio.create_task(watched.follow(self.client))

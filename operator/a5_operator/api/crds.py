@@ -37,6 +37,8 @@ _RANK_TABLE_COLUMNS = [
     _column("Reason", _of_condition("Ready", "reason")),
     _column("Pods", ".spec.pods", "integer"),
     _column("Ranks", ".status.ranks", "integer"),
+    _column("Racks", ".status.plan.racks", "integer"),
+    _column("SuperPods", ".status.plan.superPods", "integer"),
     _column("Scale-out", ".status.scaleOut"),
     _column("Generation", ".status.generation", "integer"),
     _AGE,

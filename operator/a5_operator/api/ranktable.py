@@ -7,7 +7,7 @@ from pydantic import Field
 
 from a5_operator.api import meta
 from a5_operator.api.meta import Condition, Digest, Metadata, Model, Name, Uid
-from a5_operator.api.settings import ScaleOut
+from a5_operator.api.settings import Placement, ScaleOut
 from a5_operator.fabric.ids import PhysicalId
 from a5_operator.fabric.levels import Network
 
@@ -41,6 +41,33 @@ class RankTableSpec(Model):
     pods: int = Field(ge=0)
     """The size of the gang."""
     scale_out: ScaleOut = ScaleOut.AUTO
+    placement: Placement = Placement.REQUIRED
+    super_pod_block: int | None = None
+    """So many NPUs with consecutive ranks share a super pod."""
+    rack_block: int | None = None
+    """So many NPUs with consecutive ranks share a rack."""
+    one_memory_domain: bool = False
+    rank_table: bool = True
+    """False for placement alone."""
+
+
+class StoredPlan(Model):
+    """Where the pods go. No other job is planned onto what it holds."""
+
+    nodes: tuple[Name, ...] = Field(max_length=MAX_PODS)
+    """By pod rank."""
+    racks: int | None = None
+    super_pods: int | None = None
+    summary: str
+    abandoned: bool = False
+    """True while the job's pods are being removed, before it is planned again."""
+    priority: int
+    submitted: str
+    """When the workload was created. With the priority, this is its place in line."""
+    npus_per_pod: int = Field(ge=0)
+    resources: dict[str, int] = Field(default_factory=dict)
+    """Each pod's other requests, with cpu in millicores."""
+    host_ports: tuple[str, ...] = ()
 
 
 class Seat(Model):
@@ -73,6 +100,11 @@ class RankTableStatus(Model):
     phase: Phase = Phase.WAITING
     """Containers start only while it is Ready. Blocked needs someone to act."""
     conditions: tuple[Condition, ...] = ()
+    plan: StoredPlan | None = None
+    replans: int = 0
+    """How often a plan had to be given up."""
+    avoided: dict[str, int] = Field(default_factory=dict)
+    """Nodes on which a pod did not bind in time, and the Unix time until which plans leave them out."""
     generation: int = 0
     """Rises whenever the pods or the bytes change. 0 until the first table."""
     pods: tuple[Seat, ...] = Field((), max_length=MAX_PODS)

@@ -6,8 +6,11 @@ from enum import StrEnum
 class Reason(StrEnum):
     # A RankTable's Ready condition.
     WAITING_FOR_PODS = "WaitingForPods"
+    WAITING_FOR_GATES = "WaitingForGates"
+    WAITING_FOR_CAPACITY = "WaitingForCapacity"
     WAITING_FOR_SCHEDULER = "WaitingForScheduler"
     WAITING_FOR_NPUS = "WaitingForNPUs"
+    REPLANNING = "Replanning"
     RESTARTING = "Restarting"
     SUSPENDED = "Suspended"
     INVALID_WORKLOAD = "InvalidWorkload"
@@ -17,6 +20,7 @@ class Reason(StrEnum):
     MIXED_TOPOLOGIES = "MixedTopologies"
     DUPLICATE_NPU = "DuplicateNPU"
     PUBLISHED = "Published"
+    PLACED = "Placed"
     FINISHED = "Finished"
 
     # A RankTable's Degraded condition.

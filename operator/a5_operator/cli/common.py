@@ -40,6 +40,13 @@ def read(file: str, most_bytes: int = MAX_INPUT_BYTES) -> bytes:
         raise UserError(f"cannot be read: {error.strerror}") from None
 
 
+def read_whole(file: str) -> bytes:
+    data = read(file)
+    if len(data) > MAX_INPUT_BYTES:
+        raise UserError("is larger than 1 GiB")
+    return data
+
+
 @contextlib.contextmanager
 def about(file: str) -> Iterator[None]:
     """Names the file in any error."""

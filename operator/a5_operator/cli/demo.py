@@ -59,6 +59,7 @@ def _show(result: "Result", kubeconfig: str | None, output: common.Format) -> No
         table = {"ranks": status.ranks, "networks": status.networks, "size": status.size, "digest": status.digest}
         common.show_json({"succeeded": result.succeeded, "table": table, "pods": result.pods, "kubeconfig": kubeconfig})
         return
+    common.show("\n" + "\n".join(result.drawing))
     common.show(
         f"\nTable: {status.ranks} ranks on {', '.join(status.networks)}; {status.size:,} bytes; {status.digest}\n"
     )

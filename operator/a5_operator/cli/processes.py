@@ -15,6 +15,7 @@ def operator(
     address: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     webhook_port: Annotated[int, typer.Option(min=1, max=65535)] = 9443,
     health_port: Annotated[int, typer.Option(min=1, max=65535)] = 8080,
+    bind_seconds: Annotated[int, typer.Option(min=1, help="How long a pinned pod may take to bind.")] = 60,
     kubeconfig: common.Kubeconfig = None,
     context: common.Context = None,
 ) -> None:
@@ -26,7 +27,7 @@ def operator(
 
     async def run() -> None:
         async with Client(await login.find(kubeconfig, context)) as client:
-            await main.run(client, main.Listener(address, webhook_port, health_port, certificates))
+            await main.run(client, main.Listener(address, webhook_port, health_port, certificates), bind_seconds)
 
     _start_logging()
     running.until_signalled(run())

@@ -41,10 +41,7 @@ def build(
     found = sources.Nodes()
     for file, name in zip(files, _node_names(files), strict=True):
         with common.about(file):
-            data = common.read(file)
-            if len(data) > common.MAX_INPUT_BYTES:
-                raise UserError("is larger than 1 GiB")
-            found.add(data, name)
+            found.add(common.read_whole(file), name)
     nodes = found.fabrics(wiring)
     if not nodes:
         raise UserError("the input has no NPUs: no NPUNode, root-info file or Node with a baseDeviceInfos annotation")

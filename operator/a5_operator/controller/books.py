@@ -3,13 +3,15 @@
 from collections import Counter, defaultdict
 
 from a5_operator.api import keys
-from a5_operator.api.meta import Json
-from a5_operator.controller import nodes
-from a5_operator.controller.nodes import NodeView
 from a5_operator.controller.queue import Queue
-from a5_operator.kube import book, kinds
+from a5_operator.kube import kinds
 from a5_operator.kube.book import Book, Key
 from a5_operator.kube.client import Query
+from a5_operator.kube.pulse import Pulse
+from a5_operator.placement import nodes, occupancy
+from a5_operator.placement.hosts import Machine
+from a5_operator.placement.nodes import NodeView
+from a5_operator.placement.occupancy import TableView
 from a5_operator.workloads import job, pods
 from a5_operator.workloads.pods import Pod
 
@@ -19,8 +21,11 @@ class Books:
 
     def __init__(self, queue: Queue[Key]) -> None:
         self.pods = Book(Query(kinds.POD, labels=keys.MANAGED_SELECTOR), pods.parse, self._on_pod)
-        self.npu_nodes = Book(Query(kinds.NPU_NODE), nodes.parse, self._on_node)
-        self.tables = Book(Query(kinds.RANK_TABLE), book.raw, self._on_table)
+        self.npu_nodes = Book(Query(kinds.NPU_NODE), nodes.parse_npu_node, self._on_npu_node)
+        self.machines = Book(Query(kinds.NODE), nodes.parse_node, self._on_machine)
+        self.tables = Book(Query(kinds.RANK_TABLE), occupancy.parse_table, self._on_table)
+        self.changed = Pulse()
+        """Fires when a waiting job may have come to fit."""
         self._queue = queue
         self._pods_of: dict[Key, dict[str, Pod]] = defaultdict(dict)
         self._jobs_on: dict[str, Counter[Key]] = defaultdict(Counter)
@@ -32,28 +37,46 @@ class Books:
     def nodes_named(self, names: set[str]) -> dict[str, NodeView]:
         return {name: view for name in names if (view := self.npu_nodes.get(Key(None, name)))}
 
+    def machines_named(self, names: set[str]) -> dict[str, Machine]:
+        return {name: machine for name in names if (machine := self.machines.get(Key(None, name)))}
+
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        if old is not None and (new is None or new.finished or new.uid != old.uid):
+            self.changed.fire()
         if old is not None and (key := _job_of(old)):
             del self._pods_of[key][old.uid]
             if not self._pods_of[key]:
                 del self._pods_of[key]
-            if old.node:
-                self._jobs_on[old.node] -= Counter([key])
+            if node := _node_of(old):
+                self._jobs_on[node] -= Counter([key])
             self._queue.add(key)
         if new is not None and (key := _job_of(new)):
             self._pods_of[key][new.uid] = new
-            if new.node:
-                self._jobs_on[new.node][key] += 1
+            if node := _node_of(new):
+                self._jobs_on[node][key] += 1
             self._queue.add(key)
 
-    def _on_node(self, old: NodeView | None, new: NodeView | None) -> None:
-        for view in filter(None, (old, new)):
-            for key in self._jobs_on.get(view.fabric.name, ()):
+    def _on_npu_node(self, old: NodeView | None, new: NodeView | None) -> None:
+        self._on_nodes({view.fabric.name for view in (old, new) if view})
+
+    def _on_machine(self, old: Machine | None, new: Machine | None) -> None:
+        self._on_nodes({machine.name for machine in (old, new) if machine})
+
+    def _on_nodes(self, names: set[str]) -> None:
+        self.changed.fire()
+        for name in names:
+            for key in self._jobs_on.get(name, ()):
                 self._queue.add(key)
 
-    def _on_table(self, old: Json | None, new: Json | None) -> None:
+    def _on_table(self, old: TableView | None, new: TableView | None) -> None:
+        if (old and old.promise) != (new and new.promise):
+            self.changed.fire()
         for table in filter(None, (old, new)):
-            self._queue.add(Key.of(table))
+            self._queue.add(Key.of(table.body))
+
+
+def _node_of(pod: Pod) -> str | None:
+    return pod.node or (pod.pin.node if pod.pin else None)
 
 
 def _job_of(pod: Pod) -> Key | None:

@@ -1,17 +1,18 @@
 """The next step for one job, as a pure function of what is known. The reconciler carries it out."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 
 from a5_operator.api import keys, meta, ranktable
 from a5_operator.api.ranktable import Phase, RankTableStatus, Seat
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import ScaleOut
-from a5_operator.controller.nodes import NodeView
+from a5_operator.controller import pinning
+from a5_operator.controller.situation import Decision, Release, Situation, not_ready
 from a5_operator.errors import counted, listed
 from a5_operator.fabric.ids import MAX_RANKS, PhysicalId
+from a5_operator.placement.nodes import NodeView
 from a5_operator.ranktable.build import Refused, Share, Table
-from a5_operator.workloads.gang import Gang
 from a5_operator.workloads.pods import Pod
 
 Builder = Callable[[tuple[Share, ...], ScaleOut], Table]
@@ -19,62 +20,48 @@ Builder = Callable[[tuple[Share, ...], ScaleOut], Table]
 Member = Pod | Seat
 """A rank's pod, or its place in the last table once the pod has succeeded."""
 
-_WAITS = (
-    Reason.WAITING_FOR_PODS,
-    Reason.WAITING_FOR_SCHEDULER,
-    Reason.WAITING_FOR_NPUS,
-    Reason.NODE_NOT_READY,
-    Reason.RESTARTING,
-    Reason.SUSPENDED,
-)
-
-
-@dataclass(frozen=True)
-class Situation:
-    gang: Gang
-    pods: Sequence[Pod]
-    nodes: Mapping[str, NodeView]
-    published: RankTableStatus
-    table_uid: str
-
-
-@dataclass(frozen=True)
-class Decision:
-    status: RankTableStatus
-    release: Sequence[tuple[Pod, dict[str, str]]] = ()
-    """Pods to stamp with these annotations and to let through the gate."""
-    restart: Sequence[Pod] = ()
-    table: Table | None = None
-    """New bytes, to be stored before the status that names them."""
+_ENDS_A_PLAN = (Reason.SUSPENDED, Reason.INVALID_WORKLOAD)
 
 
 def decide(now: Situation, build: Builder) -> Decision:
     gang, old = now.gang, now.published
     if gang.outcome is not None:
-        return Decision(_not_ready(old, Reason.FINISHED, f"The {gang.kind} has {gang.outcome}."))
+        return Decision(not_ready(old, Reason.FINISHED, f"The {gang.kind} has {gang.outcome}.", plan=None))
     try:
         members = _muster(now)
-        if all(isinstance(member, Seat) for member in members):
-            return Decision(_not_ready(old, Reason.FINISHED, f"The {gang.kind} has succeeded."))
-        if strays := [
-            m for m in members if isinstance(m, Pod) and m.stamps.get(keys.TABLE_UID) not in (None, now.table_uid)
-        ]:
-            message = (
-                f"The RankTable was deleted, so {counted(len(strays), 'pod')} that may have its table must restart."
-            )
-            return Decision(_not_ready(old, Reason.RESTARTING, message), restart=strays)
-        release = _to_release(now, members)
-        if any(pod.gated for pod, _ in release):
-            message = f"Released {counted(len(release), 'pod')} to the scheduler."
-            return Decision(_not_ready(old, Reason.WAITING_FOR_SCHEDULER, message), release)
-        if release:
-            return Decision(old, release)
-        seats = _seats(now, members)
-        if seats == old.pods:
-            return _keep(now, members, build)
-        return _publish(now, members, seats, build)
+        pods = [member for member in members if isinstance(member, Pod)]
+        if not pods:
+            return Decision(not_ready(old, Reason.FINISHED, f"The {gang.kind} has succeeded.", plan=None))
+        if len(pods) < len(members):
+            # No pod can be replaced any more, and the NPUs of those that have succeeded are free.
+            now = dataclasses.replace(now, published=old.model_copy(update={"plan": None}))
+        return (
+            _remove_strays(now, pods)
+            or pinning.step(now, pods)
+            or _release(now, members)
+            or _table(now, members, build)
+        )
     except Refused as refused:
-        return Decision(_not_ready(old, refused.reason, str(refused)))
+        plan = None if refused.reason in _ENDS_A_PLAN else now.published.plan
+        return Decision(not_ready(old, refused.reason, str(refused), plan=plan))
+
+
+def _remove_strays(now: Situation, pods: list[Pod]) -> Decision | None:
+    strays = [pod for pod in pods if pod.stamps.get(keys.TABLE_UID) not in (None, now.table_uid)]
+    message = f"The RankTable was deleted, so {counted(len(strays), 'pod')} that may have its table must restart."
+    return Decision(not_ready(now.published, Reason.RESTARTING, message), restart=strays) if strays else None
+
+
+def _table(now: Situation, members: list[Member], build: Builder) -> Decision:
+    seats, old = _seats(now, members), now.published
+    if not _wants_table(members):
+        placed = meta.condition(ranktable.READY, True, Reason.PLACED, "Every pod has its NPUs. No table was asked for.")
+        return Decision(old.model_copy(update={"phase": Phase.READY, "conditions": (placed,), "pods": seats}))
+    return _keep(now, members, build) if seats == old.pods and old.digest else _publish(now, members, seats, build)
+
+
+def _wants_table(members: list[Member]) -> bool:
+    return any(isinstance(member, Pod) and member.stamps.get(keys.TABLE) for member in members)
 
 
 def _muster(now: Situation) -> list[Member]:
@@ -112,19 +99,26 @@ def _muster(now: Situation) -> list[Member]:
     return [found[rank] for rank in range(gang.size)]
 
 
-def _to_release(now: Situation, members: list[Member]) -> list[tuple[Pod, dict[str, str]]]:
+def _release(now: Situation, members: list[Member]) -> Decision | None:
     counts = [member.npus if isinstance(member, Pod) else len(member.physical_ids) for member in members]
     total = sum(counts)
     if total > MAX_RANKS:
         raise Refused(Reason.INVALID_WORKLOAD, f"The pods ask for {total:,} NPUs, and HCCL takes {MAX_RANKS:,} ranks.")
+    old, gang = now.published, now.gang
     release, first = [], 0
     for rank, (member, count) in enumerate(zip(members, counts, strict=True)):
-        stamps = {keys.TABLE: now.gang.name, keys.TABLE_UID: now.table_uid, keys.POD_RANK: str(rank)}
-        stamps |= {keys.FIRST_RANK: str(first), keys.RANK_COUNT: str(total)}
-        if isinstance(member, Pod) and (member.gated or member.stamps != stamps):
-            release.append((member, stamps))
+        stamps = {keys.TABLE: gang.name if gang.settings.rank_table else "", keys.TABLE_UID: now.table_uid}
+        stamps |= {keys.POD_RANK: str(rank), keys.FIRST_RANK: str(first), keys.RANK_COUNT: str(total)}
         first += count
-    return release
+        if isinstance(member, Pod) and member.gated and old.plan is not None:
+            node = old.plan.nodes[rank]
+            release.append(Release(member, stamps | {keys.PINNED_TO: node, keys.PINNED_AT: str(now.clock)}, node))
+        elif isinstance(member, Pod) and (member.gated or member.stamps != stamps):
+            release.append(Release(member, stamps))
+    if any(found.pod.gated for found in release):
+        message = f"Planned {old.plan.summary}" if old.plan else "The scheduler alone chooses the nodes."
+        return Decision(not_ready(old, Reason.WAITING_FOR_SCHEDULER, message), release)
+    return Decision(old, release) if release else None
 
 
 def _seats(now: Situation, members: list[Member]) -> tuple[Seat, ...]:
@@ -146,7 +140,7 @@ def _seat(pod: Pod, nodes: Mapping[str, NodeView], earlier: Seat | None) -> Seat
     if len(reported) == pod.npus:
         return Seat.of(pod.uid, name, reported)
     node = _ready_node(nodes, name)
-    if pod.npus == len(node.fabric.npus) == node.expected_npus:
+    if pod.npus == len(node.fabric.npus) == node.hardware.npus:
         # Kubelet has no choice to make, so there is no need to wait for it.
         return Seat.of(pod.uid, name, tuple(npu.physical_id for npu in node.fabric.npus))
     raise Refused(
@@ -191,13 +185,13 @@ def _publish(now: Situation, members: list[Member], seats: tuple[Seat, ...], bui
     old = now.published
     shares = _shares(now.nodes, seats)
     for member, share in zip(members, shares, strict=True):
-        if isinstance(member, Pod) and member.privileged and len(share.npus) < len(share.node.npus):
+        if isinstance(member, Pod) and member.needs.privileged and len(share.npus) < len(share.node.npus):
             raise Refused(
                 Reason.INVALID_WORKLOAD,
                 f"Pod {member.name} is privileged, so it sees all {len(share.node.npus)} NPUs of node {member.node} "
                 f"but holds {len(share.npus)}. Ask for the whole node, or drop securityContext.privileged.",
             )
-    table = build(shares, now.gang.scale_out)
+    table = build(shares, now.gang.settings.scale_out)
     if table.digest != old.digest:
         decision = _restart(old, members, "The gang's pods or NPUs have changed")
         if decision.restart:
@@ -222,7 +216,7 @@ def _restart(old: RankTableStatus, members: list[Member], cause: str) -> Decisio
     seated = {seat.uid for seat in old.pods}
     stale = [member for member in members if isinstance(member, Pod) and member.uid in seated]
     message = f"{cause}, so {counted(len(stale), 'pod')} of generation {old.generation} must restart."
-    return Decision(_not_ready(old, Reason.RESTARTING, message), restart=stale)
+    return Decision(not_ready(old, Reason.RESTARTING, message), restart=stale)
 
 
 def _ready(status: RankTableStatus, reason: Reason, warning: str) -> RankTableStatus:
@@ -235,9 +229,3 @@ def _ready(status: RankTableStatus, reason: Reason, warning: str) -> RankTableSt
     if warning:
         conditions.append(meta.condition(ranktable.DEGRADED, True, reason, warning))
     return status.model_copy(update={"phase": Phase.READY, "conditions": tuple(conditions)})
-
-
-def _not_ready(status: RankTableStatus, reason: Reason, message: str) -> RankTableStatus:
-    phase = Phase.FINISHED if reason is Reason.FINISHED else Phase.WAITING if reason in _WAITS else Phase.BLOCKED
-    conditions = (meta.condition(ranktable.READY, False, reason, message),)
-    return status.model_copy(update={"phase": phase, "conditions": conditions})

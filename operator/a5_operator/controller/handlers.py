@@ -11,8 +11,6 @@ from a5_operator.kube.book import Book
 from a5_operator.kube.login import Login
 from a5_operator.workloads import admission
 
-WEBHOOK_ID = "pods"
-
 
 def register_login(registry: kopf.OperatorRegistry, login: Login) -> None:
     @kopf.on.login(registry=registry)
@@ -46,8 +44,17 @@ def register_book(
             relisted.set()
 
 
-def register_webhook(registry: kopf.OperatorRegistry) -> None:
-    @kopf.on.mutate("v1", "pods", id=WEBHOOK_ID, operations=["CREATE"], registry=registry)
+def register_webhooks(registry: kopf.OperatorRegistry) -> None:
+    """A handler's id is its path in the chart's webhook configurations."""
+
+    @kopf.on.validate("batch/v1", "jobs", id="check", operations=["CREATE"], registry=registry)
+    async def check(body: kopf.Body, **_: Any) -> None:
+        try:
+            admission.check_job(dict(body))
+        except UserError as error:
+            raise kopf.AdmissionError(f"{error}.", code=400) from None
+
+    @kopf.on.mutate("v1", "pods", id="gate", operations=["CREATE"], registry=registry)
     async def gate(body: kopf.Body, patch: kopf.Patch, warnings: list[str], **_: Any) -> None:
         try:
             admitted = admission.admit(dict(body))

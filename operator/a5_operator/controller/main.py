@@ -12,6 +12,7 @@ import kopf
 from a5_operator.api import keys
 from a5_operator.controller import handlers
 from a5_operator.controller.books import Books
+from a5_operator.controller.placer import Placer
 from a5_operator.controller.queue import Queue
 from a5_operator.controller.reconciler import Reconciler
 from a5_operator.kube import kinds
@@ -32,13 +33,13 @@ class Listener:
     certificates: Path
 
 
-async def run(client: Client, listener: Listener) -> None:
+async def run(client: Client, listener: Listener, bind_seconds: int) -> None:
     queue = Queue[Key]()
     books = Books(queue)
-    followed: list[Book[Any]] = [books.npu_nodes, books.tables, books.pods]
+    followed: list[Book[Any]] = [books.machines, books.npu_nodes, books.tables, books.pods]
     registry, settings = kopf.OperatorRegistry(), _settings(listener)
     handlers.register_login(registry, client.login)
-    handlers.register_webhook(registry)
+    handlers.register_webhooks(registry)
 
     await _await_definitions(client)
     async with asyncio.TaskGroup() as tasks:
@@ -50,8 +51,10 @@ async def run(client: Client, listener: Listener) -> None:
         # kopf does not say when its first lists are complete, and half a picture makes wrong decisions.
         for book in followed:
             await book.listed.wait()
-        ours.append(tasks.create_task(queue.run(Reconciler(client, books, queue).reconcile, _WORKERS)))
-        _log.info("Found %d NPUNodes, %d RankTables and %d labelled pods.", *map(len, followed))
+        placer = Placer(client, books, queue.add)
+        reconciler = Reconciler(client, books, queue, placer, bind_seconds)
+        ours += map(tasks.create_task, (placer.run(), queue.run(reconciler.reconcile, _WORKERS)))
+        _log.info("Found %d Nodes, %d NPUNodes, %d RankTables and %d labelled pods.", *map(len, followed))
         host = f"[{listener.address}]" if ":" in listener.address else listener.address
         await kopf.operator(
             registry=registry,

@@ -1,7 +1,7 @@
 """What the planner is asked, and what it answers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from a5_operator.api.settings import Settings
@@ -14,7 +14,7 @@ class Request:
     pods: int
     needs: Needs
     """Of each pod."""
-    settings: Settings = Settings()
+    settings: Settings = field(default_factory=Settings)
     """Their blocks must have passed `Settings.check_blocks`."""
     one_per_node: bool = False
     avoid: frozenset[str] = frozenset()
@@ -53,7 +53,11 @@ class Plan:
         return len({(spot.super_pod, spot.rack) for spot in self.spots if spot.rack is not None})
 
     def __str__(self) -> str:
-        sizes = ((len({spot.node for spot in self.spots}), "node"), (self.racks, "rack"), (self.super_pods, "super pod"))
+        sizes = (
+            (len({spot.node for spot in self.spots}), "node"),
+            (self.racks, "rack"),
+            (self.super_pods, "super pod"),
+        )
         where = " in ".join(counted(number, noun) for number, noun in sizes if number)
         broken = f" It breaks the {' and the '.join(self.broken)}, which could not be had." if self.broken else ""
         return f"{counted(len(self.spots), 'pod')} on {where}.{broken}"

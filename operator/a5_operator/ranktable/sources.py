@@ -1,7 +1,6 @@
 """The files that `a5ctl ranktable build` reads: snapshots, root-info files and MindCluster's Nodes."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +8,7 @@ import pydantic
 
 from a5_operator import documents
 from a5_operator.api import keys, npunode
-from a5_operator.errors import UserError, listed, quoted
+from a5_operator.errors import UserError, listed
 from a5_operator.fabric import rootinfo
 from a5_operator.fabric.ids import LocalId, device_name, physical_ids
 from a5_operator.fabric.levels import NodeFabric
@@ -52,11 +51,8 @@ class Nodes:
 
     def add(self, data: bytes, name: str) -> None:
         """`name` is the node's, should the file be a root-info file, which has none."""
-        found = documents.load(data)
-        if not found:
-            raise UserError("is empty")
-        for item in _items(found):
-            kind = str(item.get("kind", "")).strip().casefold()
+        for item in documents.objects(data):
+            kind = documents.kind_of(item)
             if kind in ("node", "npunode") or (not kind and "metadata" in item):
                 self._add_object(item, surveyed=kind == "npunode")
             elif "rank_list" in item or "server_list" in item or (not kind and "version" in item):
@@ -107,15 +103,6 @@ class Nodes:
 def _unhealthy(status: npunode.NPUNodeStatus) -> str | None:
     names = [device_name(npu.physical_id) for npu in status.npus if npu.health is not npunode.Health.HEALTHY]
     return f"has unhealthy NPUs: {listed(names)}" if names else None
-
-
-def _items(found: Iterable[Any]) -> Iterator[dict[str, Any]]:
-    for document in found:
-        items = document.get("items", [document]) if isinstance(document, dict) else document
-        for item in items if isinstance(items, list) else [items]:
-            if not isinstance(item, dict):
-                raise UserError(f"should hold JSON or YAML objects, found {quoted(item)}")
-            yield item
 
 
 def _from_mindcluster(metadata: _Metadata) -> NodeFabric:

@@ -153,7 +153,9 @@ def _container_path(directory: Path) -> str:
     """In the sandbox every image is this machine, with our Python and a5ctl first."""
     directory.mkdir()
     python = shlex.quote(sys.executable)
-    for name, command in (("python", python), ("python3", python), ("a5ctl", f"{python} -m a5_operator")):
+    # The very code that runs the sandbox, however it was found.
+    a5ctl = f"env PYTHONPATH={shlex.quote(str(Path(__file__).parents[2]))} {python} -m a5_operator"
+    for name, command in (("python", python), ("python3", python), ("a5ctl", a5ctl)):
         (directory / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
         (directory / name).chmod(0o755)
     return os.pathsep.join([str(directory), os.environ.get("PATH", os.defpath)])

@@ -11,8 +11,10 @@ from a5_operator.api.ranktable import RankTable
 from a5_operator.errors import UserError
 from a5_operator.fabric.products import Product
 from a5_operator.fabric.simulation import SimulatedNode
-from a5_operator.kube import kinds
+from a5_operator.kube import cluster, kinds
 from a5_operator.kube.client import Query
+from a5_operator.placement import drawing
+from a5_operator.placement.request import Plan, Spot
 from a5_operator.sandbox import waiting
 from a5_operator.sandbox.cluster import Sandbox
 from a5_operator.workloads import job, pods
@@ -20,7 +22,8 @@ from a5_operator.workloads import job, pods
 NAMESPACE = "default"
 NAME = "demo"
 PODS = 4
-NODES = [SimulatedNode(product=Product.POD_950, index=index, rack_nodes=2) for index in range(PODS)]
+NPUS_PER_POD = 8
+NODES = [SimulatedNode(product=Product.POD_950, index=index, rack_nodes=2) for index in range(6)]
 
 # The first thing that it does is to read the table, with no waiting.
 _PROGRAM = """\
@@ -38,7 +41,7 @@ _CONTAINER = {
     "image": "python",
     "command": ["python", "-c", _PROGRAM],
     "env": [{"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
-    "resources": {"limits": {keys.RESOURCE: 8}},
+    "resources": {"limits": {keys.RESOURCE: NPUS_PER_POD}},
 }
 _JOB = {
     "apiVersion": "batch/v1",
@@ -71,13 +74,16 @@ class Result:
     table: RankTable
     pods: list[PodResult]
     succeeded: bool
+    drawing: list[str]
 
 
 async def run(sandbox: Sandbox, say: Callable[[str], None]) -> Result:
     client = sandbox.client
-    say(f"Starting the operator, and agents on {len(NODES)} simulated Atlas 950 nodes in two racks")
+    say(f"Starting the operator, and agents on {len(NODES)} simulated Atlas 950 nodes in three racks")
     await sandbox.add_nodes(NODES)
-    say(f"Running Job {NAME}: {PODS} pods of 8 NPUs")
+    say(f"Cordoning {NODES[0].name}, so that the first rack is a poor choice")
+    await client.patch(kinds.NODE.path(name=NODES[0].name), {"spec": {"unschedulable": True}})
+    say(f"Running Job {NAME}: {PODS} pods of {NPUS_PER_POD} NPUs")
     await client.create(kinds.JOB, _JOB)
 
     async def outcome() -> str | None:
@@ -90,7 +96,10 @@ async def run(sandbox: Sandbox, say: Callable[[str], None]) -> Result:
         raise UserError(f"{error}\n{await sandbox.control_plane.run('kubectl', 'describe', 'job', NAME)}") from None
     table = documents.validate(RankTable, await client.get(kinds.RANK_TABLE, NAME, NAMESPACE))
     found = sorted(await client.items(Query(kinds.POD, NAMESPACE)), key=lambda pod: pods.parse(pod).index or 0)
-    return Result(table, await asyncio.gather(*(_result(sandbox, pod) for pod in found)), succeeded)
+    results = await asyncio.gather(*(_result(sandbox, pod) for pod in found))
+    plan = Plan(tuple(Spot(pod.node, pod.super_pod, pod.rack) for pod in results))
+    picture = [f"Placement: {plan}", *drawing.draw(plan, await cluster.read_hosts(client), NPUS_PER_POD)]
+    return Result(table, results, succeeded, picture)
 
 
 async def _result(sandbox: Sandbox, pod: Json) -> PodResult:

@@ -9,7 +9,7 @@ from a5_operator.api.meta import Json
 from a5_operator.errors import UserError, quoted
 from a5_operator.fabric import rootinfo
 from a5_operator.fabric.ids import MAX_DEVICE_ID
-from a5_operator.workloads import gang, job, pods
+from a5_operator.workloads import affinity, gang, job, pods
 
 # The operator writes these annotations when it releases the pod, which is before any container starts.
 _FROM_ANNOTATIONS = {"A5_POD_RANK": keys.POD_RANK, "A5_FIRST_RANK": keys.FIRST_RANK, "A5_RANK_COUNT": keys.RANK_COUNT}
@@ -26,28 +26,21 @@ def admit(original: Json) -> Admitted:
     if not facts.managed or not pods.npu_containers(original["spec"]):
         return Admitted(original, [])
     _check(facts, original)
+    settings = gang.settings_of([original["metadata"]])
     pod = copy.deepcopy(original)
-    for key in facts.stamps:
-        del pod["metadata"]["annotations"][key]
-    spec = pod["spec"]
+    for key in (*facts.stamps, keys.PINNED_TO, keys.PINNED_AT):
+        pod["metadata"]["annotations"].pop(key, None)
+    spec = pod["spec"] = affinity.without_node_name(pod["spec"])
     if not facts.gated:
         spec["schedulingGates"] = [*(spec.get("schedulingGates") or ()), {"name": keys.GATE}]
-    if node := spec.pop("nodeName", None):
-        # A pod with a gate may not name its node.
-        spec["affinity"] = pinned(spec.get("affinity") or {}, node)
-    return Admitted(pod, [warning for container in pods.npu_containers(spec) for warning in _equip(container)])
+    containers = pods.npu_containers(spec)
+    return Admitted(pod, [warning for found in containers for warning in _equip(found, settings.rank_table)])
 
 
-def pinned(affinity: Json, node: str) -> Json:
-    """`affinity`, narrowed to one node. A gated pod may gain requirements in each term, but no new term."""
-    node_affinity = affinity.get("nodeAffinity") or {}
-    required = "requiredDuringSchedulingIgnoredDuringExecution"
-    terms = (node_affinity.get(required) or {}).get("nodeSelectorTerms")
-    pin = {"key": "metadata.name", "operator": "In", "values": [node]}
-    # An empty term matches no node, and must go on doing so.
-    narrowed = [term and term | {"matchFields": [*(term.get("matchFields") or ()), pin]} for term in terms or ()]
-    selector = {"nodeSelectorTerms": narrowed or [{"matchFields": [pin]}]}
-    return affinity | {"nodeAffinity": node_affinity | {required: selector}}
+def check_job(workload: Json) -> None:
+    """Raises UserError for a Job that could never run, so that `kubectl apply` says so."""
+    if job.template_pod(workload).npus and (problem := job.gang_of(workload).problem):
+        raise UserError(problem.rstrip("."))
 
 
 def _check(facts: pods.Pod, pod: Json) -> None:
@@ -73,10 +66,9 @@ def _check(facts: pods.Pod, pod: Json) -> None:
                 f"Init container {quoted(container.get('name'))} asks for more {keys.RESOURCE} than the pod keeps, "
                 "and the rest would have no rank. Lower its resources.limits"
             )
-    gang.scale_out_of([pod["metadata"]])
 
 
-def _equip(container: Json) -> list[str]:
+def _equip(container: Json, has_table: bool) -> list[str]:
     name = f"container {quoted(container.get('name'))}"
     warnings = []
     # The pod's own mount would win over the device plugin's, and hide the checked files.
@@ -87,12 +79,13 @@ def _equip(container: Json) -> list[str]:
     own = [variable for variable in container.get("env") or () if variable.get("name") != keys.VISIBLE_DEVICES]
     if len(own) != len(container.get("env") or ()):
         warnings.append(f"{name}: dropped {keys.VISIBLE_DEVICES}, which the device plugin sets")
-    ours: list[Json] = [{"name": keys.TABLE_VARIABLE, "value": keys.TABLE_PATH}]
+    table = {"name": keys.TABLE_VARIABLE, "value": keys.TABLE_PATH}
+    ours: list[Json] = [table] if has_table else []
     for variable, annotation in _FROM_ANNOTATIONS.items():
         source = {"apiVersion": "v1", "fieldPath": f"metadata.annotations['{annotation}']"}
         ours.append({"name": variable, "valueFrom": {"fieldRef": source}})
     taken = {variable.get("name"): variable for variable in own}
-    if taken.get(keys.TABLE_VARIABLE, ours[0]) != ours[0]:
+    if has_table and taken.get(keys.TABLE_VARIABLE, table) != table:
         warnings.append(f"{name}: kept its own {keys.TABLE_VARIABLE}; the checked table is at {keys.TABLE_PATH}")
     # Ours go first, so that the container's own variables can refer to them.
     container["env"] = [variable for variable in ours if variable["name"] not in taken] + own

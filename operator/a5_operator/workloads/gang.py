@@ -1,21 +1,27 @@
 """What a workload asks for, whatever its kind."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
-from a5_operator.api import keys, settings
+from a5_operator.api import keys
 from a5_operator.api.meta import Json
-from a5_operator.api.settings import ScaleOut
+from a5_operator.api.settings import Placement, ScaleOut, Settings, parse_scale_out
 from a5_operator.errors import UserError, quoted
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Gang:
     kind: str
+    namespace: str
     name: str
     uid: str
+    created: str
     size: int
-    scale_out: ScaleOut = ScaleOut.AUTO
+    settings: Settings
     suspended: bool = False
     outcome: str | None = None
     """How the workload ended, once it has."""
@@ -25,15 +31,46 @@ class Gang:
     """Why this workload can never form a gang, and the fix."""
 
 
-def scale_out_of(metadatas: Sequence[Json]) -> ScaleOut:
-    """The first setting in the metadata of the pod template and of the workload. Raises UserError."""
-    for metadata in metadatas:
-        if (text := (metadata.get("annotations") or {}).get(keys.SCALE_OUT)) is not None:
-            return settings.parse_scale_out(text, f"Annotation {keys.SCALE_OUT}")
-    for metadata in metadatas:
-        if text := (metadata.get("labels") or {}).get(keys.MINDCLUSTER_SCALE_OUT):
-            known = {"roce": ScaleOut.ROCE, "uboe": ScaleOut.LAYER_2, "ubg": ScaleOut.UBG}
-            if text.lower() not in known:
-                raise UserError(f"Label {keys.MINDCLUSTER_SCALE_OUT} must be roce, uboe or ubg, found {quoted(text)}")
-            return known[text.lower()]
-    return ScaleOut.AUTO
+def settings_of(metadatas: Sequence[Json]) -> Settings:
+    """From the metadata of the pod template and then of the workload. Our keys win over MindCluster's."""
+    annotations = _Keys("Annotation", [metadata.get("annotations") or {} for metadata in metadatas])
+    labels = _Keys("Label", [metadata.get("labels") or {} for metadata in metadatas])
+    scale_out = labels.choice(
+        keys.MINDCLUSTER_SCALE_OUT,
+        {"roce": ScaleOut.ROCE, "uboe": ScaleOut.LAYER_2, "ubg": ScaleOut.UBG},
+        ScaleOut.AUTO,
+    )
+    if text := annotations.text(keys.SCALE_OUT):
+        scale_out = parse_scale_out(text, f"Annotation {keys.SCALE_OUT}")
+    affinity = labels.choice(
+        keys.MINDCLUSTER_AFFINITY, {"hard": Placement.REQUIRED, "soft": Placement.PREFERRED}, Placement.REQUIRED
+    )
+    return Settings(
+        scale_out,
+        annotations.choice(keys.PLACEMENT, {mode.value: mode for mode in Placement}, affinity),
+        annotations.size(keys.SUPER_POD_BLOCK) or annotations.size(keys.MINDCLUSTER_SUPER_POD_BLOCK),
+        annotations.size(keys.RACK_BLOCK) or annotations.size(keys.MINDCLUSTER_RACK_BLOCK),
+        annotations.choice(keys.MINDCLUSTER_MEMORY_DOMAIN, {"true": True, "false": False}, False),
+        annotations.choice(keys.RANK_TABLE, {"on": True, "off": False}, True),
+    )
+
+
+@dataclass(frozen=True)
+class _Keys:
+    noun: str
+    sources: list[Mapping[str, str]]
+
+    def text(self, key: str) -> str:
+        return next(filter(None, (source.get(key, "").strip() for source in self.sources)), "")
+
+    def choice(self, key: str, choices: Mapping[str, T], default: T) -> T:
+        text = self.text(key)
+        if text and text.lower() not in choices:
+            raise UserError(f"{self.noun} {key} must be {' or '.join(choices)}, found {quoted(text)}")
+        return choices.get(text.lower(), default)
+
+    def size(self, key: str) -> int | None:
+        text = self.text(key)
+        if text and not re.fullmatch("0{0,9}[1-9][0-9]{0,8}", text):
+            raise UserError(f"{self.noun} {key} must be a number of NPUs above 0, found {quoted(text)}")
+        return int(text) if text else None

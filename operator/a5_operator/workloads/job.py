@@ -2,9 +2,9 @@
 
 from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import MAX_PODS
-from a5_operator.api.settings import ScaleOut
+from a5_operator.api.settings import Settings
 from a5_operator.errors import UserError
-from a5_operator.workloads import gang
+from a5_operator.workloads import affinity, gang, pods
 from a5_operator.workloads.gang import Gang
 from a5_operator.workloads.pods import Pod
 
@@ -18,20 +18,33 @@ def owns(pod: Pod) -> bool:
     return pod.owner is not None and (pod.owner.api_version, pod.owner.kind) == ("batch/v1", "Job")
 
 
+def template_pod(job: Json) -> Pod:
+    """A pod as the Job controller and our webhook would make it."""
+    template, name = job["spec"]["template"], job["metadata"].get("name", "")
+    metadata = template.get("metadata") or {}
+    labels = {"job-name": name, "batch.kubernetes.io/job-name": name} | (metadata.get("labels") or {})
+    identity = {"namespace": job["metadata"].get("namespace", ""), "labels": labels}
+    return pods.parse({"metadata": identity, "spec": affinity.without_node_name(template["spec"])})
+
+
 def gang_of(job: Json) -> Gang:
     metadata, spec, status = job["metadata"], job["spec"], job.get("status") or {}
     size = spec.get("completions") or 0
     try:
-        scale_out, problem = gang.scale_out_of([spec["template"].get("metadata") or {}, metadata]), _problem(spec, size)
+        settings, problem = gang.settings_of([spec["template"].get("metadata") or {}, metadata]), _problem(spec, size)
+        if problem is None and size and (npus := template_pod(job).npus):
+            settings.check_blocks(size, npus)
     except UserError as error:
-        scale_out, problem = ScaleOut.AUTO, f"{error}."
+        settings, problem = Settings(), f"{error}."
     endings = [_ENDINGS.get(found["type"]) for found in status.get("conditions") or () if found["status"] == "True"]
     return Gang(
         kind="Job",
-        name=metadata["name"],
-        uid=metadata["uid"],
+        namespace=metadata.get("namespace", ""),
+        name=metadata.get("name", ""),
+        uid=metadata.get("uid", ""),
+        created=metadata.get("creationTimestamp") or "",
         size=size,
-        scale_out=scale_out,
+        settings=settings,
         suspended=bool(spec.get("suspend")),
         outcome=next(filter(None, endings), None),
         done=frozenset() if problem else _indexes(status.get("completedIndexes", "")),

@@ -153,7 +153,9 @@ def _parse(encoded: bytes, namespace: str) -> Needs:
         ),
         aversions=tuple(_aversions(spec["aversions"] or (), namespace)),
         privileged=any(
-            (found["securityContext"] or {}).get("privileged") for found in containers if requests_of(found)[keys.RESOURCE]
+            (found["securityContext"] or {}).get("privileged")
+            for found in containers
+            if requests_of(found)[keys.RESOURCE]
         ),
     )
 
@@ -180,7 +182,9 @@ def _host_ports(spec: Json) -> Iterator[str]:
 
 def _selector(expressions: Iterable[Json] | None, labels: Mapping[str, str] | None = None) -> Selector:
     exact = (Requirement(key, "In", (value,)) for key, value in sorted((labels or {}).items()))
-    listed = (Requirement(e.get("key", ""), e.get("operator", ""), tuple(e.get("values") or ())) for e in expressions or ())
+    listed = (
+        Requirement(e.get("key", ""), e.get("operator", ""), tuple(e.get("values") or ())) for e in expressions or ()
+    )
     return (*exact, *listed)
 
 

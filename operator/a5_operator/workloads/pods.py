@@ -2,16 +2,22 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from decimal import Decimal, InvalidOperation
 from typing import NamedTuple
 
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
+from a5_operator.workloads import needs
+from a5_operator.workloads.needs import Needs
 
+STOCK_SCHEDULER = "default-scheduler"
 _COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
 _STAMPS = (keys.TABLE, keys.TABLE_UID, keys.POD_RANK, keys.FIRST_RANK, keys.RANK_COUNT)
-_SUFFIXES = {"k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "P": 10**15, "E": 10**18}
-_SUFFIXES |= {f"{prefix}i": 1024**power for power, prefix in enumerate("KMGTPE", 1)}
+
+
+class Pin(NamedTuple):
+    node: str
+    since: int
+    """Unix seconds."""
 
 
 class Owner(NamedTuple):
@@ -31,14 +37,25 @@ class Pod:
     index: int | None
     npus: int
     managed: bool
-    privileged: bool
+    needs: Needs
+    labels: Mapping[str, str]
+    priority: int
+    scheduler: str
     gated: bool
+    other_gates: frozenset[str]
+    node_affinity: Json
+    pin: Pin | None
     stamps: Mapping[str, str]
     node: str | None
     phase: str
     deleting: bool
     unschedulable: str
     """What the scheduler says, while it cannot bind the pod."""
+
+    @property
+    def one_per_node(self) -> bool:
+        """Whether its anti-affinity keeps it from pods like itself."""
+        return any(aversion.applies(self.namespace, self.labels) for aversion in self.needs.aversions)
 
     @property
     def finished(self) -> bool:
@@ -48,26 +65,32 @@ class Pod:
 def parse(body: Json) -> Pod:
     metadata, spec, status = body["metadata"], body["spec"], body.get("status") or {}
     annotations = metadata.get("annotations") or {}
-    index = annotations.get(_COMPLETION_INDEX, "")
     owners = [owner for owner in metadata.get("ownerReferences") or () if owner.get("controller")]
     refusals = [
         condition.get("message", "")
         for condition in status.get("conditions") or ()
         if condition["type"] == "PodScheduled" and condition.get("reason") == "Unschedulable"
     ]
+    gates = frozenset(gate.get("name", "") for gate in spec.get("schedulingGates") or ())
+    pinned_to = annotations.get(keys.PINNED_TO)
+    pin = Pin(pinned_to, _number(annotations.get(keys.PINNED_AT, "")) or 0) if pinned_to else None
     return Pod(
         namespace=metadata.get("namespace", ""),
         name=metadata.get("name", ""),
         uid=metadata.get("uid", ""),
         created=metadata.get("creationTimestamp") or "",
         owner=Owner(*(owners[0].get(key, "") for key in ("apiVersion", "kind", "name", "uid"))) if owners else None,
-        index=int(index) if index.isdecimal() and len(index) < 10 else None,
+        index=_number(annotations.get(_COMPLETION_INDEX, "")),
         npus=sum(npus_of(container) for container in lasting_containers(spec)),
         managed=(metadata.get("labels") or {}).get(keys.MANAGED) == "true",
-        privileged=any(
-            (container.get("securityContext") or {}).get("privileged") for container in npu_containers(spec)
-        ),
-        gated={"name": keys.GATE} in (spec.get("schedulingGates") or ()),
+        needs=needs.of(spec, metadata.get("namespace", ""), pinned_to),
+        labels=metadata.get("labels") or {},
+        priority=spec.get("priority") or 0,
+        scheduler=spec.get("schedulerName") or STOCK_SCHEDULER,
+        gated=keys.GATE in gates,
+        other_gates=gates - {keys.GATE},
+        node_affinity=(spec.get("affinity") or {}).get("nodeAffinity") or {},
+        pin=pin,
         stamps={key: annotations[key] for key in _STAMPS if key in annotations},
         node=spec.get("nodeName") or None,
         phase=status.get("phase", "Pending"),
@@ -76,21 +99,12 @@ def parse(body: Json) -> Pod:
     )
 
 
-def quantity(text: object) -> Decimal:
-    """A Kubernetes quantity. The API server refuses a malformed one after the webhook has seen it."""
-    number = str(text).rstrip("numkKMGTPEi")
-    suffix = str(text)[len(number) :]
-    scale = {"n": Decimal("1e-9"), "u": Decimal("1e-6"), "m": Decimal("1e-3")}.get(suffix) or _SUFFIXES.get(suffix, 1)
-    try:
-        return min(Decimal(number), Decimal(2**63)) * scale
-    except InvalidOperation:
-        return Decimal(0)
+def _number(text: str) -> int | None:
+    return int(text) if text.isdecimal() and len(text) < 19 else None
 
 
 def npus_of(container: Json) -> int:
-    resources = container.get("resources") or {}
-    asked = (resources.get("requests") or {}) | (resources.get("limits") or {})
-    return int(quantity(asked.get(keys.RESOURCE, 0)))
+    return needs.requests_of(container)[keys.RESOURCE]
 
 
 def lasting_containers(spec: Json) -> Iterator[Json]:

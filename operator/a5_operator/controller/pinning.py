@@ -1,0 +1,115 @@
+"""When a job asks for a plan, and when it gives one up. Pure."""
+
+from a5_operator.api.ranktable import StoredPlan
+from a5_operator.api.reasons import Reason
+from a5_operator.api.settings import Placement
+from a5_operator.controller.situation import Decision, Situation, not_ready
+from a5_operator.errors import counted
+from a5_operator.placement import occupancy, room
+from a5_operator.placement.hosts import Unfit
+from a5_operator.placement.line import Turn, Waiter
+from a5_operator.placement.nodes import NO_HARDWARE
+from a5_operator.placement.request import Refusal, Request
+from a5_operator.workloads.pods import STOCK_SCHEDULER, Pod
+
+AVOID_SECONDS = 300
+_KUEUE_TOPOLOGY_GATE = "kueue.x-k8s.io/topology"
+
+
+def step(now: Situation, pods: list[Pod]) -> Decision | None:
+    """`pods` is the whole gang in rank order. None once nothing stands between them and the scheduler."""
+    old, plan = now.published, now.published.plan
+    if plan is None and all(pod.node for pod in pods):
+        return None
+    if plan is not None and not plan.abandoned:
+        return _hold_to(now, plan, pods)
+    if pinned := [pod for pod in pods if pod.pin]:
+        message = f"A pin cannot be undone, so {counted(len(pinned), 'pod')} must be made again."
+        return Decision(not_ready(old, Reason.REPLANNING, message), restart=pinned)
+    # Whoever holds another gate may still change where the pod can go, as Kueue does.
+    if held := next((pod for pod in pods if pod.other_gates - {_KUEUE_TOPOLOGY_GATE}), None):
+        message = f"Pod {held.name} also has the scheduling gate {min(held.other_gates)}. Ours is the last to go."
+        return Decision(not_ready(old, Reason.WAITING_FOR_GATES, message, plan=None))
+    if now.gang.settings.placement is Placement.OFF or any(_placed_by_another(pod) for pod in pods):
+        return None if plan is None else Decision(old.model_copy(update={"plan": None}))
+    return _await_leavers(now, pods) or _ask(now, pods)
+
+
+def _placed_by_another(pod: Pod) -> bool:
+    return not pod.gated or pod.scheduler != STOCK_SCHEDULER or _KUEUE_TOPOLOGY_GATE in pod.other_gates
+
+
+def _request(now: Situation, pods: list[Pod]) -> Request:
+    largest = max(pods, key=lambda pod: pod.npus)
+    avoid = frozenset(node for node, until in now.published.avoided.items() if until > now.clock)
+    return Request(len(pods), largest.needs, now.gang.settings, largest.one_per_node, avoid)
+
+
+def _ask(now: Situation, pods: list[Pod]) -> Decision:
+    gang, old = now.gang, now.published
+    waiter = Waiter(
+        Turn(-max(pod.priority for pod in pods), gang.created, gang.namespace, gang.name), _request(now, pods)
+    )
+    if now.verdict is None or now.verdict.waiter != waiter:
+        return Decision(old, waiter=waiter)
+    answer = now.verdict.answer
+    if isinstance(answer, Refusal):
+        return Decision(not_ready(old, Reason.WAITING_FOR_CAPACITY, str(answer), plan=None), waiter=waiter)
+    # The pods go in the next step, from the stored plan, which is also what a restarted operator would do.
+    return Decision(
+        not_ready(old, Reason.WAITING_FOR_SCHEDULER, f"Planned {answer}", plan=occupancy.to_store(waiter, answer))
+    )
+
+
+def _hold_to(now: Situation, plan: StoredPlan, pods: list[Pod]) -> Decision | None:
+    if len(plan.nodes) != len(pods):
+        return _abandon(now, plan, pods, f"The {now.gang.kind} now has {counted(len(pods), 'pod')}")
+    request = _request(now, pods)
+    unbound = [(pod, node) for pod, node in zip(pods, plan.nodes, strict=True) if pod.node is None]
+    for pod, node in unbound:
+        if unfit := _unfit(now, node, request):
+            detail = f": {unfit.detail}" if unfit.detail else ""
+            return _abandon(now, plan, pods, f"Pod {pod.name} was to go to {node}, now a node {unfit.reason}{detail}")
+    late = [(pod, node) for pod, node in unbound if pod.pin and now.clock - pod.pin.since > now.bind_seconds]
+    if late:
+        pod, node = late[0]
+        cause = f" ({pod.unschedulable.rstrip('.')})" if pod.unschedulable else ""
+        trouble = f"Pod {pod.name} did not bind to {node} within {now.bind_seconds} s{cause}"
+        return _abandon(now, plan, pods, trouble, avoid={node for _, node in late})
+    # A replacement would only use up its time to bind while the pod before it holds the node.
+    return _await_leavers(now, pods, {node for pod, node in unbound if pod.gated})
+
+
+def _unfit(now: Situation, node: str, request: Request) -> Unfit | None:
+    if node not in now.machines:
+        return Unfit("that is gone")
+    hardware = now.nodes[node].hardware if node in now.nodes else NO_HARDWARE
+    sick = sum(map(len, hardware.meshes)) < request.needs.npus
+    return room.barred(now.machines[node], hardware, request) or (Unfit("with unhealthy NPUs") if sick else None)
+
+
+def _abandon(
+    now: Situation, plan: StoredPlan, pods: list[Pod], trouble: str, avoid: set[str] | None = None
+) -> Decision:
+    """The plan keeps its nodes until there is a new answer, so the job does not lose them to one behind it."""
+    old = now.published
+    avoided = {node: until for node, until in old.avoided.items() if until > now.clock}
+    status = not_ready(
+        old,
+        Reason.REPLANNING,
+        f"{trouble}. The job is planned again.",
+        plan=plan.model_copy(update={"abandoned": True}),
+        avoided=avoided | dict.fromkeys(sorted(avoid or ()), now.clock + AVOID_SECONDS),
+        replans=old.replans + 1,
+    )
+    return Decision(status, restart=[pod for pod in pods if pod.pin])
+
+
+def _await_leavers(now: Situation, pods: list[Pod], nodes: set[str] | None = None) -> Decision | None:
+    """Wait for the job's own terminating pods, on `nodes` or anywhere. One on a dead node may never end."""
+    for pod in now.pods:
+        leaving = pod.deleting and pod.node and not pod.finished and (nodes is None or pod.node in nodes)
+        if leaving and not _unfit(now, pod.node or "", _request(now, pods)):
+            message = f"Pod {pod.name} is terminating, and holds its NPUs on node {pod.node} until it has."
+            return Decision(not_ready(now.published, Reason.WAITING_FOR_PODS, message))
+    return None

@@ -1,0 +1,124 @@
+"""The one task that makes plans, so that no two can claim the same NPUs."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from a5_operator.api import keys
+from a5_operator.controller import parallel
+from a5_operator.controller.books import Books
+from a5_operator.controller.situation import Verdict
+from a5_operator.kube import kinds
+from a5_operator.kube.book import Key
+from a5_operator.kube.client import ApiError, Client, Query
+from a5_operator.placement import line, occupancy
+from a5_operator.placement.line import Turn, Waiter
+from a5_operator.placement.occupancy import Promise
+from a5_operator.placement.request import Plan, Refusal
+from a5_operator.workloads import pods
+from a5_operator.workloads.pods import Pod
+
+_log = logging.getLogger(__name__)
+_PAUSE_SECONDS = 0.05
+_OTHER_PODS_SECONDS = 10.0
+"""Unlabelled pods are not watched. What we saw of them is believed this long, and then looked at again."""
+_LOOKS_BY_NODE = 3
+"""If so many plans in a row meet full nodes, one list of all pods is cheaper than going on."""
+
+
+@dataclass
+class _Entry:
+    workload_uid: str
+    waiter: Waiter
+    answer: Plan | Refusal | None = None
+
+
+class Placer:
+    """A plan counts from the moment it is made. The job leaves the line once its RankTable has taken over."""
+
+    def __init__(self, client: Client, books: Books, on_answer: Callable[[Key], None]) -> None:
+        self._client = client
+        self._books = books
+        self._on_answer = on_answer
+        self._line: dict[Key, _Entry] = {}
+        self._other_pods: dict[str, tuple[float, list[Pod]]] = {}
+
+    def verdict(self, key: Key, workload_uid: str) -> Verdict | None:
+        entry = self._line.get(key)
+        if entry is None or entry.answer is None or entry.workload_uid != workload_uid:
+            return None
+        return Verdict(entry.waiter, entry.answer)
+
+    def join(self, key: Key, workload_uid: str, waiter: Waiter) -> None:
+        entry = self._line.get(key)
+        if entry is None or (entry.workload_uid, entry.waiter) != (workload_uid, waiter):
+            self._line[key] = _Entry(workload_uid, waiter)
+            self._books.changed.fire()
+
+    def leave(self, key: Key) -> None:
+        if self._line.pop(key, None) is not None:
+            self._books.changed.fire()
+
+    async def run(self) -> None:
+        async for _ in self._books.changed.beats(_OTHER_PODS_SECONDS / 2):
+            started = time.monotonic()
+            try:
+                await self._round(started)
+            except ApiError as error:
+                _log.warning("Planning is put off: %s", error)
+            except Exception:
+                _log.exception("Planning failed")  # Running jobs still need the operator.
+            # On a busy cluster there is always a change. Planning gets half of the time at most.
+            await asyncio.sleep(max(_PAUSE_SECONDS, time.monotonic() - started))
+
+    async def _round(self, started: float) -> None:
+        fresh = started - _OTHER_PODS_SECONDS
+        self._other_pods = {node: seen for node, seen in self._other_pods.items() if seen[0] > fresh}
+        for look in itertools.count():
+            waiting = {key: entry for key, entry in self._line.items() if not isinstance(entry.answer, Plan)}
+            if not waiting:
+                return
+            answers = await self._serve([entry.waiter for entry in waiting.values()])
+            planned = {spot.node for answer in answers.values() if isinstance(answer, Plan) for spot in answer.spots}
+            unseen = {node for node in planned if node not in self._other_pods or self._other_pods[node][0] < started}
+            if not unseen:
+                break
+            await (self._look_at(unseen) if look < _LOOKS_BY_NODE else self._look_everywhere())
+        for key, entry in waiting.items():
+            if self._line.get(key) is entry and entry.answer != answers[entry.waiter.turn]:
+                entry.answer = answers[entry.waiter.turn]
+                self._on_answer(key)
+
+    async def _serve(self, waiters: list[Waiter]) -> dict[Turn, Plan | Refusal]:
+        books = self._books
+        promises = {key: table.promise for key, table in books.tables.items() if table.promise}
+        for key, entry in self._line.items():
+            if isinstance(entry.answer, Plan):
+                nodes = tuple(spot.node for spot in entry.answer.spots)
+                promises[key] = Promise(entry.workload_uid, entry.waiter.turn, nodes, entry.waiter.request.needs)
+        # Copied here, since the books move on while the thread works.
+        machines, npu_nodes = list(books.machines.values()), {key.name: view for key, view in books.npu_nodes.items()}
+        known = [*books.pods.values(), *(pod for _, seen in self._other_pods.values() for pod in seen)]
+        return await asyncio.to_thread(
+            lambda: line.serve(occupancy.survey(machines, npu_nodes, known, promises.values()), waiters)
+        )
+
+    async def _look_at(self, nodes: set[str]) -> None:
+        async def look(node: str) -> None:
+            self._other_pods[node] = (time.monotonic(), await self._list(f"spec.nodeName={node}"))
+
+        await parallel.run(map(look, nodes))
+
+    async def _look_everywhere(self) -> None:
+        seen: dict[str, tuple[float, list[Pod]]] = {key.name: (time.monotonic(), []) for key in self._books.machines}
+        for pod in await self._list("spec.nodeName!="):
+            if pod.node in seen:
+                seen[pod.node][1].append(pod)
+        self._other_pods = seen
+
+    async def _list(self, fields: str) -> list[Pod]:
+        query = Query(kinds.POD, labels=f"{keys.MANAGED}!=true", fields=fields)
+        return [pods.parse(body) async for page in self._client.pages(query) for body in page["items"]]

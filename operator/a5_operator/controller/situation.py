@@ -1,0 +1,73 @@
+"""What a decision is made from, and what it can be."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from a5_operator.api import meta, ranktable
+from a5_operator.api.ranktable import Phase, RankTableStatus
+from a5_operator.api.reasons import Reason
+from a5_operator.placement.hosts import Machine
+from a5_operator.placement.line import Waiter
+from a5_operator.placement.nodes import NodeView
+from a5_operator.placement.request import Plan, Refusal
+from a5_operator.ranktable.build import Table
+from a5_operator.workloads.gang import Gang
+from a5_operator.workloads.pods import Pod
+
+_WAITS = (
+    Reason.WAITING_FOR_PODS,
+    Reason.WAITING_FOR_GATES,
+    Reason.WAITING_FOR_CAPACITY,
+    Reason.WAITING_FOR_SCHEDULER,
+    Reason.WAITING_FOR_NPUS,
+    Reason.NODE_NOT_READY,
+    Reason.REPLANNING,
+    Reason.RESTARTING,
+    Reason.SUSPENDED,
+)
+
+
+class Verdict(NamedTuple):
+    waiter: Waiter
+    answer: Plan | Refusal
+
+
+@dataclass(frozen=True)
+class Situation:
+    gang: Gang
+    pods: Sequence[Pod]
+    nodes: Mapping[str, NodeView]
+    machines: Mapping[str, Machine]
+    published: RankTableStatus
+    table_uid: str
+    verdict: Verdict | None
+    """The placer's latest answer for this job."""
+    clock: int
+    """Unix seconds."""
+    bind_seconds: int
+
+
+class Release(NamedTuple):
+    """One patch stamps a pod, pins it and lets it through the gate."""
+
+    pod: Pod
+    annotations: dict[str, str]
+    node: str | None = None
+
+
+@dataclass(frozen=True)
+class Decision:
+    status: RankTableStatus
+    release: Sequence[Release] = ()
+    restart: Sequence[Pod] = ()
+    table: Table | None = None
+    """New bytes, to be stored before the status that names them."""
+    waiter: Waiter | None = None
+    """The job's place in line, while it wants a plan."""
+
+
+def not_ready(status: RankTableStatus, reason: Reason, message: str, **changes: object) -> RankTableStatus:
+    phase = Phase.FINISHED if reason is Reason.FINISHED else Phase.WAITING if reason in _WAITS else Phase.BLOCKED
+    conditions = (meta.condition(ranktable.READY, False, reason, message),)
+    return status.model_copy(update={"phase": phase, "conditions": conditions, **changes})

@@ -1,0 +1,49 @@
+"""A plan as a picture of the racks that it uses."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from a5_operator.placement.hosts import Host
+from a5_operator.placement.request import Plan
+
+_LEGEND = "# this job   o in use   . free   x out of service"
+_WIDEST_RACK = 32
+
+
+def draw(plan: Plan, hosts: Iterable[Host], npus_per_pod: int) -> Iterator[str]:
+    """One line for each rack, in rank order, and one mark for each of its nodes."""
+    ranks: dict[tuple[int | None, int | None], list[int]] = defaultdict(list)
+    for rank, spot in enumerate(plan.spots):
+        ranks[spot.super_pod, spot.rack].append(rank)
+    taken = {spot.node for spot in plan.spots}
+    marks: dict[tuple[int | None, int | None], str] = defaultdict(str)
+    for host in sorted(hosts, key=lambda host: host.machine.name):
+        if host.hardware.npus:
+            marks[host.hardware.super_pod, host.hardware.rack] += "#" if host.machine.name in taken else _mark(host)
+
+    width = min(max(len(marks[place]) for place in ranks), _WIDEST_RACK)
+    shown: object = None
+    for (super_pod, rack), pods in ranks.items():
+        if shown != (heading := "In no super pod" if super_pod is None else f"Super pod {super_pod}"):
+            yield (shown := heading)
+        row, name = marks[super_pod, rack], "no rack" if rack is None else f"rack {rack}"
+        span = (
+            f"pods {_span(pods[0], pods[-1])}, ranks {_span(pods[0] * npus_per_pod, (pods[-1] + 1) * npus_per_pod - 1)}"
+        )
+        for start in range(0, len(row), width):
+            part = row[start : start + width].ljust(width)
+            if start == 0 or "#" in part:
+                yield f"  {'' if start else name:10} [{part}]  {'' if start else span}".rstrip()
+    yield f"  {_LEGEND}"
+
+
+def _mark(host: Host) -> str:
+    if host.machine.unfit or host.hardware.unfit:
+        return "x"
+    if any(tenant.needs.npus for tenant in host.tenants):
+        return "o"
+    return "." if sum(host.free) == host.hardware.npus else "x"
+
+
+def _span(first: int, last: int) -> str:
+    return str(first) if first == last else f"{first}-{last}"

@@ -1,0 +1,104 @@
+"""Nodes and NPUNodes, read once as they arrive."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from a5_operator import documents
+from a5_operator.api import npunode
+from a5_operator.api.meta import Json
+from a5_operator.errors import UserError
+from a5_operator.fabric.ids import PhysicalId
+from a5_operator.fabric.levels import Network, NodeFabric, Npu
+from a5_operator.fabric.products import Product
+from a5_operator.placement import within_node
+from a5_operator.placement.hosts import Hardware, Machine, Unfit
+from a5_operator.workloads import needs
+
+NO_HARDWARE = Hardware(unfit=Unfit("without an NPUNode"))
+
+
+@dataclass(frozen=True)
+class NodeView:
+    """An NPUNode."""
+
+    fabric: NodeFabric
+    hardware: Hardware
+    allocations: Mapping[str, tuple[PhysicalId, ...]] = field(default_factory=dict)
+    """By pod UID."""
+    problem: str | None = None
+    """Why no new table may rest on this node."""
+
+
+def parse_npu_node(body: Json) -> NodeView:
+    """A malformed NPUNode is a problem of that node alone."""
+    try:
+        node = documents.validate(npunode.NPUNode, body)
+        fabric = node.fabric()
+        if not all(level.reach for npu in fabric.npus for level in npu.levels):
+            raise UserError("a level has no reach, so its links cannot be checked")
+    except UserError as error:
+        hardware = Hardware(unfit=Unfit("with a malformed NPUNode", str(error)))
+        return NodeView(NodeFabric(body["metadata"]["name"], ()), hardware, problem=f"is malformed: {error}")
+    allocations = {found.pod_uid: tuple(sorted(found.npus)) for found in node.status.allocations}
+    return NodeView(fabric, _hardware(node.status, fabric), allocations, node.status.problem)
+
+
+def _hardware(status: npunode.NPUNodeStatus, fabric: NodeFabric) -> Hardware:
+    healthy = {npu.physical_id for npu in status.npus if npu.health is npunode.Health.HEALTHY}
+    # An unhealthy NPU goes to no pod, so what it lacks does not matter.
+    usable = [npu for npu in fabric.npus if npu.physical_id in healthy]
+    lacks = {network: lack for network in Network if (lack := _lack(usable, network))}
+    unfit = None
+    if status.problem:
+        unfit = Unfit("whose agent is not serving", f"its NPUNode {status.problem}".rstrip("."))
+    for network in (Network.MESH, Network.UB):
+        # The table would be refused. A level that the product does not have is no fault.
+        levels = [npu.on[network] for npu in usable if network in npu.on]
+        if network in lacks and any(level.addresses or level.missing for level in levels):
+            unfit = unfit or Unfit("lacking an address", lacks[network])
+    meshes = sorted(within_node.groups(fabric, {}), key=min)
+    return Hardware(
+        npus=max(status.summary.npus, len(fabric.npus)),
+        meshes=tuple(mesh & healthy for mesh in meshes),
+        mesh_size=max(map(len, meshes), default=0),
+        super_pod=fabric.super_pod_id,
+        rack=fabric.rack_id,
+        stack=usable[0].on[Network.MESH].instance if usable and status.product == Product.STACKING_850 else None,
+        networks=frozenset(Network) - lacks.keys(),
+        lacks=lacks,
+        kind=(fabric.topology_digest or "", (status.driver and status.driver.version) or ""),
+        unfit=unfit,
+    )
+
+
+def _lack(npus: list[Npu], network: Network) -> str | None:
+    most = max((len(npu.on[network].addresses) for npu in npus if network in npu.on), default=0)
+    for npu in npus:
+        level = npu.on.get(network)
+        wired = level and level.reach and (network is Network.MESH or level.reach.planes)
+        if level is None or not wired or len(level.addresses) < max(most, 1):
+            cause = f": {level.missing}" if level and level.missing else ""
+            return (
+                f"npu-{npu.physical_id} lacks an address in rank_addr_list of layer {network.layer} ({network}){cause}"
+            )
+    return None
+
+
+def parse_node(body: Json) -> Machine:
+    metadata, spec, status = body["metadata"], body.get("spec") or {}, body.get("status") or {}
+    unfit = None
+    if not any(found["type"] == "Ready" and found["status"] == "True" for found in status.get("conditions") or ()):
+        unfit = Unfit("not ready")
+    elif spec.get("unschedulable") or metadata.get("deletionTimestamp"):
+        unfit = Unfit("cordoned")
+    return Machine(
+        metadata["name"],
+        {name: needs.amount(name, text) for name, text in (status.get("allocatable") or {}).items()},
+        metadata.get("labels") or {},
+        tuple(
+            needs.Taint(taint["key"], taint.get("value") or "", taint["effect"])
+            for taint in spec.get("taints") or ()
+            if taint["effect"] != "PreferNoSchedule"
+        ),
+        unfit,
+    )

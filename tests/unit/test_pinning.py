@@ -1,0 +1,107 @@
+"""When a job asks for a plan, and when it gives one up."""
+
+import dataclasses
+
+import pytest
+
+from a5_operator.api import keys
+from a5_operator.api.ranktable import Phase
+from a5_operator.controller.situation import Verdict
+from a5_operator.placement import occupancy, planner
+from a5_operator.placement.hosts import Unfit
+from a5_operator.workloads.pods import Pin
+from tests.support.situations import BIND_SECONDS, CLOCK, MACHINES, NODES, decide, gated, pod
+
+GANG = [gated(0), gated(1)]
+
+
+def answered(members, published=None, nodes=3, **options):
+    waiter = decide(members, published, **options).waiter
+    answer = planner.plan(occupancy.survey(list(MACHINES.values())[:nodes], NODES, (), ()), waiter.request)
+    return decide(members, published, verdict=Verdict(waiter, answer), **options)
+
+
+def pinned(index, bound=True, **fields):
+    released = pod(index, pin=Pin(f"node-000{index}", CLOCK), **fields)
+    return released if bound else dataclasses.replace(released, node=None)
+
+
+def cordoned(name):
+    return MACHINES | {name: dataclasses.replace(MACHINES[name], unfit=Unfit("cordoned"))}
+
+
+PLANNED = answered(GANG).status
+
+
+def test_pods_are_released_only_from_a_stored_plan():
+    assert (answered(GANG).release, PLANNED.plan.nodes) == ((), ("node-0000", "node-0001"))
+    decided = decide(GANG, PLANNED)
+    assert [(found.node, found.annotations[keys.PINNED_TO]) for found in decided.release] == [
+        (n, n) for n in PLANNED.plan.nodes
+    ]
+    assert (decided.status, decided.waiter) == (PLANNED, None)
+
+
+def test_a_refused_job_stays_in_line_and_holds_nothing():
+    decided = answered(GANG, nodes=1)
+    assert (decided.waiter.request.pods, decided.status.plan, decided.release) == (2, None, ())
+    assert decided.status.story == "WaitingForCapacity: Needs 2 pods of 8 NPUs; the best fit is 1 pod."
+
+
+def test_an_answer_to_another_question_is_not_used():
+    waiter = decide(GANG).waiter
+    verdict = Verdict(waiter, planner.plan(occupancy.survey(MACHINES.values(), NODES, (), ()), waiter.request))
+    assert decide(GANG, verdict=verdict, annotations={keys.RACK_BLOCK: "16"}).status.plan is None
+
+
+@pytest.mark.parametrize("fields", [{"scheduler": "volcano"}, {"other_gates": frozenset({"kueue.x-k8s.io/topology"})}])
+def test_pods_that_another_places_get_no_pin(fields):
+    decided = decide([gated(0, **fields), gated(1, **fields)])
+    assert ([found.node for found in decided.release], decided.waiter) == ([None, None], None)
+
+
+def test_a_pod_that_does_not_bind_in_time_moves_the_job_away_from_its_node():
+    members = [pinned(0), pinned(1, bound=False, unschedulable="Insufficient huawei.com/npu.")]
+    assert decide(members, PLANNED, clock=CLOCK + BIND_SECONDS).restart == ()
+    late = {"clock": CLOCK + BIND_SECONDS + 1}
+    given_up = decide(members, PLANNED, **late)
+    assert "did not bind to node-0001 within 60 s (Insufficient huawei.com/npu)" in given_up.status.story
+    assert (given_up.restart, given_up.status.plan.abandoned) == (members, True)
+    assert decide(members, given_up.status, **late).restart == members, "the operator may die before it deletes"
+
+    draining = decide([*GANG, pinned(0, uid="old", deleting=True)], given_up.status, **late)
+    assert (draining.waiter, draining.status.plan) == (None, given_up.status.plan)
+    assert answered(GANG, given_up.status, **late).status.plan.nodes == ("node-0000", "node-0002")
+    assert answered(GANG, given_up.status, nodes=2, **late).status.plan is None
+    assert answered(GANG, given_up.status, nodes=2, clock=CLOCK + 1000).status.plan is not None
+
+
+def test_a_cordon_moves_only_a_job_that_still_needs_to_bind_there():
+    running = decide([pinned(0), pinned(1)], PLANNED, machines=cordoned("node-0001"))
+    assert (running.status.phase, running.status.plan) == (Phase.READY, PLANNED.plan)
+    moved = decide([pinned(0), gated(1, uid="new")], running.status, machines=cordoned("node-0001"))
+    assert ([stale.uid for stale in moved.restart], moved.release) == (["uid-0"], ())
+
+
+def test_a_replacement_goes_to_its_ranks_node_once_the_pod_before_it_has_ended():
+    members = [pinned(0), gated(1, uid="new")]
+    assert "is terminating" in decide([*members, pinned(1, deleting=True)], PLANNED).status.story
+    assert [found.node for found in decide(members, PLANNED).release] == ["node-0001"]
+
+
+def test_a_job_that_grows_is_planned_again():
+    assert decide([*GANG, gated(2)], PLANNED, pods=3).status.plan.abandoned
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"suspend": True},
+        {"parallelism": 1},
+        {"status": {"conditions": [{"type": "Failed", "status": "True"}]}},
+        {"status": {"completedIndexes": "0"}},
+    ],
+)
+def test_a_plan_ends_with_the_need_for_it(options):
+    running = decide([pinned(0), pinned(1)], PLANNED).status
+    assert decide([pinned(1)], running, **options).status.plan is None
