@@ -24,6 +24,8 @@ generate: .venv/.dev
 
 bench: .venv/.sandbox
 	$(BIN)/python benchmarks/ranktable.py
+	$(BIN)/python benchmarks/planning_speed.py
+	$(BIN)/python benchmarks/placement.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: pass PYTHON=python3.11")'

@@ -160,7 +160,7 @@ async def test_cpu_host_ports_and_anti_affinity_of_other_pods_are_honoured(lab):
     assert await lab.bound(2) == nodes[4:]
 
 
-async def test_a_small_job_passes_a_big_one_once_but_cannot_starve_it_and_priority_comes_first(lab):
+async def test_a_small_job_passes_a_big_one_once_but_cannot_starve_it(lab):
     await idle_950s(lab, 4)
     await lab.submit("a-old", pods=2)
     await lab.bound(2, "a-old")
