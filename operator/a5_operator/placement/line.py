@@ -13,6 +13,8 @@ from a5_operator.placement import planner
 from a5_operator.placement.hosts import Host, Tenant, Unfit
 from a5_operator.placement.request import Plan, Refusal, Request
 
+_KEPT = Unfit("kept for a job that is ahead in line")
+
 
 class Turn(NamedTuple):
     """A job's place in line, lowest first. It also names the job."""
@@ -35,7 +37,6 @@ def serve(hosts: Iterable[Host], waiters: Iterable[Waiter]) -> dict[Turn, Plan |
     promised_to: set[Hashable] = {t.job for host in cluster.values() for t in host.tenants if t.promised}
     answers: dict[Turn, Plan | Refusal] = {}
     refused: dict[Request, Refusal] = {}
-    keeping = False
     for waiter in sorted(waiters, key=lambda waiter: waiter.turn):
         turn, request = waiter.turn, waiter.request
         if turn in promised_to:
@@ -52,11 +53,9 @@ def serve(hosts: Iterable[Host], waiters: Iterable[Waiter]) -> dict[Turn, Plan |
                 cluster[spot.node] = host.with_tenants((*host.tenants, Tenant(request.needs, turn, promised=True)))
             continue
         refused[request] = answer
-        if not keeping and (kept := _nodes_to_keep(cluster, waiter)):
-            keeping = True
-            unfit = Unfit("kept for a job that is ahead in line")
-            for name in kept:
-                cluster[name] = replace(cluster[name], machine=replace(cluster[name].machine, unfit=unfit))
+        # Not for the first such job alone: it may wait for long, and for nodes that the others cannot use.
+        for name in _nodes_to_keep(cluster, waiter):
+            cluster[name] = replace(cluster[name], machine=replace(cluster[name].machine, unfit=_KEPT))
     return answers
 
 

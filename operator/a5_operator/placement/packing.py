@@ -6,6 +6,7 @@
 """
 
 import bisect
+import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -14,7 +15,8 @@ from typing import NamedTuple
 from a5_operator.placement.hosts import Host
 
 _SPARE_CANDIDATES = 4
-"""The knapsack sees this many more of the largest super pods than it needs, and this many of the smallest."""
+"""Beyond the super pods that it needs, the knapsack sees at least so many each of the largest, the densest and the
+smallest. With more to choose from, the count of super pods is still the least, but the count of racks may not be."""
 
 
 class Opening(NamedTuple):
@@ -35,53 +37,79 @@ class Blocks(NamedTuple):
 
 class _SuperPod:
     def __init__(self, racks: Iterable[list[Opening]], blocks: Blocks) -> None:
-        sized = ((sum(opening.slots for opening in rack), min(o.name for o in rack), rack) for rack in racks)
+        sized = [(sum([o.slots for o in rack]), min([o.name for o in rack]), rack) for rack in racks]
+        self.room = sum(slots for slots, _, _ in sized)
+        """The pods that it holds, blocks aside: what it could offer to other jobs."""
         ordered = sorted((entry for entry in sized if entry[0] >= blocks.rack), key=lambda entry: entry[:2])
         self.racks = [rack for _, _, rack in ordered]
         self.sizes = [slots - slots % blocks.rack for slots, _, _ in ordered]
         """The pods that each rack holds in whole rack blocks, ascending."""
-        self.holds = [total - total % blocks.super_pod for total in itertools.accumulate(reversed(self.sizes))]
-        """The pods that its 1, 2, 3... largest racks hold in whole super pod blocks."""
-        self.capacity = self.holds[-1] if self.holds else 0
+        self.offers: list[tuple[int, int]] = []
+        """Pods in whole super pod blocks, and the fewest racks that hold them, both ascending."""
+        self.capacity = 0
+        for count, total in enumerate(itertools.accumulate(reversed(self.sizes)), 1):
+            if total - self.capacity >= blocks.super_pod:
+                self.capacity = total - total % blocks.super_pod
+                self.offers.append((self.capacity, count))
         self.name = min((name for _, name, _ in ordered), default="")
 
 
+def _tree(openings: Sequence[Opening], blocks: Blocks) -> Iterable[dict[Hashable, list[Opening]]]:
+    """The racks of each super pod. A node that is in none is one of its own, wherever that makes a difference."""
+    flat = blocks.rack == 1 and all(o.host.hardware.rack is None and o.host.hardware.stack is None for o in openings)
+    tree: dict[Hashable, dict[Hashable, list[Opening]]] = defaultdict(lambda: defaultdict(list))
+    for opening in openings:
+        hardware = opening.host.hardware
+        super_pod: Hashable = hardware.super_pod
+        rack: Hashable = hardware.rack
+        if super_pod is None and blocks.super_pod > blocks.rack:
+            super_pod = opening.name
+        if rack is None and not flat:
+            # Two stacked servers are the next best thing to keep together, but they are no rack block.
+            rack = hardware.stack if hardware.stack and blocks.rack == 1 else (opening.name,)
+        tree[super_pod][rack].append(opening)
+    return tree.values()
+
+
 class Packer:
-    def __init__(self, openings: Iterable[Opening], blocks: Blocks) -> None:
-        tree: dict[int | None, dict[Hashable, list[Opening]]] = defaultdict(lambda: defaultdict(list))
-        for opening in openings:
-            hardware = opening.host.hardware
-            # Where there are no racks, two stacked servers are the next best thing to keep together.
-            tree[hardware.super_pod][hardware.stack if hardware.rack is None else hardware.rack].append(opening)
-        found = (_SuperPod(racks.values(), blocks) for racks in tree.values())
-        self._super_pods = sorted((pod for pod in found if pod.capacity), key=lambda pod: (-pod.capacity, pod.name))
+    def __init__(self, openings: Sequence[Opening], blocks: Blocks) -> None:
+        found = (_SuperPod(racks.values(), blocks) for racks in _tree(openings, blocks))
+        self._super_pods = sorted(
+            (pod for pod in found if pod.capacity), key=lambda pod: (-pod.capacity, -pod.room, pod.name)
+        )
         self.capacity = sum(super_pod.capacity for super_pod in self._super_pods)
 
     def pack(self, pods: int) -> list[Host]:
         """One host for each pod rank. `pods` is whole blocks, and at most the capacity."""
         totals = itertools.accumulate(super_pod.capacity for super_pod in self._super_pods)
         fewest = next(count for count, total in enumerate(totals, 1) if total >= pods)
-        shares = [(self._tightest(pods), pods)] if fewest == 1 else _share_out(self._candidates(fewest, pods), fewest, pods)
+        shares = (
+            [(self._tightest(pods), pods)] if fewest == 1 else _share_out(self._candidates(fewest, pods), fewest, pods)
+        )
         return [host for super_pod, share in shares for host in _fill(super_pod, share)]
 
     def _tightest(self, pods: int) -> _SuperPod:
         def cost(super_pod: _SuperPod) -> tuple[int, int, int]:
             racks = _fewest(super_pod.sizes, pods)
-            return len(racks), super_pod.capacity, sum(super_pod.sizes[index] for index, _ in racks)
+            return len(racks), super_pod.room, sum(super_pod.sizes[index] for index, _ in racks)
 
         return min((super_pod for super_pod in self._super_pods if super_pod.capacity >= pods), key=cost)
 
     def _candidates(self, fewest: int, pods: int) -> list[_SuperPod]:
         remainder = pods - sum(super_pod.capacity for super_pod in self._super_pods[: fewest - 1])
         usable = [super_pod for super_pod in self._super_pods if super_pod.capacity >= remainder]
-        largest = fewest + _SPARE_CANDIDATES
-        return usable[:largest] + usable[largest:][-_SPARE_CANDIDATES:]
+        # The knapsack's work grows with the super pods that it needs, so a smaller job gets a wider choice.
+        spare = max(_SPARE_CANDIDATES, 32 // fewest)
+        largest, rest = usable[: fewest + spare], usable[fewest + spare :]
+        densest = heapq.nlargest(spare, rest, key=lambda super_pod: super_pod.capacity / len(super_pod.sizes))
+        chosen = {*densest, *rest[-spare:]}
+        return largest + [super_pod for super_pod in rest if super_pod in chosen]
 
 
 class _Choice(NamedTuple):
     pods: int
     thrift: int
-    """Minus the capacity of the chosen super pods: of two equal choices, the one that spares more wins."""
+    """Minus the room of the chosen super pods: of two equal choices, the one that spares more wins."""
     last: tuple[_SuperPod, int] | None = None
     before: "_Choice | None" = None
 
@@ -100,9 +128,9 @@ def _share_out(candidates: list[_SuperPod], count: int, pods: int) -> list[tuple
         for (used, racks), choice in best.items():
             if used == count:
                 continue
-            first = bisect.bisect_left(candidate.holds, max(still_needed(used + 1) - choice.pods, 1))
-            for extra, holds in enumerate(candidate.holds[first:], first + 1):
-                merit = (min(choice.pods + holds, pods), choice.thrift - candidate.capacity)
+            first = bisect.bisect_left(candidate.offers, (still_needed(used + 1) - choice.pods, 0))
+            for holds, extra in candidate.offers[first:]:
+                merit = (min(choice.pods + holds, pods), choice.thrift - candidate.room)
                 rival = grown.get((used + 1, racks + extra))
                 if rival is None or merit > rival[:2]:
                     grown[used + 1, racks + extra] = _Choice(*merit, (candidate, merit[0] - choice.pods), choice)

@@ -5,8 +5,9 @@
 3. Otherwise the nodes are sorted into groups that can form a job, each group is packed, and the tightest wins.
 """
 
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from a5_operator.api.settings import Placement
@@ -22,49 +23,47 @@ RACKS_IN_MEMORY_DOMAIN = 16
 class _Terms(NamedTuple):
     blocks: Blocks
     one_memory_domain: bool
-    whole_meshes: bool = True
-    broken: tuple[str, ...] = ()
+    whole_meshes: bool
+    broken: tuple[str, ...]
 
 
 def plan(hosts: Sequence[Host], request: Request) -> Plan | Refusal:
     """The order of `hosts` makes no difference."""
-    for terms in _terms(request):
-        answer = _attempt(hosts, request, terms)
-        if isinstance(answer, Plan):
-            break
-    return answer
+    asked, *lesser = _terms(request)
+    answer = _attempt(hosts, request, asked)
+    if isinstance(answer, Plan) or request.settings.placement is not Placement.PREFERRED:
+        return answer
+    # What does not fit on the loosest terms fits on none, and a job that waits asks often.
+    loosest = _attempt(hosts, request, lesser.pop())
+    if isinstance(loosest, Refusal):
+        return loosest
+    answers = (_attempt(hosts, request, terms) for terms in lesser)
+    return next((answer for answer in answers if isinstance(answer, Plan)), loosest)
 
 
 def _terms(request: Request) -> Iterator[_Terms]:
-    """What was asked for, and then, if that is only preferred, less and less of it."""
+    """What was asked for, and then less and less of it. Blocks are given up first, and meshes last."""
     settings, npus = request.settings, request.needs.npus
     rack = min(max((settings.rack_block or 0) // npus, 1), request.pods)
-    super_pod = max((settings.super_pod_block or 0) // npus, rack)
+    super_pod = max((settings.super_pod_block or 0) // npus, 1)
     domain = settings.one_memory_domain
-    yield _Terms(Blocks(super_pod, rack), domain)
-    if settings.placement is not Placement.PREFERRED:
-        return
-    racks = ("rack blocks",) if rack > 1 else ()
-    super_pods = ("super pod blocks",) if settings.super_pod_block and super_pod > 1 else ()
-    domains = ("UB memory domain",) if domain else ()
-    if racks and super_pods:
-        yield _Terms(Blocks(super_pod, 1), domain, broken=racks)
-        yield _Terms(Blocks(rack, rack), domain, broken=super_pods)
-    if racks or super_pods:
-        yield _Terms(Blocks(1, 1), domain, broken=super_pods + racks)
-    if domain:
-        yield _Terms(Blocks(1, 1), False, broken=super_pods + racks + domains)
-    yield _Terms(Blocks(1, 1), False, whole_meshes=False, broken=(*super_pods, *racks, *domains, "meshes"))
+    wishes = {"meshes": True, "UB memory domain": domain, "super pod blocks": super_pod > 1, "rack blocks": rack > 1}
+    for kept in itertools.product(*((True, False) if wished else (False,) for wished in wishes.values())):
+        whole_meshes, one_domain, super_pod_blocks, rack_blocks = kept
+        in_rack = rack if rack_blocks else 1
+        blocks = Blocks(max(super_pod if super_pod_blocks else 1, in_rack), in_rack)
+        broken = [name for name, keeps in zip(wishes, kept, strict=True) if wishes[name] and not keeps]
+        yield _Terms(blocks, one_domain, whole_meshes, tuple(broken))
 
 
 def _attempt(hosts: Sequence[Host], request: Request, terms: _Terms) -> Plan | Refusal:
-    openings, left_out = [], []
+    openings, left_out = [], {}
     for host in hosts:
         slots = room.slots(host, request, terms.whole_meshes)
         if isinstance(slots, Unfit):
-            left_out.append((host.machine.name, slots))
-        elif slots < request.pods and (unfit := _unplaced(host.hardware, terms)):
-            left_out.append((host.machine.name, unfit))
+            left_out[host.machine.name] = slots
+        elif slots < request.pods and (unfit := _unplaced(host.hardware, slots, terms)):
+            left_out[host.machine.name] = unfit
         else:
             openings.append(Opening(slots, sum(host.free), host.machine.name, host))
 
@@ -74,15 +73,17 @@ def _attempt(hosts: Sequence[Host], request: Request, terms: _Terms) -> Plan | R
     packers = [Packer(group, terms.blocks) for group in _groups(openings, request, terms)]
     packed = [packer.pack(request.pods) for packer in packers if packer.capacity >= request.pods]
     if packed:
-        return _plan(min(packed, key=_spread), terms)
+        return _plan(min(packed, key=_spread) if packed[1:] else packed[0], terms)
     best_fit = max((most_on_one - most_on_one % terms.blocks.super_pod, *(packer.capacity for packer in packers)))
     return Refusal(request, best_fit, sum(opening.slots for opening in openings), _tally(left_out))
 
 
-def _unplaced(hardware: Hardware, terms: _Terms) -> Unfit | None:
-    if hardware.rack is None and (terms.blocks.rack > 1 or terms.one_memory_domain):
+def _unplaced(hardware: Hardware, slots: int, terms: _Terms) -> Unfit | None:
+    """A node whose place is not known can still hold a block by itself."""
+    blocks = terms.blocks
+    if hardware.rack is None and (slots < blocks.rack or terms.one_memory_domain):
         return Unfit("in no known rack")
-    if hardware.super_pod is None and (terms.blocks.super_pod > terms.blocks.rack or terms.one_memory_domain):
+    if hardware.super_pod is None and (blocks.super_pod > max(slots, blocks.rack) or terms.one_memory_domain):
         return Unfit("in no super pod")
     return None
 
@@ -119,7 +120,10 @@ def _connected(openings: list[Opening], request: Request) -> Iterator[list[Openi
         if len(joined) == len(openings):
             return
     on_fabric = [opening for opening in openings if Network.UB in opening.host.hardware.networks]
-    yield from _split(on_fabric, lambda hardware: hardware.super_pod)
+    # UB ends at the super pod's edge, so nothing says that it joins nodes which are in none.
+    yield from _split((o for o in on_fabric if o.host.hardware.super_pod is not None), lambda h: h.super_pod)
+    # The mesh of a stacked pair spans both servers.
+    yield from _split((o for o in openings if o.host.hardware.stack), lambda hardware: hardware.stack)
 
 
 def _memory_domain(hardware: Hardware) -> Hashable:
@@ -149,9 +153,9 @@ def _plan(hosts: list[Host], terms: _Terms) -> Plan:
     return Plan(tuple(map(_spot, hosts)), terms.broken)
 
 
-def _tally(left_out: list[tuple[str, Unfit]]) -> dict[str, Excluded]:
+def _tally(left_out: Mapping[str, Unfit]) -> dict[str, Excluded]:
     by_reason: dict[str, list[tuple[str, str]]] = defaultdict(list)
-    for name, unfit in left_out:
+    for name, unfit in left_out.items():
         by_reason[unfit.reason].append((name, unfit.detail))
     return {
         reason: Excluded(len(found), ("such as " if found[1:] else "") + ": ".join(filter(None, min(found))))
