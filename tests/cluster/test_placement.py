@@ -172,17 +172,26 @@ async def test_a_small_job_passes_a_big_one_once_but_cannot_starve_it(lab):
     await end(lab, "a-old")
     await lab.submit("d-small", pods=1)
     await lab.table("d-small", "WaitingForCapacity", words="kept for a job that is ahead in line")
-    await lab.client.create(
-        Kind("scheduling.k8s.io/v1", "priorityclasses"), {"metadata": {"name": lab.namespace}, "value": 9}
-    )
-    await lab.submit("e-urgent", pods=1, pod_spec={"priorityClassName": lab.namespace})
-    await lab.bound(1, "e-urgent")
-
-    for job in ("c-small", "e-urgent"):
-        await end(lab, job)
+    await end(lab, "c-small")
     await lab.bound(4, "b-big")
     await end(lab, "b-big")
     await lab.bound(1, "d-small")
+
+
+async def test_priority_comes_before_age_also_after_a_restart(lab):
+    await idle_950s(lab, 1)
+    priority_classes = Kind("scheduling.k8s.io/v1", "priorityclasses")
+    await lab.client.create(priority_classes, {"metadata": {"name": lab.namespace}, "value": 9})
+    await lab.submit("a-running", pods=1)
+    await lab.bound(1, "a-running")
+    for name, pod_spec in (("b-older", {}), ("c-urgent", {"priorityClassName": lab.namespace})):
+        await lab.submit(name, pods=1, pod_spec=pod_spec)
+        await lab.table(name, "WaitingForCapacity")
+    await lab.process("control", "operator").stop()
+    await end(lab, "a-running")
+    await lab.bound(1, "c-urgent")
+    assert [pod.gated for pod in await lab.pods("b-older")] == [True]
+    assert "1 job in line" in (await lab.a5ctl("plan", "--pods", 1)).stderr
 
 
 async def test_a_terminating_pod_keeps_its_node(lab):

@@ -6,6 +6,7 @@ import pytest
 
 from a5_operator.api import keys
 from a5_operator.api.ranktable import Phase
+from a5_operator.controller.pinning import DESERTED_SECONDS
 from a5_operator.controller.situation import Verdict
 from a5_operator.placement import occupancy, planner
 from a5_operator.placement.hosts import Unfit
@@ -99,9 +100,46 @@ def test_a_job_that_grows_is_planned_again():
         {"suspend": True},
         {"parallelism": 1},
         {"status": {"conditions": [{"type": "Failed", "status": "True"}]}},
-        {"status": {"completedIndexes": "0"}},
     ],
 )
 def test_a_plan_ends_with_the_need_for_it(options):
     running = decide([pinned(0), pinned(1)], PLANNED).status
     assert decide([pinned(1)], running, **options).status.plan is None
+
+
+def test_the_nodes_of_a_job_that_has_begun_to_finish_are_no_longer_promised():
+    running = decide([pinned(0), pinned(1)], PLANNED).status
+    status = decide([pinned(1)], running, status={"completedIndexes": "0"}).status
+    assert (status.phase, status.plan.nodes) == (Phase.READY, ("", ""))
+
+
+def test_without_a_table_a_pod_may_succeed_before_another_is_released():
+    decided = decide([pinned(0, phase="Succeeded"), gated(1)], PLANNED, annotations={keys.RANK_TABLE: "off"})
+    assert ([found.node for found in decided.release], decided.status.plan.nodes) == (["node-0001"], ("", "node-0001"))
+
+
+def test_a_slow_scheduler_is_no_fault_of_the_node():
+    members = [pinned(0), pinned(1, bound=False)]
+    assert decide(members, PLANNED, clock=CLOCK + 5 * BIND_SECONDS).restart == ()
+    assert decide(members, PLANNED, clock=CLOCK + 11 * BIND_SECONDS).restart == members
+
+
+def test_a_replacement_waits_for_another_gate_and_the_plan_stays():
+    decided = decide([pinned(0), gated(1, other_gates=frozenset({"example.com/quota"}))], PLANNED)
+    assert (decided.release, decided.status.plan) == ((), PLANNED.plan)
+
+
+def test_a_job_that_never_binds_backs_off_and_holds_nothing_meanwhile():
+    members, late = [pinned(0), pinned(1, bound=False, unschedulable="no volume")], CLOCK + BIND_SECONDS + 1
+    given_up = decide(members, PLANNED.model_copy(update={"bind_timeouts": 4}), clock=late).status
+    paused = decide(GANG, given_up, clock=late + 4 * BIND_SECONDS - 1)
+    assert (paused.waiter, paused.status.plan) == (None, None)
+    assert decide(GANG, paused.status, clock=late + 4 * BIND_SECONDS).waiter is not None
+    assert decide([pod(0), pod(1)], paused.status).status.bind_timeouts == 0
+
+
+def test_a_plan_whose_pods_do_not_come_back_is_dropped():
+    deserted = decide([gated(0)], PLANNED).status
+    assert decide([gated(0)], deserted, clock=CLOCK + DESERTED_SECONDS - 1).status.plan is not None
+    assert decide([gated(0)], deserted, clock=CLOCK + DESERTED_SECONDS).status.plan is None
+    assert decide(GANG, deserted).status.plan == PLANNED.plan

@@ -6,17 +6,22 @@ from a5_operator.api import keys
 from a5_operator.errors import UserError
 from a5_operator.fabric.levels import Network
 from a5_operator.fabric.products import Product
-from a5_operator.placement import planner, room, sources
+from a5_operator.placement import line, planner, room, sources
+from a5_operator.placement.request import Request
 from a5_operator.workloads import affinity, needs
 from tests.support import manifests
 from tests.support.manifests import container
 from tests.support.situations import objects
 
 
+def request_of(items):
+    return sources.manifest(items, "default").request
+
+
 def slots(items, npus=2, **options):
     """How many pods the one node takes, or why none."""
-    (host,) = sources.cluster(items)
-    request = sources.request([manifests.job(**{"containers": [container(npus)]} | options)], "default")
+    (host,) = sources.cluster(items).hosts
+    request = request_of([manifests.job(**{"containers": [container(npus)]} | options)])
     answer = room.slots(host, request, whole_meshes=True)
     return getattr(answer, "reason", answer)
 
@@ -153,7 +158,7 @@ def test_capacity(others, reported, free):
     node, npu_node = objects(0)
     allocations = [{"podUid": uid, "namespace": "n", "pod": uid, "npus": npus} for uid, npus in reported.items()]
     npu_node["status"]["allocations"] = allocations
-    (host,) = sources.cluster([node, npu_node, *others])
+    (host,) = sources.cluster([node, npu_node, *others]).hosts
     assert (sum(host.free), host.spare[keys.RESOURCE]) == (free, free)
 
 
@@ -167,13 +172,13 @@ def test_a_pod_stays_inside_a_mesh_of_four(npus, answer):
 @pytest.mark.parametrize("product", Product)
 @pytest.mark.parametrize("share", [1, 2])
 def test_each_product_can_be_filled_and_no_further(product, share):
-    hosts = sources.cluster(
+    hosts, _ = sources.cluster(
         item for index in range(6) for item in objects(index, product, rack_nodes=2, super_pod_nodes=4)
     )
 
     def plan(pods):
         workload = manifests.job(pods=pods, containers=[container(product.npus // share)])
-        return planner.plan(hosts, sources.request([workload], "default"))
+        return planner.plan(hosts, request_of([workload]))
 
     assert sorted(spot.node for spot in plan(6 * share).spots) == sorted([host.machine.name for host in hosts] * share)
     assert plan(6 * share + 1).best_fit == 6 * share
@@ -195,9 +200,46 @@ def test_our_pin_is_not_taken_for_the_pods_own_wish(pod_spec):
         ({"kind": "Job", "spec": {}}, "spec.template is missing"),
         (manifests.job(containers=[container(0)]), "no container has huawei.com/npu"),
         (manifests.job(containers=[asking(memory="4 GB")]), r"requests.memory: should be a quantity"),
-        (manifests.job(parallelism=1), "Set spec.parallelism to 2"),
+        (manifests.job(containers=[container("8m")]), "huawei.com/npu should be a whole number"),
+        (manifests.job(pod_spec={"nodeselector": {}}), "'nodeselector' should be spelt nodeSelector"),
+        (manifests.job(containers=[container(ports=[{"containerPort": 10**20}])]), "less than or equal to 65535"),
     ],
 )
 def test_a_bad_manifest_is_named(workload, words):
     with pytest.raises(UserError, match=words):
-        sources.request([workload], "default")
+        request_of([workload])
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"parallelism": 1}, "Set spec.parallelism to 2"),
+        ({"managed": False}, "lacks the label"),
+        ({"pod_spec": {"schedulerName": "v"}}, "another scheduler"),
+    ],
+)
+def test_a_job_that_the_operator_would_not_place_is_flagged(options, words):
+    assert words in sources.manifest([manifests.job(**options)], "default").unplaced
+
+
+@pytest.mark.parametrize(
+    "item", [{"metadata": {}}, {"kind": "PodList"}, table(1) | {"status": {"plan": {"nodes": []}}}]
+)
+def test_nothing_that_may_hold_npus_is_skipped_silently(item):
+    with pytest.raises(UserError, match=r"kind|is missing"):
+        sources.cluster([*objects(0), item])
+
+
+@pytest.mark.parametrize(
+    "winding_down",
+    [
+        tenant("a", 4, deletionTimestamp="now"),
+        tenant("a", 4, owner="deleted job", annotations={keys.PINNED_TO: "node-0000"}),
+    ],
+)
+def test_the_node_of_a_job_that_winds_down_is_kept_for_the_first_in_line(winding_down):
+    big, small = (
+        line.Waiter(line.Turn(0, name, "", name), Request(1, needs.Needs(npus))) for name, npus in (("a", 8), ("b", 1))
+    )
+    answers = line.serve(sources.cluster([*objects(0), winding_down]).hosts, [big, small])
+    assert list(answers[small.turn].excluded) == ["kept for a job that is ahead in line"]

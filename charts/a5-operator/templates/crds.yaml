@@ -490,7 +490,8 @@ spec:
                 description: Where the pods go. No other job is planned onto what it holds.
                 properties:
                   nodes:
-                    description: By pod rank.
+                    description: By pod rank. Empty for a rank that will need no new pod, since the job has begun
+                      to finish.
                     items:
                       maxLength: 253
                       type: string
@@ -505,6 +506,10 @@ spec:
                   abandoned:
                     description: True while the job's pods are being removed, before it is planned again.
                     type: boolean
+                  desertedAt:
+                    type: integer
+                    description: The Unix time since which none of the job's pods has been on its nodes, while some
+                      are missing.
                   priority:
                     type: integer
                   submitted:
@@ -532,6 +537,12 @@ spec:
               replans:
                 description: How often a plan had to be given up.
                 type: integer
+              bindTimeouts:
+                description: How many plans in a row ended because a pod did not bind.
+                type: integer
+              pausedUntil:
+                type: integer
+                description: After several such plans, the Unix time before which there is no next one.
               avoided:
                 additionalProperties:
                   type: integer

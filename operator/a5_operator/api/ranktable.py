@@ -55,12 +55,14 @@ class StoredPlan(Model):
     """Where the pods go. No other job is planned onto what it holds."""
 
     nodes: tuple[Name, ...] = Field(max_length=MAX_PODS)
-    """By pod rank."""
+    """By pod rank. Empty for a rank that will need no new pod, since the job has begun to finish."""
     racks: int | None = None
     super_pods: int | None = None
     summary: str
     abandoned: bool = False
     """True while the job's pods are being removed, before it is planned again."""
+    deserted_at: int | None = None
+    """The Unix time since which none of the job's pods has been on its nodes, while some are missing."""
     priority: int
     submitted: str
     """When the workload was created. With the priority, this is its place in line."""
@@ -103,6 +105,10 @@ class RankTableStatus(Model):
     plan: StoredPlan | None = None
     replans: int = 0
     """How often a plan had to be given up."""
+    bind_timeouts: int = 0
+    """How many plans in a row ended because a pod did not bind."""
+    paused_until: int | None = None
+    """After several such plans, the Unix time before which there is no next one."""
     avoided: dict[str, int] = Field(default_factory=dict)
     """Nodes on which a pod did not bind in time, and the Unix time until which plans leave them out."""
     generation: int = 0

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from a5_operator.cli import common
-from a5_operator.errors import UserError
+from a5_operator.errors import UserError, counted
 
 if TYPE_CHECKING:
     from a5_operator.placement.hosts import Host
+    from a5_operator.placement.occupancy import Cluster
     from a5_operator.placement.request import Plan, Refusal, Request
 
 _DEFAULT_NPUS = 8
@@ -48,7 +49,9 @@ def plan(
         raise UserError("only one of -f and --cluster can be standard input")
     if manifest is not None:
         with common.about(manifest):
-            asked = sources.request(documents.objects(common.read_whole(manifest)), namespace or "default")
+            asked, unplaced = sources.manifest(documents.objects(common.read_whole(manifest)), namespace or "default")
+        if unplaced:
+            common.say(f"warning: the operator would not place this Job as it stands. {unplaced}")
     elif pods is not None:
         asked = Request(pods, Needs(_DEFAULT_NPUS))
     else:
@@ -65,36 +68,35 @@ def plan(
     settings.check_blocks(request.pods, needs.npus)
 
     if cluster is None:
-        hosts = _live_hosts(kubeconfig, context)
+        hosts, in_line = _live(kubeconfig, context)
     else:
         with common.about(cluster):
-            hosts = sources.cluster(documents.objects(common.read_whole(cluster)))
+            hosts, in_line = sources.cluster(documents.objects(common.read_whole(cluster)))
+    if in_line:
+        common.say(f"warning: the answer leaves out {counted(in_line, 'job')} in line, for which nodes may be kept")
     answer = planner.plan(hosts, request)
     _show(answer, request, hosts, output)
     if isinstance(answer, Refusal):
         raise typer.Exit(common.FINDING)
 
 
-def _live_hosts(kubeconfig: Path | None, context: str | None) -> list["Host"]:
+def _live(kubeconfig: Path | None, context: str | None) -> "Cluster":
     import asyncio
 
     from a5_operator.kube import cluster, login
     from a5_operator.kube.client import Client
 
-    async def read() -> list["Host"]:
+    async def read() -> "Cluster":
         async with Client(await login.find(kubeconfig, context)) as client:
-            return await cluster.read_hosts(client)
+            return await cluster.read(client)
 
     return asyncio.run(read())
 
 
 def _show(answer: "Plan | Refusal", request: "Request", hosts: list["Host"], output: common.Format) -> None:
-    from a5_operator.api.settings import Placement
     from a5_operator.placement import drawing
     from a5_operator.placement.request import Refusal
 
-    if request.settings.placement is Placement.OFF:
-        common.say("warning: the job has placement off, so the scheduler alone will choose its nodes")
     if isinstance(answer, Refusal):
         excluded = {reason: found.nodes for reason, found in sorted(answer.excluded.items())}
         result = {"fits": False, "reason": str(answer), "pods": [], "best_fit": answer.best_fit, "excluded": excluded}

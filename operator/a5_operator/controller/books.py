@@ -1,8 +1,9 @@
 """The operator's picture of the cluster. A change queues the jobs that it concerns."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 
 from a5_operator.api import keys
+from a5_operator.api.ranktable import MAX_PODS
 from a5_operator.controller.queue import Queue
 from a5_operator.kube import kinds
 from a5_operator.kube.book import Book, Key
@@ -26,6 +27,8 @@ class Books:
         self.tables = Book(Query(kinds.RANK_TABLE), occupancy.parse_table, self._on_table)
         self.changed = Pulse()
         """Fires when a waiting job may have come to fit."""
+        self.departed: deque[str] = deque(maxlen=MAX_PODS)
+        """The UIDs of the pods that ended last."""
         self._queue = queue
         self._pods_of: dict[Key, dict[str, Pod]] = defaultdict(dict)
         self._jobs_on: dict[str, Counter[Key]] = defaultdict(Counter)
@@ -43,6 +46,7 @@ class Books:
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if old is not None and (new is None or new.finished or new.uid != old.uid):
             self.changed.fire()
+            self.departed.append(old.uid)
         if old is not None and (key := _job_of(old)):
             del self._pods_of[key][old.uid]
             if not self._pods_of[key]:

@@ -32,9 +32,7 @@ def decide(now: Situation, build: Builder) -> Decision:
         pods = [member for member in members if isinstance(member, Pod)]
         if not pods:
             return Decision(not_ready(old, Reason.FINISHED, f"The {gang.kind} has succeeded.", plan=None))
-        if len(pods) < len(members):
-            # No pod can be replaced any more, and the NPUs of those that have succeeded are free.
-            now = dataclasses.replace(now, published=old.model_copy(update={"plan": None}))
+        now = dataclasses.replace(now, published=old.model_copy(update={"plan": pinning.still_needed(now, pods)}))
         return (
             _remove_strays(now, pods)
             or pinning.step(now, pods)
@@ -42,7 +40,7 @@ def decide(now: Situation, build: Builder) -> Decision:
             or _table(now, members, build)
         )
     except Refused as refused:
-        plan = None if refused.reason in _ENDS_A_PLAN else now.published.plan
+        plan = None if refused.reason in _ENDS_A_PLAN else pinning.unless_deserted(now)
         return Decision(not_ready(old, refused.reason, str(refused), plan=plan))
 
 
@@ -53,7 +51,8 @@ def _remove_strays(now: Situation, pods: list[Pod]) -> Decision | None:
 
 
 def _table(now: Situation, members: list[Member], build: Builder) -> Decision:
-    seats, old = _seats(now, members), now.published
+    seats, old = _seats(now, members), now.published.model_copy(update={"bind_timeouts": 0, "paused_until": None})
+    now = dataclasses.replace(now, published=old)
     if not _wants_table(members):
         placed = meta.condition(ranktable.READY, True, Reason.PLACED, "Every pod has its NPUs. No table was asked for.")
         return Decision(old.model_copy(update={"phase": Phase.READY, "conditions": (placed,), "pods": seats}))
@@ -72,6 +71,11 @@ def _muster(now: Situation) -> list[Member]:
     if gang.suspended:
         raise Refused(Reason.SUSPENDED, f"The {gang.kind} is suspended.")
     found: dict[int, Member] = {rank: old[rank] for rank in gang.done if rank < len(old)}
+    if not gang.settings.rank_table and now.pods:
+        # Nothing holds such pods back, so one may come and go before it has a seat.
+        unseated = Seat.of("", "", tuple(map(PhysicalId, range(now.pods[0].npus))))
+        succeeded = {pod.index for pod in now.pods if pod.phase == "Succeeded" and not pod.deleting} | gang.done
+        found = {rank: unseated for rank in range(gang.size) if rank in succeeded} | found
     # Of two pods with one index the Job keeps the one that has come further, and so do we.
     for pod in sorted(now.pods, key=lambda pod: (pod.gated, pod.node is None, pod.created, pod.name)):
         # A pod that we restart may save its work and exit with 0. That does not complete its index.
@@ -83,7 +87,8 @@ def _muster(now: Situation) -> list[Member]:
             found[pod.index] = pod
     seated = {seat.uid for seat in old}
     done = gang.done | {rank for rank, member in found.items() if isinstance(member, Seat)}
-    if done and (any(member.uid not in seated for member in found.values()) or not done <= found.keys()):
+    has_newcomer = any(member.uid not in seated for member in found.values()) or not done <= found.keys()
+    if done and has_newcomer and gang.settings.rank_table:
         raise Refused(
             Reason.INVALID_WORKLOAD,
             f"Index {min(done)} has succeeded and will not run again, so a new pod would wait for it in vain. "

@@ -10,7 +10,8 @@ from typing import Any
 import kopf
 
 from a5_operator.api import keys
-from a5_operator.controller import handlers
+from a5_operator.api.ranktable import Phase
+from a5_operator.controller import handlers, parallel
 from a5_operator.controller.books import Books
 from a5_operator.controller.placer import Placer
 from a5_operator.controller.queue import Queue
@@ -53,7 +54,7 @@ async def run(client: Client, listener: Listener, bind_seconds: int) -> None:
             await book.listed.wait()
         placer = Placer(client, books, queue.add)
         reconciler = Reconciler(client, books, queue, placer, bind_seconds)
-        ours += map(tasks.create_task, (placer.run(), queue.run(reconciler.reconcile, _WORKERS)))
+        ours.append(tasks.create_task(_work(reconciler)))
         _log.info("Found %d Nodes, %d NPUNodes, %d RankTables and %d labelled pods.", *map(len, followed))
         host = f"[{listener.address}]" if ":" in listener.address else listener.address
         await kopf.operator(
@@ -79,6 +80,17 @@ def _settings(listener: Listener) -> kopf.OperatorSettings:
         pkeyfile=listener.certificates / "tls.key",
     )
     return settings
+
+
+async def _work(reconciler: Reconciler) -> None:
+    async def rejoin(key: Key) -> None:
+        with contextlib.suppress(Exception):  # The queue tries again, and logs it.
+            await reconciler.reconcile(key)
+
+    # Plans wait until every job is back in line, or the first one back would jump it.
+    tables = reconciler.books.tables.items()
+    await parallel.run(map(rejoin, [key for key, table in tables if table.status.phase is Phase.WAITING]))
+    await asyncio.gather(reconciler.placer.run(), reconciler.queue.run(reconciler.reconcile, _WORKERS))
 
 
 async def _await_definitions(client: Client) -> None:

@@ -13,26 +13,60 @@ from a5_operator.placement.request import Refusal, Request
 from a5_operator.workloads.pods import STOCK_SCHEDULER, Pod
 
 AVOID_SECONDS = 300
+DESERTED_SECONDS = 600
+_UNTRIED_PATIENCE = 10
+"""A pod that the scheduler has not refused is only waiting its turn, and gets this many times as long."""
+_TIMEOUTS_BEFORE_PAUSE = 3
+_MAX_PAUSE_SECONDS = 1800
 _KUEUE_TOPOLOGY_GATE = "kueue.x-k8s.io/topology"
 
 
 def step(now: Situation, pods: list[Pod]) -> Decision | None:
-    """`pods` is the whole gang in rank order. None once nothing stands between them and the scheduler."""
+    """`pods` is the gang, less those that have succeeded. None once nothing keeps them from the scheduler."""
     old, plan = now.published, now.published.plan
     if plan is None and all(pod.node for pod in pods):
         return None
-    if plan is not None and not plan.abandoned:
-        return _hold_to(now, plan, pods)
-    if pinned := [pod for pod in pods if pod.pin]:
+    stands = plan is not None and not plan.abandoned
+    if not stands and (pinned := [pod for pod in pods if pod.pin]):
         message = f"A pin cannot be undone, so {counted(len(pinned), 'pod')} must be made again."
         return Decision(not_ready(old, Reason.REPLANNING, message), restart=pinned)
     # Whoever holds another gate may still change where the pod can go, as Kueue does.
     if held := next((pod for pod in pods if pod.other_gates - {_KUEUE_TOPOLOGY_GATE}), None):
         message = f"Pod {held.name} also has the scheduling gate {min(held.other_gates)}. Ours is the last to go."
-        return Decision(not_ready(old, Reason.WAITING_FOR_GATES, message, plan=None))
-    if now.gang.settings.placement is Placement.OFF or any(_placed_by_another(pod) for pod in pods):
+        return Decision(not_ready(old, Reason.WAITING_FOR_GATES, message, plan=unless_deserted(now)))
+    if plan is not None and stands:
+        return _hold_to(now, plan, pods)
+    if now.gang.settings.placement is Placement.OFF or len(pods) < now.gang.size or any(map(_placed_by_another, pods)):
         return None if plan is None else Decision(old.model_copy(update={"plan": None}))
+    if now.clock < (old.paused_until or 0):
+        message = (
+            f"{old.bind_timeouts} plans in a row had a pod that did not bind, so the next waits. The "
+            f"{now.gang.kind}'s events have the scheduler's reasons; look at volumes and pod affinity."
+        )
+        return Decision(not_ready(old, Reason.REPLANNING, message, plan=None))
     return _await_leavers(now, pods) or _ask(now, pods)
+
+
+def still_needed(now: Situation, pods: list[Pod]) -> StoredPlan | None:
+    """The plan of a whole gang, less the nodes that no new pod will need."""
+    plan, running = now.published.plan, {pod.index for pod in pods}
+    if plan is None or any(pod.other_gates for pod in pods):
+        return plan
+    nodes = plan.nodes
+    if len(running) < now.gang.size:
+        # With a table, no pod is replaced once one has succeeded.
+        needed = set() if now.gang.settings.rank_table else running
+        nodes = tuple(node if rank in needed else "" for rank, node in enumerate(nodes))
+    return plan.model_copy(update={"nodes": nodes, "deserted_at": None})
+
+
+def unless_deserted(now: Situation) -> StoredPlan | None:
+    """A plan whose pods do not come back, as under a quota, must not hold its nodes for ever."""
+    plan = now.published.plan
+    if plan is None or any(pod.pin and not pod.finished for pod in now.pods):
+        return plan
+    since = plan.deserted_at or now.clock
+    return plan.model_copy(update={"deserted_at": since}) if now.clock - since < DESERTED_SECONDS else None
 
 
 def _placed_by_another(pod: Pod) -> bool:
@@ -62,22 +96,26 @@ def _ask(now: Situation, pods: list[Pod]) -> Decision:
 
 
 def _hold_to(now: Situation, plan: StoredPlan, pods: list[Pod]) -> Decision | None:
-    if len(plan.nodes) != len(pods):
-        return _abandon(now, plan, pods, f"The {now.gang.kind} now has {counted(len(pods), 'pod')}")
+    if len(plan.nodes) != now.gang.size:
+        return _abandon(now, plan, pods, f"The {now.gang.kind} now has {counted(now.gang.size, 'pod')}")
     request = _request(now, pods)
-    unbound = [(pod, node) for pod, node in zip(pods, plan.nodes, strict=True) if pod.node is None]
+    unbound = [(pod, plan.nodes[pod.index or 0]) for pod in pods if pod.node is None]
     for pod, node in unbound:
         if unfit := _unfit(now, node, request):
             detail = f": {unfit.detail}" if unfit.detail else ""
             return _abandon(now, plan, pods, f"Pod {pod.name} was to go to {node}, now a node {unfit.reason}{detail}")
-    late = [(pod, node) for pod, node in unbound if pod.pin and now.clock - pod.pin.since > now.bind_seconds]
+    late = [(pod, node) for pod, node in unbound if pod.pin and now.clock - pod.pin.since > _patience(now, pod)]
     if late:
         pod, node = late[0]
         cause = f" ({pod.unschedulable.rstrip('.')})" if pod.unschedulable else ""
-        trouble = f"Pod {pod.name} did not bind to {node} within {now.bind_seconds} s{cause}"
+        trouble = f"Pod {pod.name} did not bind to {node} within {_patience(now, pod)} s{cause}"
         return _abandon(now, plan, pods, trouble, avoid={node for _, node in late})
     # A replacement would only use up its time to bind while the pod before it holds the node.
     return _await_leavers(now, pods, {node for pod, node in unbound if pod.gated})
+
+
+def _patience(now: Situation, pod: Pod) -> int:
+    return now.bind_seconds * (1 if pod.unschedulable else _UNTRIED_PATIENCE)
 
 
 def _unfit(now: Situation, node: str, request: Request) -> Unfit | None:
@@ -94,6 +132,8 @@ def _abandon(
     """The plan keeps its nodes until there is a new answer, so the job does not lose them to one behind it."""
     old = now.published
     avoided = {node: until for node, until in old.avoided.items() if until > now.clock}
+    timeouts = old.bind_timeouts + bool(avoid)
+    pause = min(now.bind_seconds << min(max(timeouts - _TIMEOUTS_BEFORE_PAUSE, 0), 16), _MAX_PAUSE_SECONDS)
     status = not_ready(
         old,
         Reason.REPLANNING,
@@ -101,6 +141,8 @@ def _abandon(
         plan=plan.model_copy(update={"abandoned": True}),
         avoided=avoided | dict.fromkeys(sorted(avoid or ()), now.clock + AVOID_SECONDS),
         replans=old.replans + 1,
+        bind_timeouts=timeouts,
+        paused_until=now.clock + pause if avoid and timeouts >= _TIMEOUTS_BEFORE_PAUSE else None,
     )
     return Decision(status, restart=[pod for pod in pods if pod.pin])
 

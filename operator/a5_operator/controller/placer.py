@@ -102,8 +102,9 @@ class Placer:
         # Copied here, since the books move on while the thread works.
         machines, npu_nodes = list(books.machines.values()), {key.name: view for key, view in books.npu_nodes.items()}
         known = [*books.pods.values(), *(pod for _, seen in self._other_pods.values() for pod in seen)]
+        departed = set(books.departed)
         return await asyncio.to_thread(
-            lambda: line.serve(occupancy.survey(machines, npu_nodes, known, promises.values()), waiters)
+            lambda: line.serve(occupancy.survey(machines, npu_nodes, known, promises.values(), departed), waiters)
         )
 
     async def _look_at(self, nodes: set[str]) -> None:

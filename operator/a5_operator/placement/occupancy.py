@@ -2,12 +2,14 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from a5_operator import documents
 from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import RankTable, RankTableStatus, StoredPlan
+from a5_operator.api.reasons import Reason
 from a5_operator.errors import UserError
 from a5_operator.placement import hosts
 from a5_operator.placement.hosts import Host, Machine, Tenant
@@ -16,6 +18,9 @@ from a5_operator.placement.nodes import NO_HARDWARE, NodeView
 from a5_operator.placement.request import Plan
 from a5_operator.workloads.needs import Needs
 from a5_operator.workloads.pods import Pod
+
+_LEAVING = Turn(2**63, "", "", "")
+"""Behind everyone, so that a waiting job has the nodes of a job that is winding down kept for it."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,10 @@ class TableView:
     body: Json
     status: RankTableStatus
     promise: Promise | None
+
+    @property
+    def in_line(self) -> bool:
+        return any(found.reason == Reason.WAITING_FOR_CAPACITY for found in self.status.conditions)
 
 
 def parse_table(body: Json) -> TableView:
@@ -66,9 +75,16 @@ def to_store(waiter: Waiter, plan: Plan) -> StoredPlan:
 
 
 def survey(
-    machines: Iterable[Machine], npu_nodes: Mapping[str, NodeView], pods: Iterable[Pod], promises: Iterable[Promise]
+    machines: Iterable[Machine],
+    npu_nodes: Mapping[str, NodeView],
+    pods: Iterable[Pod],
+    promises: Iterable[Promise],
+    departed: Container[str] = (),
 ) -> list[Host]:
-    """`pods` need not be all: the NPUs of the others are known from the NPUNodes, though not their CPU or memory."""
+    """`pods` need not be all: the NPUs of the others are known from the NPUNodes, though not their CPU or memory.
+
+    `departed` has the UIDs of pods that are gone, and that an NPUNode may list for a moment longer.
+    """
     bound: dict[str | None, dict[str, Pod]] = defaultdict(dict)
     for pod in pods:
         bound[pod.node][pod.uid] = pod
@@ -84,14 +100,36 @@ def survey(
         view, present = npu_nodes.get(machine.name), bound.get(machine.name, {})
         held = view.allocations if view else {}
         # A pod that is being deleted keeps its NPUs until it is gone or has finished.
+        live = [pod for pod in present.values() if not pod.finished]
         tenants = [
-            Tenant(pod.needs, pod.owner and turns.get(pod.owner.uid), held.get(uid, ()), pod.namespace, pod.labels)
-            for uid, pod in present.items()
-            if not pod.finished
+            Tenant(pod.needs, _turn(pod, turns), held.get(pod.uid, ()), pod.namespace, pod.labels) for pod in live
         ]
-        tenants += [Tenant(Needs(len(npus)), held=npus) for uid, npus in held.items() if uid not in present]
+        for uid in sorted(held.keys() - present.keys()):
+            tenants.append(Tenant(Needs(len(held[uid])), _LEAVING if uid in departed else None, held[uid]))
         for promise, count in promised.get(machine.name, ()):
-            arrived = sum(tenant.job == promise.turn for tenant in tenants)
+            arrived = sum(pod.owner is not None and pod.owner.uid == promise.workload_uid for pod in live)
             tenants += [Tenant(promise.needs, promise.turn, promised=True)] * (count - arrived)
         found.append(hosts.host(machine, view.hardware if view else NO_HARDWARE, tenants))
     return found
+
+
+def _turn(pod: Pod, turns: Mapping[str, Turn]) -> Turn | None:
+    if pod.deleting:
+        return _LEAVING
+    # A pinned pod without a plan is of a job that has been deleted, suspended or failed.
+    return turns.get(pod.owner.uid if pod.owner else "", _LEAVING if pod.pin else None)
+
+
+class Cluster(NamedTuple):
+    """As `a5ctl plan` sees it."""
+
+    hosts: list[Host]
+    jobs_in_line: int
+
+
+def cluster(
+    machines: Iterable[Machine], views: Iterable[NodeView], pods: Iterable[Pod], tables: list[TableView]
+) -> Cluster:
+    promises = [table.promise for table in tables if table.promise]
+    found = survey(machines, {view.fabric.name: view for view in views}, pods, promises)
+    return Cluster(found, sum(table.in_line for table in tables))

@@ -2,18 +2,20 @@
 
 import re
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, NamedTuple
 
 import pydantic
 from pydantic.alias_generators import to_camel
 
 from a5_operator import documents
+from a5_operator.api import keys
 from a5_operator.api.meta import Json
+from a5_operator.api.ranktable import RankTable
+from a5_operator.api.settings import Placement
 from a5_operator.errors import UserError, listed, quoted
 from a5_operator.placement import nodes, occupancy
-from a5_operator.placement.hosts import Host
 from a5_operator.placement.request import Request
-from a5_operator.workloads import job, needs, pods
+from a5_operator.workloads import gang, job, needs, pods
 
 _QUANTITY = re.compile(r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2}|[numkMGTPE]|[KMGTPE]i)?")
 
@@ -45,8 +47,15 @@ class _Part(documents.Lenient):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, value: Any) -> Any:
-        return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+    def _tidy(cls, value: Any) -> Any:
+        """Null is absent. A key in the wrong case would be ignored here, and refused by the API server."""
+        if not isinstance(value, dict):
+            return value
+        known = {(field.alias or name).casefold(): field.alias for name, field in cls.model_fields.items()}
+        for key in value:
+            if (right := known.get(str(key).strip().casefold(), key)) != key:
+                raise ValueError(f"the key {quoted(key)} should be spelt {right}")
+        return {key: item for key, item in value.items() if item is not None}
 
 
 class _Owner(_Part):
@@ -60,7 +69,7 @@ class _Owner(_Part):
 class _Metadata(_Part):
     name: str = ""
     namespace: str | None = None
-    uid: str = ""
+    uid: str | None = None
     deletion_timestamp: str | None = None
     labels: dict[str, str] | None = None
     annotations: dict[str, str] | None = None
@@ -114,10 +123,17 @@ class _Resources(_Part):
     requests: dict[str, Quantity] | None = None
     limits: dict[str, Quantity] | None = None
 
+    @pydantic.field_validator("requests", "limits")
+    @classmethod
+    def _whole_npus(cls, amounts: dict[str, str]) -> dict[str, str]:
+        if not re.fullmatch(r"[0-9]+(\.0*)?", amounts.get(keys.RESOURCE, "0")):
+            raise ValueError(f"{keys.RESOURCE} should be a whole number")
+        return amounts
+
 
 class _Port(_Part):
-    container_port: int
-    host_port: int = 0
+    container_port: int = pydantic.Field(ge=1, le=65535)
+    host_port: int = pydantic.Field(0, ge=0, le=65535)
     protocol: Annotated[str, _one_of("TCP", "UDP", "SCTP")] = "TCP"
 
 
@@ -136,6 +152,7 @@ class _PodSpec(_Part):
     containers: tuple[_Container, ...]
     init_containers: tuple[_Container, ...] = ()
     node_name: str | None = None
+    scheduler_name: str | None = None
     node_selector: dict[str, str] | None = None
     affinity: _Affinity | None = None
     tolerations: tuple[_Toleration, ...] = ()
@@ -157,8 +174,8 @@ class _Pod(_Part):
 class _JobSpec(_Part):
     template: _Pod
     completion_mode: Annotated[str, _one_of("Indexed", "NonIndexed")] = "NonIndexed"
-    completions: int = pydantic.Field(1, ge=1)
-    parallelism: int = 1
+    completions: int | None = pydantic.Field(None, ge=1)
+    parallelism: int = pydantic.Field(1, ge=1)
 
 
 class _Job(_Part):
@@ -179,7 +196,7 @@ class _NodeSpec(_Part):
 
 class _Condition(_Part):
     type: Annotated[str, pydantic.AfterValidator(str.capitalize)]
-    status: Annotated[Literal["True", "False", "Unknown"], _one_of("True", "False", "Unknown")]
+    status: Annotated[str, _one_of("True", "False", "Unknown")]
 
 
 class _NodeStatus(_Part):
@@ -197,7 +214,7 @@ class _Named(_Part):
     metadata: _Metadata
 
 
-def _checked(model: type[_Part], item: Json) -> Json:
+def _checked(model: type[pydantic.BaseModel], item: Json) -> Json:
     try:
         return documents.validate(model, item).model_dump(mode="json", by_alias=True, exclude_none=True)
     except UserError as error:
@@ -205,9 +222,9 @@ def _checked(model: type[_Part], item: Json) -> Json:
         raise UserError(f"{documents.kind_of(item)} {quoted(name or '')}: {error}") from None
 
 
-def cluster(items: Iterable[Json]) -> list[Host]:
+def cluster(items: Iterable[Json]) -> occupancy.Cluster:
     """From Nodes and NPUNodes, and any Pods and RankTables that are there too."""
-    machines, npu_nodes, found_pods, promises = {}, {}, [], []
+    machines, views, found_pods, tables = {}, [], [], []
     for number, item in enumerate(items):
         match documents.kind_of(item):
             case "node":
@@ -216,33 +233,44 @@ def cluster(items: Iterable[Json]) -> list[Host]:
                     raise UserError(f"each Node needs a metadata.name of its own, found {quoted(machine.name)}")
                 machines[machine.name] = machine
             case "npunode":
-                view = nodes.parse_npu_node(item | _checked(_Named, item))
-                npu_nodes[view.fabric.name] = view
+                views.append(nodes.parse_npu_node(item | _checked(_Named, item)))
             case "pod":
                 pod = _checked(_Pod, item)
-                pod["metadata"] = (
-                    {"namespace": "default"} | pod["metadata"] | {"uid": pod["metadata"]["uid"] or str(number)}
-                )
+                pod["metadata"] = {"namespace": "default", "uid": str(number)} | pod["metadata"]
                 found_pods.append(pods.parse(pod))
             case "ranktable":
-                promises.append(occupancy.parse_table(item | _checked(_Named, item)).promise)
-    if not machines or not npu_nodes:
+                tables.append(occupancy.parse_table(_checked(RankTable, item) | _checked(_Named, item)))
+            case kind if not kind or kind.endswith("list"):
+                raise UserError(f"item {number} must be one object with a kind, found kind {quoted(item.get('kind'))}")
+    if not machines or not views:
         raise UserError("needs Nodes and NPUNodes, as `a5ctl simulate` or `kubectl get nodes,npunodes -o json` gives")
-    return occupancy.survey(machines.values(), npu_nodes, found_pods, filter(None, promises))
+    return occupancy.cluster(machines.values(), views, found_pods, tables)
 
 
-def request(items: Iterable[Json], namespace: str) -> Request:
-    """From the one Job in a manifest."""
+class Manifest(NamedTuple):
+    request: Request
+    """Its blocks are not yet checked, since flags may still change the job's size."""
+    unplaced: str | None
+    """Why the operator would not place this job."""
+
+
+def manifest(items: Iterable[Json], namespace: str) -> Manifest:
+    """From the one Job in a file."""
     found = list(items)
     jobs = [item for item in found if documents.kind_of(item) == "job" and "volcano" not in str(item.get("apiVersion"))]
     if len(jobs) != 1:
         kinds = listed([quoted(item.get("kind")) for item in found]) or "nothing"
         raise UserError(f"should hold one batch/v1 Job, found {kinds}")
     workload = _checked(_Job, jobs[0])
-    workload["metadata"].setdefault("namespace", namespace)
-    gang, pod = job.gang_of(workload), job.template_pod(workload)
-    if gang.problem is not None:
-        raise UserError(f"Job {quoted(gang.name)}: {gang.problem}")
+    metadata, spec = workload["metadata"], workload["spec"]
+    metadata.setdefault("namespace", namespace)
+    size = spec.get("completions", spec["parallelism"])
+    pod, settings = job.template_pod(workload), gang.settings_of([spec["template"]["metadata"], metadata])
     if not pod.npus:
-        raise UserError(f"Job {quoted(gang.name)}: no container has huawei.com/npu in resources.limits")
-    return Request(gang.size, pod.needs, gang.settings, pod.one_per_node)
+        raise UserError(f"Job {quoted(metadata['name'])}: no container has {keys.RESOURCE} in resources.limits")
+    unplaced = job.shape_problem(spec, size)
+    if not pod.managed:
+        unplaced = f'Its pod template lacks the label {keys.MANAGED}: "true".'
+    elif settings.placement is Placement.OFF or pod.scheduler != pods.STOCK_SCHEDULER:
+        unplaced = "It has placement off, or another scheduler."
+    return Manifest(Request(size, pod.needs, settings, pod.one_per_node), unplaced)

@@ -98,7 +98,7 @@ async def run(sandbox: Sandbox, say: Callable[[str], None]) -> Result:
     found = sorted(await client.items(Query(kinds.POD, NAMESPACE)), key=lambda pod: pods.parse(pod).index or 0)
     results = await asyncio.gather(*(_result(sandbox, pod) for pod in found))
     plan = Plan(tuple(Spot(pod.node, pod.super_pod, pod.rack) for pod in results))
-    picture = [f"Placement: {plan}", *drawing.draw(plan, await cluster.read_hosts(client), NPUS_PER_POD)]
+    picture = [f"Placement: {plan}", *drawing.draw(plan, (await cluster.read(client)).hosts, NPUS_PER_POD)]
     return Result(table, results, succeeded, picture)
 
 

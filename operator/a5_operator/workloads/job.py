@@ -31,7 +31,10 @@ def gang_of(job: Json) -> Gang:
     metadata, spec, status = job["metadata"], job["spec"], job.get("status") or {}
     size = spec.get("completions") or 0
     try:
-        settings, problem = gang.settings_of([spec["template"].get("metadata") or {}, metadata]), _problem(spec, size)
+        settings, problem = (
+            gang.settings_of([spec["template"].get("metadata") or {}, metadata]),
+            shape_problem(spec, size),
+        )
         if problem is None and size and (npus := template_pod(job).npus):
             settings.check_blocks(size, npus)
     except UserError as error:
@@ -52,7 +55,7 @@ def gang_of(job: Json) -> Gang:
     )
 
 
-def _problem(spec: Json, size: int) -> str | None:
+def shape_problem(spec: Json, size: int) -> str | None:
     if spec.get("completionMode") != "Indexed":
         return "spec.completionMode must be Indexed, so that each pod has a rank."
     if size > MAX_PODS:
