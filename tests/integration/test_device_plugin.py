@@ -13,6 +13,8 @@ import yaml
 
 from a5_operator.agent import sockets
 from a5_operator.agent.config import Config
+from a5_operator.agent.hold import Held, Hold
+from a5_operator.agent.ledger import Ledger
 from a5_operator.agent.plugin import DevicePlugin
 from a5_operator.agent.registration import Registration
 from a5_operator.agent.store import Holder, Store
@@ -156,6 +158,30 @@ async def test_the_wire_format_has_kubelets_field_numbers(rig):
         assert field(3, field(1, b"/dev/davinci21") + field(2, b"/dev/davinci21") + field(3, b"rw")) in answer
         with pytest.raises(grpc.aio.AioRpcError, match="is not a device name"):
             await call("Allocate", field(1, field(1, b"../etc")))
+
+
+async def test_pod_resources_have_kubelets_field_numbers(rig):
+    await admit(rig, 1, "p")
+    async with sockets.channel(rig.root.with_name("pod-resources") / sockets.KUBELET) as channel:
+        answer = await channel.unary_unary("/v1.PodResourcesLister/List")(b"")
+    container = field(1, b"train") + field(2, field(1, b"huawei.com/npu") + field(2, b"npu-0"))
+    assert answer == field(1, field(1, b"p") + field(2, b"n") + field(3, container))
+
+
+async def test_without_kubelets_list_only_a_pod_known_to_be_unlabelled_starts(node):
+    inventory = await node.install_driver().plug(Machine()).survey()
+    store = Store(node.root / "state")
+    # There is no client at all, so any use of the API server would raise.
+    hold = Hold(
+        "node-a", 0.3, inventory, store, Ledger("node-a", node.root / "absent", store, None, Pulse()), None, {}, Pulse()
+    )
+    for npu, managed in enumerate((False, True)):
+        store.set_holder((npu,), Holder(namespace="n", name="p", uid=str(npu), managed=managed))
+    await hold.until_ready((0,))
+    assert (node.root / "state/allocations/0/hccl_rootinfo.json").is_file()
+    for npus in ((1,), (2,)):
+        with pytest.raises(Held, match="kubelet"):
+            await hold.until_ready(npus)
 
 
 def test_a_new_allocation_is_empty_while_an_old_container_keeps_its_table(tmp_path):

@@ -191,10 +191,9 @@ def test_stacked_pairs_stay_together():
     assert names(plan(hosts, request(4))) == ["a", "d", "b", "e"]
 
 
-def test_a_stacked_pair_needs_no_other_network():
+def test_a_stacked_pair_needs_scale_out_for_its_unwired_pairs():
     hosts = [node(name, stack=stack, networks=[]) for name, stack in zip("abc", "xyx", strict=True)]
-    assert names(plan(hosts, request(2))) == ["a", "c"]
-    assert plan(hosts, request(3)).best_fit == 2
+    assert plan(hosts, request(2)).best_fit == 1
 
 
 def test_a_refusal_gives_the_need_the_best_fit_and_the_excluded_nodes():

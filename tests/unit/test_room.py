@@ -243,3 +243,17 @@ def test_the_node_of_a_job_that_winds_down_is_kept_for_the_first_in_line(winding
     )
     answers = line.serve(sources.cluster([*objects(0), winding_down]).hosts, [big, small])
     assert list(answers[small.turn].excluded) == ["kept for a job that is ahead in line"]
+
+
+def test_a_resident_pods_anti_affinity_counts_too():
+    resident = tenant("a", 0)
+    resident["spec"] |= averse(**{"job-name": "train"})
+    assert slots([*objects(0), resident]) == "ruled out by another pod's anti-affinity"
+    assert slots([*objects(0), resident], name="another") == 4
+
+
+def test_jobs_that_shun_each_other_are_kept_apart_before_either_has_a_pod():
+    jobs = [manifests.job(name, 1, [container(2)], pod_spec=averse(**{keys.MANAGED: "true"})) for name in "ab"]
+    waiters = [line.Waiter(line.Turn(0, "", "default", job["metadata"]["name"]), request_of([job])) for job in jobs]
+    answers = line.serve(sources.cluster([*objects(0), *objects(1)]).hosts, waiters)
+    assert [plan.spots[0].node for plan in answers.values()] == ["node-0000", "node-0001"]

@@ -527,6 +527,11 @@ spec:
                     items:
                       type: string
                     type: array
+                  labels:
+                    additionalProperties:
+                      type: string
+                    description: Those of one pod, for other jobs' anti-affinity.
+                    type: object
                 required:
                 - nodes
                 - summary

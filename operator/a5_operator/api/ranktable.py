@@ -70,6 +70,8 @@ class StoredPlan(Model):
     resources: dict[str, int] = Field(default_factory=dict)
     """Each pod's other requests, with cpu in millicores."""
     host_ports: tuple[str, ...] = ()
+    labels: dict[str, str] = Field(default_factory=dict)
+    """Those of one pod, for other jobs' anti-affinity."""
 
 
 class Seat(Model):

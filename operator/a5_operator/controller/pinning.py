@@ -76,7 +76,9 @@ def _placed_by_another(pod: Pod) -> bool:
 def _request(now: Situation, pods: list[Pod]) -> Request:
     largest = max(pods, key=lambda pod: pod.npus)
     avoid = frozenset(node for node, until in now.published.avoided.items() if until > now.clock)
-    return Request(len(pods), largest.needs, now.gang.settings, largest.one_per_node, avoid)
+    return Request(
+        len(pods), largest.needs, now.gang.settings, largest.one_per_node, avoid, now.gang.namespace, largest.labels
+    )
 
 
 def _ask(now: Situation, pods: list[Pod]) -> Decision:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from a5_operator.placement import planner
+from a5_operator.placement import planner, room
 from a5_operator.placement.hosts import Host, Tenant, Unfit
 from a5_operator.placement.request import Plan, Refusal, Request
 
@@ -48,11 +48,12 @@ def serve(hosts: Iterable[Host], waiters: Iterable[Waiter]) -> dict[Turn, Plan |
             continue
         answer = answers[turn] = planner.plan(list(cluster.values()), request)
         if isinstance(answer, Plan):
+            tenant = Tenant(request.needs, turn, (), request.namespace, request.labels, promised=True)
             for spot in answer.spots:
-                host = cluster[spot.node]
-                cluster[spot.node] = host.with_tenants((*host.tenants, Tenant(request.needs, turn, promised=True)))
+                cluster[spot.node] = cluster[spot.node].with_tenants((*cluster[spot.node].tenants, tenant))
             continue
-        refused[request] = answer
+        if room.SHUNNED.reason not in answer.excluded:
+            refused[request] = answer
         # Not for the first such job alone: it may wait for long, and for nodes that the others cannot use.
         for name in _nodes_to_keep(cluster, waiter):
             cluster[name] = replace(cluster[name], machine=replace(cluster[name].machine, unfit=_KEPT))

@@ -31,6 +31,7 @@ class Promise:
     turn: Turn
     nodes: tuple[str, ...]
     needs: Needs
+    labels: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def parse_table(body: Json) -> TableView:
         return TableView(body, status, None)
     turn = Turn(-plan.priority, plan.submitted, metadata.get("namespace", ""), metadata["name"])
     needs = Needs(plan.npus_per_pod, tuple(sorted(plan.resources.items())), frozenset(plan.host_ports))
-    return TableView(body, status, Promise(owners[0]["uid"], turn, plan.nodes, needs))
+    return TableView(body, status, Promise(owners[0]["uid"], turn, plan.nodes, needs, plan.labels))
 
 
 def to_store(waiter: Waiter, plan: Plan) -> StoredPlan:
@@ -71,6 +72,7 @@ def to_store(waiter: Waiter, plan: Plan) -> StoredPlan:
         npus_per_pod=needs.npus,
         resources=dict(needs.resources),
         host_ports=tuple(sorted(needs.host_ports)),
+        labels=dict(waiter.request.labels),
     )
 
 
@@ -108,7 +110,8 @@ def survey(
             tenants.append(Tenant(Needs(len(held[uid])), _LEAVING if uid in departed else None, held[uid]))
         for promise, count in promised.get(machine.name, ()):
             arrived = sum(pod.owner is not None and pod.owner.uid == promise.workload_uid for pod in live)
-            tenants += [Tenant(promise.needs, promise.turn, promised=True)] * (count - arrived)
+            awaited = Tenant(promise.needs, promise.turn, (), promise.turn.namespace, promise.labels, promised=True)
+            tenants += [awaited] * (count - arrived)
         found.append(hosts.host(machine, view.hardware if view else NO_HARDWARE, tenants))
     return found
 

@@ -122,8 +122,6 @@ def _connected(openings: list[Opening], request: Request) -> Iterator[list[Openi
     on_fabric = [opening for opening in openings if Network.UB in opening.host.hardware.networks]
     # UB ends at the super pod's edge, so nothing says that it joins nodes which are in none.
     yield from _split((o for o in on_fabric if o.host.hardware.super_pod is not None), lambda h: h.super_pod)
-    # The mesh of a stacked pair spans both servers.
-    yield from _split((o for o in openings if o.host.hardware.stack), lambda hardware: hardware.stack)
 
 
 def _memory_domain(hardware: Hardware) -> Hashable:

@@ -18,6 +18,9 @@ class Request:
     """Their blocks must have passed `Settings.check_blocks`."""
     one_per_node: bool = False
     avoid: frozenset[str] = frozenset()
+    # What other pods' anti-affinity sees. It is left out of equality, so that like jobs can share a refusal.
+    namespace: str = field(default="", compare=False)
+    labels: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     def __str__(self) -> str:
         settings = self.settings

@@ -7,6 +7,7 @@ from a5_operator.placement.request import Request
 from a5_operator.workloads import needs as wishes
 from a5_operator.workloads.needs import Needs
 
+SHUNNED = Unfit("ruled out by another pod's anti-affinity")
 _FULL = Unfit("with too few free NPUs")
 _SPLIT = Unfit("with their free NPUs split between meshes")
 
@@ -59,7 +60,7 @@ def slots(host: Host, request: Request, whole_meshes: bool) -> int | Unfit:
         count = min(count, spare.get(resource, 0) // amount)
         if count < 1:
             return Unfit(f"short of {resource}")
-    if host.tenants and (unfit := _clash(host, needs)):
+    if host.tenants and (unfit := _clash(host, request)):
         return unfit
     return 1 if request.one_per_node or needs.host_ports else count
 
@@ -72,10 +73,13 @@ def _mesh_slots(host: Host, npus: int) -> int:
     return host.free.count(size) * size // npus if npus % size == 0 else sum(host.free) // npus
 
 
-def _clash(host: Host, needs: Needs) -> Unfit | None:
+def _clash(host: Host, request: Request) -> Unfit | None:
+    needs = request.needs
     for tenant in host.tenants:
         if taken := needs.host_ports & tenant.needs.host_ports:
             return Unfit("with a host port in use", min(taken))
         if tenant.namespace and any(aversion.applies(tenant.namespace, tenant.labels) for aversion in needs.aversions):
             return Unfit("ruled out by pod anti-affinity")
+        if any(aversion.applies(request.namespace, request.labels) for aversion in tenant.needs.aversions):
+            return SHUNNED
     return None

@@ -273,4 +273,5 @@ def manifest(items: Iterable[Json], namespace: str) -> Manifest:
         unplaced = f'Its pod template lacks the label {keys.MANAGED}: "true".'
     elif settings.placement is Placement.OFF or pod.scheduler != pods.STOCK_SCHEDULER:
         unplaced = "It has placement off, or another scheduler."
-    return Manifest(Request(size, pod.needs, settings, pod.one_per_node), unplaced)
+    request = Request(size, pod.needs, settings, pod.one_per_node, namespace=pod.namespace, labels=pod.labels)
+    return Manifest(request, unplaced)
