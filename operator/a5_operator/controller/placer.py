@@ -110,7 +110,7 @@ class Placer:
 
     async def _look_at(self, nodes: set[str]) -> None:
         async def look(node: str) -> None:
-            self._other_pods[node] = (time.monotonic(), await self._list(f"spec.nodeName={node}"))
+            self._other_pods[node] = (time.monotonic(), await self._list(f"spec.nodeName={node}", cached=True))
 
         await parallel.run(map(look, nodes))
 
@@ -121,6 +121,6 @@ class Placer:
                 seen[pod.node][1].append(pod)
         self._other_pods = seen
 
-    async def _list(self, fields: str) -> list[Pod]:
-        query = Query(kinds.POD, labels=f"{keys.MANAGED}!=true", fields=fields)
+    async def _list(self, fields: str, cached: bool = False) -> list[Pod]:
+        query = Query(kinds.POD, labels=f"{keys.MANAGED}!=true", fields=fields, cached=cached)
         return [pods.parse(body) async for page in self._client.pages(query) for body in page["items"]]

@@ -37,6 +37,8 @@ class Query(NamedTuple):
     namespace: str | None = None
     labels: str = ""
     fields: str = ""
+    cached: bool = False
+    """List from the API server's cache. It may lag a moment, but has an index of pods by node, and etcd has none."""
 
     @property
     def path(self) -> str:
@@ -81,7 +83,7 @@ class Client:
         return None
 
     async def pages(self, query: Query) -> AsyncIterator[Json]:
-        parameters = query.parameters | {"limit": _PAGE}
+        parameters = query.parameters | ({"resourceVersion": "0"} if query.cached else {"limit": _PAGE})
         while True:
             page = await self.request("GET", query.path, parameters=parameters)
             yield page
