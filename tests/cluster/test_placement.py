@@ -46,15 +46,17 @@ async def test_two_jobs_of_sixty_percent_run_one_after_the_other(lab):
     await lab.nodes(Product.POD_950, 5)
     for name in ("first", "second"):
         await lab.submit(name, pods=3, containers=[reader(stay=True)])
-    running = await lab.reports(3, "first")
+        await planned(lab, "first")
+    running = {pod.node: lab.worker(pod) for pod, _ in await lab.reports(3, "first")}
     words = "Needs 3 pods of 8 NPUs; the best fit is 2 pods. Excluded nodes: 3 with too few free NPUs"
     await lab.table("second", "WaitingForCapacity", words=words)
     await lab.until_described(words, "job", "second")
     assert [pod.gated for pod in await lab.pods("second")] == [True] * 3
 
     await lab.kubectl("delete", "job", "first")
-    await lab.reports(3, "second")
-    assert not any(worker.uid == pod.uid and worker.ready for worker in lab.sandbox.workers() for pod, _ in running)
+    reused = [running[pod.node] for pod, _ in await lab.reports(3, "second") if pod.node in running]
+    assert reused
+    assert not any(worker.children["train"].running for worker in reused)
 
 
 async def test_ranks_are_consecutive_in_each_rack_whatever_order_pods_arrive_in(lab):

@@ -32,8 +32,12 @@ async def test_a_pod_that_moves_restarts_the_gang_without_using_a_retry(lab):
     assert {report["digest"] for _, report in new} == {status.digest} != {old[0][1]["digest"]}
     assert [(seat.uid, seat.node) for seat in status.pods] == [(pod.uid, pod.node) for pod, _ in new]
     assert "failed" not in (await lab.client.get(kinds.JOB, "train", lab.namespace))["status"]
-    chunks = await lab.client.items(Query(kinds.CHUNK, lab.namespace))
-    assert tuple(chunk["metadata"]["name"] for chunk in chunks) == status.chunks
+
+    async def only_the_new_chunks_are_left():
+        chunks = await lab.client.items(Query(kinds.CHUNK, lab.namespace))
+        return tuple(chunk["metadata"]["name"] for chunk in chunks) == status.chunks
+
+    await lab.until(only_the_new_chunks_are_left, "the old chunks to go")
 
 
 async def test_a_pod_that_fails_comes_back_on_its_npus_and_nobody_else_restarts(lab):
