@@ -44,7 +44,8 @@ def step(now: Situation, pods: list[Pod]) -> Decision | None:
             f"{now.gang.kind}'s events have the scheduler's reasons; look at volumes and pod affinity."
         )
         return Decision(not_ready(old, Reason.REPLANNING, message, plan=None))
-    return _await_leavers(now, pods) or _ask(now, pods)
+    request = _request(now, pods)
+    return _await_leavers(now, request) or _ask(now, pods, request)
 
 
 def still_needed(now: Situation, pods: list[Pod]) -> StoredPlan | None:
@@ -73,19 +74,21 @@ def _placed_by_another(pod: Pod) -> bool:
     return not pod.gated or pod.scheduler != STOCK_SCHEDULER or _KUEUE_TOPOLOGY_GATE in pod.other_gates
 
 
+def _still_avoided(now: Situation) -> dict[str, int]:
+    return {node: until for node, until in now.published.avoided.items() if until > now.clock}
+
+
 def _request(now: Situation, pods: list[Pod]) -> Request:
     largest = max(pods, key=lambda pod: pod.npus)
-    avoid = frozenset(node for node, until in now.published.avoided.items() if until > now.clock)
+    avoid = frozenset(_still_avoided(now))
     return Request(
         len(pods), largest.needs, now.gang.settings, largest.one_per_node, avoid, now.gang.namespace, largest.labels
     )
 
 
-def _ask(now: Situation, pods: list[Pod]) -> Decision:
+def _ask(now: Situation, pods: list[Pod], request: Request) -> Decision:
     gang, old = now.gang, now.published
-    waiter = Waiter(
-        Turn(-max(pod.priority for pod in pods), gang.created, gang.namespace, gang.name), _request(now, pods)
-    )
+    waiter = Waiter(Turn(-max(pod.priority for pod in pods), gang.created, gang.namespace, gang.name), request)
     if now.verdict is None or now.verdict.waiter != waiter:
         return Decision(old, waiter=waiter)
     answer = now.verdict.answer
@@ -113,7 +116,7 @@ def _hold_to(now: Situation, plan: StoredPlan, pods: list[Pod]) -> Decision | No
         trouble = f"Pod {pod.name} did not bind to {node} within {_patience(now, pod)} s{cause}"
         return _abandon(now, plan, pods, trouble, avoid={node for _, node in late})
     # A replacement would only use up its time to bind while the pod before it holds the node.
-    return _await_leavers(now, pods, {node for pod, node in unbound if pod.gated})
+    return _await_leavers(now, request, {node for pod, node in unbound if pod.gated})
 
 
 def _patience(now: Situation, pod: Pod) -> int:
@@ -133,7 +136,6 @@ def _abandon(
 ) -> Decision:
     """The plan keeps its nodes until there is a new answer, so the job does not lose them to one behind it."""
     old = now.published
-    avoided = {node: until for node, until in old.avoided.items() if until > now.clock}
     timeouts = old.bind_timeouts + bool(avoid)
     pause = min(now.bind_seconds << min(max(timeouts - _TIMEOUTS_BEFORE_PAUSE, 0), 16), _MAX_PAUSE_SECONDS)
     status = not_ready(
@@ -141,7 +143,7 @@ def _abandon(
         Reason.REPLANNING,
         f"{trouble}. The job is planned again.",
         plan=plan.model_copy(update={"abandoned": True}),
-        avoided=avoided | dict.fromkeys(sorted(avoid or ()), now.clock + AVOID_SECONDS),
+        avoided=_still_avoided(now) | dict.fromkeys(sorted(avoid or ()), now.clock + AVOID_SECONDS),
         replans=old.replans + 1,
         bind_timeouts=timeouts,
         paused_until=now.clock + pause if avoid and timeouts >= _TIMEOUTS_BEFORE_PAUSE else None,
@@ -149,11 +151,11 @@ def _abandon(
     return Decision(status, restart=[pod for pod in pods if pod.pin])
 
 
-def _await_leavers(now: Situation, pods: list[Pod], nodes: set[str] | None = None) -> Decision | None:
+def _await_leavers(now: Situation, request: Request, nodes: set[str] | None = None) -> Decision | None:
     """Wait for the job's own terminating pods, on `nodes` or anywhere. One on a dead node may never end."""
     for pod in now.pods:
         leaving = pod.deleting and pod.node and not pod.finished and (nodes is None or pod.node in nodes)
-        if leaving and not _unfit(now, pod.node or "", _request(now, pods)):
+        if leaving and not _unfit(now, pod.node or "", request):
             message = f"Pod {pod.name} is terminating, and holds its NPUs on node {pod.node} until it has."
             return Decision(not_ready(now.published, Reason.WAITING_FOR_PODS, message))
     return None
