@@ -67,6 +67,24 @@ agent:
     - /usr/lib64/liburma*
     - /usr/lib64/libnl*
 
+# Manifests that were written for MindCluster. docs/mindcluster.md has the steps for moving over.
+mindcluster:
+  # Pods that ask for huawei.com/npu are managed without our label if their workload has the label
+  # ring-controller.atlas or a volume named ranktable, or is an AscendJob. ConfigMaps named rings-config-<job> are filled.
+  enabled: false
+  # Also rewrite `schedulerName: volcano` to the default scheduler, and manage those pods. Without this they get
+  # ranks and a table, and Volcano chooses their nodes. Jobs for older chips are never changed.
+  replaceVolcano: false
+  # The namespaces in which the two above change pods. Empty means all.
+  #   namespaceSelector:
+  #     matchLabels: {a5-operator.io/moved: "true"}
+  namespaceSelector: {}
+
+ascendJob:
+  # Run AscendJobs (mindxdl.gitee.com/v1), whenever MindCluster's own operator is not running.
+  # The CRD is installed unless the cluster has it already.
+  enabled: false
+
 roce:
   # The host NICs of each NPU, by physical id. The first NIC that has an address is used.
   # An NPU without an entry takes that of its id modulo 8. When this is empty, the agent reads

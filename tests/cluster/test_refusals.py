@@ -82,7 +82,7 @@ async def test_a_container_does_not_restart_on_renumbered_device_nodes(lab):
 async def test_workloads_that_cannot_form_a_gang_are_told_the_fix(lab):
     await lab.nodes(Product.POD_950, 2, idle=True)
     for options, words in (
-        ({"completionMode": "NonIndexed"}, "spec.completionMode must be Indexed"),
+        ({"annotations": {keys.PODS: "3"}}, "pods is 3, but the Job has 2 pods"),
         ({"annotations": {keys.SCALE_OUT: "rocee"}}, "must be auto, ubg, uboe or roce, found 'rocee'"),
         ({"annotations": {keys.RACK_BLOCK: "24"}}, "rack-block is 24, .* Use one of 8, 16"),
         ({"parallelism": 1}, "Set spec.parallelism to 2"),

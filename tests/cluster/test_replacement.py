@@ -6,7 +6,7 @@ from a5_operator.api import keys
 from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds
 from a5_operator.kube.client import STRATEGIC_PATCH, Query
-from a5_operator.workloads import job
+from a5_operator.workloads.adapters import job
 from tests.support import lab as labs
 from tests.support import manifests
 from tests.support.lab import reader
@@ -121,7 +121,7 @@ async def test_operator_agent_and_kubelet_may_each_restart_under_a_running_job(l
     await lab.reports(1, "later")
 
     # A container that restarts is held again, and the hold remakes what is missing.
-    (table_file,) = kubelet.host.glob("var/lib/a5-operator/allocations/0-1/config/*")
+    (table_file,) = kubelet.host.glob("var/lib/a5-operator/allocations/0-1/config/hccl.json")
     table_file.unlink()
     lab.worker(pod).children["train"].send(signal.SIGKILL)
     ((same, again),) = await lab.reports(1, starts=2)

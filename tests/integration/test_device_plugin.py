@@ -190,7 +190,7 @@ def test_a_new_allocation_is_empty_while_an_old_container_keeps_its_table(tmp_pa
     store.set_holder((0, 1), Holder(namespace="n", name="p", uid="old", managed=True))
     store.add_table("sha256:a", [b"old ", b"table"])
     for _ in range(2):
-        store.deliver((0, 1), "sha256:a")
+        store.deliver((0, 1), "sha256:a", 1)
     mounted = os.open(config, os.O_RDONLY)  # A bind mount, too, follows the directory and not its name.
 
     store.renew((1, 2), "5,6")

@@ -19,8 +19,11 @@ from tests.support import cli, manifests
 
 NAMESPACES = Kind("v1", "namespaces")
 VALUES = ["agent.pollSeconds=0.3", "agent.holdSeconds=2", "operator.bindSeconds=10"]
+VALUES += ["mindcluster.enabled=true", "mindcluster.replaceVolcano=true", "ascendJob.enabled=true"]
 UNPLACED = {"a5-operator.io/placement": "off"}
 LAB = "test/lab"
+_WORKLOADS = [Kind("apps/v1", plural) for plural in ("deployments", "replicasets", "statefulsets")]
+_WORKLOADS += [kinds.JOB, Kind("mindxdl.gitee.com/v1", "ascendjobs")]
 _numbers = itertools.count()
 
 # Reads the table in its first instruction, reports, and stays if it is told to.
@@ -54,7 +57,9 @@ class Lab:
         return self
 
     async def __aexit__(self, *_):
-        await self.client.request("DELETE", kinds.JOB.path(self.namespace), {"propagationPolicy": "Background"})
+        for kind in _WORKLOADS:
+            with ignoring(404):
+                await self.client.request("DELETE", kind.path(self.namespace), {"propagationPolicy": "Background"})
         await self.client.request("DELETE", kinds.POD.path(self.namespace), {"gracePeriodSeconds": 0})
         for name in self.hardware:
             await self.sandbox.remove_node(name)

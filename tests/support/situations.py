@@ -10,7 +10,8 @@ from a5_operator.fabric.products import Product
 from a5_operator.fabric.simulation import SimulatedNode
 from a5_operator.placement import nodes
 from a5_operator.ranktable import build
-from a5_operator.workloads import job, pods
+from a5_operator.workloads import gang, pods
+from a5_operator.workloads.adapters import job
 from tests.support import manifests
 
 CLOCK = 1000
@@ -54,7 +55,7 @@ def decide(
     **spec,
 ):
     metadata = {"namespace": "default", "name": "train", "uid": "job-uid", "creationTimestamp": "2026-01-01T00:00:00Z"}
-    gang = job.gang_of(manifests.job(**spec) | {"metadata": metadata, "status": status})
+    found = gang.of(job.JOB, manifests.job(**spec) | {"metadata": metadata, "status": status}, table="train")
     published = published or RankTableStatus()
-    situation = Situation(gang, members, cluster, machines, published, table_uid, verdict, clock, BIND_SECONDS)
+    situation = Situation(found, members, cluster, machines, published, table_uid, verdict, clock, BIND_SECONDS)
     return decision.decide(situation, build.build)

@@ -5,7 +5,9 @@ import pytest
 from a5_operator.api import keys
 from a5_operator.api.settings import Placement, ScaleOut, Settings
 from a5_operator.errors import UserError
-from a5_operator.workloads import admission, gang, job, pods
+from a5_operator.workloads import admission, gang, pods
+from a5_operator.workloads import settings as job_settings
+from a5_operator.workloads.adapters import job
 from tests.support import manifests
 from tests.support.manifests import container
 
@@ -24,6 +26,7 @@ def test_a_pod_is_gated_and_only_its_npu_container_is_equipped():
         "A5_POD_RANK",
         "A5_FIRST_RANK",
         "A5_RANK_COUNT",
+        *(f"PET_{name}" for name in ("NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "NPROC_PER_NODE")),
     ]
     assert ("env" in logs, warnings) == (False, [])
     assert admission.admit(admitted) == (admitted, [])
@@ -36,7 +39,7 @@ def test_what_would_hide_the_table_or_the_npus_is_dropped_with_a_warning():
     admitted, warnings = admission.admit(pod(containers=[container(volumeMounts=mounts, env=env)]))
     (train,) = admitted["spec"]["containers"]
     assert train["volumeMounts"] == mounts[3:]
-    assert [variable for variable in train["env"] if "value" in variable] == env[1:]
+    assert [variable for variable in train["env"] if variable["name"][:3] not in ("A5_", "PET")] == env[1:]
     assert len(warnings) == 5
 
 
@@ -63,8 +66,9 @@ def test_a_pod_without_npus_is_left_alone():
 @pytest.mark.parametrize(
     ("options", "metadata", "words"),
     [
-        ({}, {"ownerReferences": []}, "this pod has no owner"),
-        ({}, {"annotations": {}}, "completionMode must be Indexed"),
+        ({}, {"ownerReferences": [], "annotations": {keys.PODS: "2"}}, "needs the label a5-operator.io/group"),
+        ({}, {"annotations": {keys.POD_GROUP: "g"}}, "needs the annotation a5-operator.io/pods"),
+        ({"annotations": {keys.PODS: "two"}}, {}, "must be a number of pods above 0, found 'two'"),
         ({"annotations": {keys.SCALE_OUT: "ib"}}, {}, "scale-out must be auto, ubg, uboe or roce, found 'ib'"),
         ({"containers": [container(4), container(4, "second")]}, {}, "Only one of spec.containers"),
         ({"pod_spec": {"initContainers": [container(4, "side", restartPolicy="Always")]}}, {}, "and no sidecar"),
@@ -95,7 +99,7 @@ def test_refusals(options, metadata, words):
 def test_where_the_scale_out_setting_comes_from(on_template, on_job, scale_out):
     workload = manifests.job(annotations=on_template)
     workload["metadata"] |= {"uid": "u", **on_job}
-    assert job.gang_of(workload).settings.scale_out == scale_out
+    assert gang.of(job.JOB, workload).settings.scale_out == scale_out
 
 
 @pytest.mark.parametrize(
@@ -109,7 +113,7 @@ def test_where_the_scale_out_setting_comes_from(on_template, on_job, scale_out):
     ],
 )
 def test_placement_settings(annotations, labels, settings):
-    assert gang.settings_of([{}, {"annotations": annotations, "labels": labels}]) == settings
+    assert job_settings.of([{}, {"annotations": annotations, "labels": labels}]) == settings
 
 
 @pytest.mark.parametrize(
@@ -117,6 +121,7 @@ def test_placement_settings(annotations, labels, settings):
     [
         (6, 8, {keys.SUPER_POD_BLOCK: "24", keys.RACK_BLOCK: "8"}, None),
         (1, 2, {"sp-block": "2", "ra-block": "8"}, None),
+        (1, 1, {"sp-block": "8", "ra-block": "8"}, None),
         (2, 8, {"ra-block": "4"}, None),
         (4, 8, {keys.RACK_BLOCK: "24"}, "divide the job's 32 NPUs. Use one of 8, 16, 32"),
         (3, 8, {keys.RACK_BLOCK: "12"}, "must be whole pods of 8 NPUs"),
@@ -131,4 +136,4 @@ def test_placement_settings(annotations, labels, settings):
 def test_blocks_are_judged_at_submission(size, npus, annotations, words):
     workload = manifests.job(pods=size, containers=[container(npus)], annotations=annotations)
     with pytest.raises(UserError, match=words) if words else contextlib.nullcontext():
-        admission.check_job(workload)
+        admission.check_workload(workload)

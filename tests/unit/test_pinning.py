@@ -55,8 +55,9 @@ def test_an_answer_to_another_question_is_not_used():
     assert decide(GANG, verdict=verdict, annotations={keys.RACK_BLOCK: "16"}).status.plan is None
 
 
-@pytest.mark.parametrize("fields", [{"scheduler": "volcano"}, {"other_gates": frozenset({"kueue.x-k8s.io/topology"})}])
+@pytest.mark.parametrize("fields", [{}, {"other_gates": frozenset({"kueue.x-k8s.io/topology"})}])
 def test_pods_that_another_places_get_no_pin(fields):
+    fields = fields | {"placed_by_another": True}
     decided = decide([gated(0, **fields), gated(1, **fields)])
     assert ([found.node for found in decided.release], decided.waiter) == ([None, None], None)
 

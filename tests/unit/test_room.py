@@ -127,6 +127,7 @@ def tenant(uid, npus, phase="Running", owner=None, **metadata):
     owners = [{"apiVersion": "batch/v1", "kind": "Job", "name": "j", "uid": owner, "controller": True}] if owner else []
     spec = {"nodeName": "node-0000", "containers": [container(npus)]}
     metadata |= {"name": uid, "uid": uid, "ownerReferences": owners}
+    metadata["annotations"] = metadata.get("annotations", {}) | ({keys.TABLE_UID: f"table of {owner}"} if owner else {})
     return {"kind": "Pod", "metadata": metadata, "spec": spec, "status": {"phase": phase}}
 
 
@@ -134,6 +135,7 @@ def table(pods, owned=True):
     plan = {"nodes": ["node-0000"] * pods, "summary": "", "priority": 0, "submitted": "", "npusPerPod": 2}
     metadata = {
         "name": "j",
+        "uid": "table of job",
         "ownerReferences": tenant("", 0, owner="job" if owned else None)["metadata"]["ownerReferences"],
     }
     spec = {"workload": {"kind": "Job", "name": "j"}, "pods": pods}
@@ -196,7 +198,7 @@ def test_our_pin_is_not_taken_for_the_pods_own_wish(pod_spec):
 @pytest.mark.parametrize(
     ("workload", "words"),
     [
-        ({"kind": "Deployment"}, "should hold one batch/v1 Job, found 'Deployment'"),
+        ({"kind": "CronJob"}, "should hold one workload, .* found 'CronJob'"),
         ({"kind": "Job", "spec": {}}, "spec.template is missing"),
         (manifests.job(containers=[container(0)]), "no container has huawei.com/npu"),
         (manifests.job(containers=[asking(memory="4 GB")]), r"requests.memory: should be a quantity"),

@@ -44,3 +44,15 @@ metadata:
   name: {{ .name }}
   labels: {{- include "a5.labels" . | nindent 4 }}
 {{- end }}
+
+{{- define "a5.webhookClient" -}}
+sideEffects: None
+admissionReviewVersions: [v1]
+clientConfig:
+  caBundle: {{ index .tls "ca.crt" }}
+  service:
+    name: a5-operator
+    namespace: {{ .root.Release.Namespace }}
+    port: {{ .root.Values.operator.webhookPort }}
+    path: {{ .path }}
+{{- end }}

@@ -389,7 +389,7 @@ spec:
       status: {}
     schema:
       openAPIV3Schema:
-        description: The HCCL rank table of the workload of the same name, and how far its gang has come.
+        description: The HCCL rank table of one gang, and how far that gang has come.
         properties:
           metadata:
             type: object
@@ -399,11 +399,16 @@ spec:
               workload:
                 description: The workload that owns the table.
                 properties:
+                  apiVersion:
+                    type: string
                   kind:
                     type: string
                   name:
                     maxLength: 253
                     type: string
+                  part:
+                    type: string
+                    description: Which replica or group, for a workload that has several gangs.
                 required:
                 - kind
                 - name
@@ -503,6 +508,9 @@ spec:
                     type: integer
                   summary:
                     type: string
+                  revision:
+                    type: string
+                    description: Of the pods that it is for, where the workload has revisions.
                   abandoned:
                     description: True while the job's pods are being removed, before it is planned again.
                     type: boolean

@@ -34,6 +34,15 @@ spec:
             - --health-port={{ .Values.operator.healthPort }}
             - --bind-seconds={{ .Values.operator.bindSeconds }}
             - --certificates=/etc/a5-operator/tls
+            {{- if .Values.mindcluster.enabled }}
+            - --mindcluster
+            {{- end }}
+            {{- if .Values.mindcluster.replaceVolcano }}
+            - --replace-volcano
+            {{- end }}
+            {{- if .Values.ascendJob.enabled }}
+            - --ascend-job
+            {{- end }}
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}

@@ -3,16 +3,28 @@ rules:
   # Patch releases a pod. Delete restarts a rank whose table or node has changed.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch, patch, delete]
+    verbs: [get, list, watch, patch, delete]
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  - apiGroups: [batch]
-    resources: [jobs]
-    verbs: [get]
+  # One Service leads to each gang's pod rank 0.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [create, patch]
+  # Workloads are read by name, and never watched or changed. A rule for a kind that is absent does nothing.
+  - {apiGroups: [batch, batch.volcano.sh], resources: [jobs], verbs: [get]}
+  - {apiGroups: [apps], resources: [statefulsets, deployments, replicasets], verbs: [get]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
+  - {apiGroups: [kubeflow.org], resources: [pytorchjobs, mpijobs], verbs: [get]}
+  - {apiGroups: [mindxdl.gitee.com], resources: [ascendjobs], verbs: [get]}
+  {{- if or .Values.mindcluster.enabled .Values.ascendJob.enabled }}
+  # For rings-config-<job>. RBAC cannot name a prefix.
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, create, update]}
+  {{- end }}
   - apiGroups: [a5-operator.io]
     resources: [npunodes]
     verbs: [list, watch]
@@ -24,7 +36,7 @@ rules:
     verbs: [update]
   - apiGroups: [a5-operator.io]
     resources: [ranktablechunks]
-    verbs: [create, deletecollection]
+    verbs: [get, create, deletecollection]
 ---
 {{ include "a5.access" (dict "root" . "component" "agent" "name" "a5-operator-agent") }}
 rules:

@@ -33,23 +33,42 @@ metadata:
   name: a5-operator
   labels: {{- include "a5.labels" $us | nindent 4 }}
 webhooks:
+  {{- if .Values.mindcluster.enabled }}
+  # This one sets our label, so it comes first. MindCluster's label may be on the workload alone, and so
+  # every NPU pod of a kind that MindCluster knows is looked at.
+  - name: mindcluster.a5-operator.io
+    namespaceSelector: {{- toYaml .Values.mindcluster.namespaceSelector | nindent 6 }}
+    matchConditions:
+      - name: no-older-chip
+        expression: >-
+          !object.spec.?containers.orValue([]).exists(c, c.?resources.?limits.orValue({}).exists(name,
+            name.startsWith('huawei.com/Ascend') || name == 'huawei.com/npu-core'))
+      - name: habits
+        expression: >-
+          {{- if .Values.mindcluster.replaceVolcano }}
+          object.spec.?schedulerName.orValue('') == 'volcano' ||
+          {{- end }}
+          object.spec.?volumes.orValue([]).exists(volume, volume.?name.orValue('') == 'ranktable') ||
+          object.spec.?containers.orValue([]).exists(c, 'huawei.com/npu' in c.?resources.?limits.orValue({})) && (
+            ['ring-controller.atlas', 'deploy-name', 'volcano.sh/job-name'].exists(key,
+              key in object.metadata.?labels.orValue({})) ||
+            object.metadata.?ownerReferences.orValue([]).exists(owner, owner.?kind.orValue('') == 'AscendJob'))
+    failurePolicy: Fail
+    rules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+    {{- include "a5.webhookClient" (dict "root" . "tls" $tls "path" "/adopt") | nindent 4 }}
+  {{- else if .Values.mindcluster.replaceVolcano }}
+  {{- fail "mindcluster.replaceVolcano needs mindcluster.enabled: set that to true too" }}
+  {{- end }}
   - name: pods.a5-operator.io
     # Only labelled pods depend on the operator. While it is down they are refused, and their controllers retry.
     objectSelector:
       matchLabels: {a5-operator.io/managed: "true"}
     failurePolicy: Fail
     reinvocationPolicy: IfNeeded
-    sideEffects: None
-    admissionReviewVersions: [v1]
     rules:
       - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
-    clientConfig:
-      caBundle: {{ index $tls "ca.crt" }}
-      service:
-        name: a5-operator
-        namespace: {{ .Release.Namespace }}
-        port: {{ .Values.operator.webhookPort }}
-        path: /gate
+    {{- include "a5.webhookClient" (dict "root" . "tls" $tls "path" "/gate") | nindent 4 }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
@@ -62,17 +81,10 @@ webhooks:
     matchConditions:
       - name: labelled
         expression: object.?spec.?template.?metadata.?labels[?'a5-operator.io/managed'].orValue('') == 'true'
-    # This only brings the news sooner. A Job that slips through is refused in its RankTable.
+    # This only brings the news sooner. A workload that slips through is refused in its RankTable.
     failurePolicy: Ignore
     timeoutSeconds: 5
-    sideEffects: None
-    admissionReviewVersions: [v1]
     rules:
       - {operations: [CREATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs]}
-    clientConfig:
-      caBundle: {{ index $tls "ca.crt" }}
-      service:
-        name: a5-operator
-        namespace: {{ .Release.Namespace }}
-        port: {{ .Values.operator.webhookPort }}
-        path: /check
+      - {operations: [CREATE], apiGroups: [apps], apiVersions: [v1], resources: [statefulsets, deployments]}
+    {{- include "a5.webhookClient" (dict "root" . "tls" $tls "path" "/check") | nindent 4 }}

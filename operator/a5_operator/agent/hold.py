@@ -149,7 +149,7 @@ class Hold:
             await asyncio.shield(self._fetching[digest])
         if self.store.holder(npus) != holder and not set(npus) <= set((await self.ledger.sync()).get(holder, ())):
             raise Held("these NPUs have gone to another pod")
-        self.store.deliver(npus, digest)
+        self.store.deliver(npus, digest, table.status.generation)
 
     async def _fetch(self, table: RankTable, digest: str) -> None:
         try:

@@ -1,6 +1,7 @@
 """The agent's files. They are on persistent disk, because kubelet replays mounts after a reboot.
 
 allocations/<ids>/config/hccl.json    the table; a container mounts config/
+allocations/<ids>/config/version      its generation, for MindCluster's scripts
 allocations/<ids>/hccl_rootinfo.json  mounted as /etc/hccl_rootinfo.json
 allocations/<ids>/topology.json       the very bytes that reach was resolved against
 allocations/<ids>/logical-ids         the device nodes that Allocate handed out
@@ -91,7 +92,7 @@ class Store:
     def add_table(self, digest: str, blocks: Iterable[bytes]) -> None:
         _write(self._table(digest), blocks, durable=True)
 
-    def deliver(self, npus: Npus, digest: str) -> None:
+    def deliver(self, npus: Npus, digest: str, generation: int) -> None:
         """By rename, so that a reader sees the old table or the new one, and a regular file (RT-202)."""
         directory = self._root / relative_path(npus)
         staged = directory / "staged"
@@ -100,6 +101,7 @@ class Store:
         staged.replace(directory / CONFIG / keys.TABLE_FILE_NAME)
         # Renaming a link onto another link to the same file leaves both.
         staged.unlink(missing_ok=True)
+        _write(directory / CONFIG / keys.VERSION_FILE_NAME, [str(generation).encode()])
 
     def sweep(self, keep_seconds: float = _KEEP_SECONDS) -> None:
         cutoff = time.time() - keep_seconds

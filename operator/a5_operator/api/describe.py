@@ -13,6 +13,8 @@ from a5_operator.fabric import products, survey
 from a5_operator.fabric.hardware import Hardware
 from a5_operator.fabric.levels import Network, NodeFabric
 
+_HOST_ARCHITECTURES = {"arm64": "huawei-arm", "amd64": "huawei-x86"}
+
 
 def status(hardware: Hardware, node: NodeFabric, topology_path: str, source: str) -> NPUNodeStatus:
     """Without conditions and allocations."""
@@ -107,6 +109,8 @@ def node_keys(found: NPUNodeStatus, labels: Mapping[str, str], annotations: Mapp
     )
     if found.rack_id is not None:
         wanted.annotations[keys.RACK_ID] = str(found.rack_id)
+    if keys.HOST_ARCH not in labels and (architecture := _HOST_ARCHITECTURES.get(labels.get("kubernetes.io/arch", ""))):
+        wanted.labels[keys.HOST_ARCH] = architecture
     # An administrator's label stays. One that we derived follows the hardware.
     if labels.get(keys.PRODUCT) in (None, annotations.get(keys.DERIVED_PRODUCT)):
         wanted.labels[keys.PRODUCT] = wanted.annotations[keys.DERIVED_PRODUCT] = found.product

@@ -30,8 +30,11 @@ class Phase(StrEnum):
 class Workload(Model):
     """The workload that owns the table."""
 
+    api_version: str = "batch/v1"
     kind: str
     name: Name
+    part: str | None = None
+    """Which replica or group, for a workload that has several gangs."""
 
 
 class RankTableSpec(Model):
@@ -59,6 +62,8 @@ class StoredPlan(Model):
     racks: int | None = None
     super_pods: int | None = None
     summary: str
+    revision: str | None = None
+    """Of the pods that it is for, where the workload has revisions."""
     abandoned: bool = False
     """True while the job's pods are being removed, before it is planned again."""
     deserted_at: int | None = None
@@ -136,7 +141,7 @@ class RankTableStatus(Model):
 
 
 class RankTable(Model):
-    """The HCCL rank table of the workload of the same name, and how far its gang has come."""
+    """The HCCL rank table of one gang, and how far that gang has come."""
 
     metadata: Metadata
     spec: RankTableSpec

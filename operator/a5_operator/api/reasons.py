@@ -14,6 +14,9 @@ class Reason(StrEnum):
     RESTARTING = "Restarting"
     SUSPENDED = "Suspended"
     INVALID_WORKLOAD = "InvalidWorkload"
+    INVALID_INDEX = "InvalidIndex"
+    ROLLOUT_STALLED = "RolloutStalled"
+    PODS_STALE = "PodsStale"
     NODE_NOT_READY = "NodeNotReady"
     MISSING_ADDRESS = "MissingAddress"
     UNLINKED_RANKS = "UnlinkedRanks"
@@ -26,6 +29,10 @@ class Reason(StrEnum):
     # A RankTable's Degraded condition.
     TABLE_WARNING = "TableWarning"
     ADDRESS_LOST = "AddressLost"
+
+    # Events alone.
+    NO_LEADER_ADDRESS = "NoLeaderAddress"
+    CONFIG_MAP_NOT_FILLED = "ConfigMapNotFilled"
 
     # An NPUNode's conditions.
     SERVING = "Serving"

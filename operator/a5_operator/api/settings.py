@@ -44,8 +44,8 @@ class Settings:
         """Raises UserError for blocks that no cluster could give."""
         total = pods * npus_per_pod
         for name, block in (("super-pod-block", self.super_pod_block), ("rack-block", self.rack_block)):
-            # MindCluster's manifests give even the smallest job a rack block of one server.
-            if block is None or (name == "rack-block" and pods == 1 and block <= _SERVER_NPUS):
+            # MindCluster's manifests give even the smallest job blocks of one server.
+            if block is None or (pods == 1 and block <= _SERVER_NPUS):
                 continue
             if total % block or (block % npus_per_pod and npus_per_pod % block):
                 sizes = [str(count * npus_per_pod) for count in range(1, pods + 1) if pods % count == 0]

@@ -33,7 +33,7 @@ def simulated(simulation: SimulatedNode) -> tuple[Json, Json]:
         describe.addresses_complete(status),
     )
     node = bare_node(simulation.name)
-    owned = describe.node_keys(status, {}, {})
+    owned = describe.node_keys(status, node["metadata"]["labels"], {})
     for field, values in (("labels", owned.labels), ("annotations", owned.annotations)):
         node["metadata"][field] |= {key: value for key, value in values.items() if value is not None}
     for field in ("capacity", "allocatable"):

@@ -26,7 +26,8 @@ def plan(
     ] = None,
     rack_block: Annotated[int | None, typer.Option(min=1, metavar="NPUS", help="So many share a rack.")] = None,
     manifest: Annotated[
-        str | None, typer.Option("--filename", "-f", metavar="MANIFEST", help="A Job. The flags above override it.")
+        str | None,
+        typer.Option("--filename", "-f", metavar="MANIFEST", help="A workload. The flags above override it."),
     ] = None,
     cluster: Annotated[
         str | None, typer.Option(metavar="SNAPSHOT", help="Nodes and NPUNodes.", show_default="the live cluster")
@@ -51,7 +52,7 @@ def plan(
         with common.about(manifest):
             asked, unplaced = sources.manifest(documents.objects(common.read_whole(manifest)), namespace or "default")
         if unplaced:
-            common.say(f"warning: the operator would not place this Job as it stands. {unplaced}")
+            common.say(f"warning: the operator would not place this workload as it stands. {unplaced}")
     elif pods is not None:
         asked = Request(pods, Needs(_DEFAULT_NPUS))
     else:

@@ -16,6 +16,9 @@ def operator(
     webhook_port: Annotated[int, typer.Option(min=1, max=65535)] = 9443,
     health_port: Annotated[int, typer.Option(min=1, max=65535)] = 8080,
     bind_seconds: Annotated[int, typer.Option(min=1, help="How long a pinned pod may take to bind.")] = 60,
+    mindcluster: Annotated[bool, typer.Option(help="Fill MindCluster's rings-config ConfigMaps.")] = False,
+    replace_volcano: Annotated[bool, typer.Option(help="Give Volcano's pods to the default scheduler.")] = False,
+    ascend_job: Annotated[bool, typer.Option(help="Run AscendJobs.")] = False,
     kubeconfig: common.Kubeconfig = None,
     context: common.Context = None,
 ) -> None:
@@ -27,7 +30,8 @@ def operator(
 
     async def run() -> None:
         async with Client(await login.find(kubeconfig, context)) as client:
-            await main.run(client, main.Listener(address, webhook_port, health_port, certificates), bind_seconds)
+            listener = main.Listener(address, webhook_port, health_port, certificates)
+            await main.run(client, listener, main.Options(bind_seconds, mindcluster, replace_volcano, ascend_job))
 
     _start_logging()
     running.until_signalled(run())

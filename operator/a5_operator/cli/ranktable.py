@@ -1,7 +1,6 @@
 """`a5ctl ranktable`."""
 
 import gc
-import re
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from a5_operator.cli import common
-from a5_operator.errors import UserError, counted, listed, quoted
+from a5_operator.errors import UserError, counted, listed
 
 if TYPE_CHECKING:
     from a5_operator.fabric.topology import Topology
@@ -81,7 +80,9 @@ def check(
 
 @app.command()
 def get(
-    job: Annotated[str, typer.Argument(metavar="JOB", help="The workload's name.")],
+    job: Annotated[
+        str, typer.Argument(metavar="JOB", help="NAME or KIND/NAME of the workload, or the RankTable's name.")
+    ],
     namespace: common.Namespace = None,
     kubeconfig: common.Kubeconfig = None,
     context: common.Context = None,
@@ -90,27 +91,24 @@ def get(
     """Print a live job's table, byte for byte as its pods read it."""
     import asyncio
 
-    from a5_operator import documents
-    from a5_operator.api.ranktable import Phase, RankTable
-    from a5_operator.kube import kinds, login, tables
+    from a5_operator.api.ranktable import Phase
+    from a5_operator.kube import login, tables
     from a5_operator.kube.client import Client
     from a5_operator.ranktable import pack
 
-    name = re.sub(r"^(jobs?(\.batch)?|ranktables?)/", "", job.strip().lower())
-    for text in filter(None, (name or job, namespace)):
-        if not re.fullmatch(r"[a-z0-9][a-z0-9.-]*", text):
-            raise UserError(f"{quoted(text)} is not a Kubernetes name")
+    name = tables.JobName.parse(job)
 
     async def fetch() -> bytes:
         async with Client(await login.find(kubeconfig, context)) as client:
             where = namespace or client.login.namespace
-            body = await client.get(kinds.RANK_TABLE, name or job, where)
-            if body is None:
-                _fail(f"namespace {where} has no RankTable {name}. Do the job's pods have a5-operator.io/managed=true?")
-            table = documents.validate(RankTable, body)
+            table = await tables.find(client, name, where)
+            if table is None:
+                _fail(
+                    f"namespace {where} has no RankTable {name.name}. Do the job's pods have a5-operator.io/managed=true?"
+                )
             status = table.status
             if status.digest is None or status.phase not in (Phase.READY, Phase.FINISHED):
-                _fail(f"RankTable {name} has no table now. {status.story}")
+                _fail(f"RankTable {table.metadata.name} has no table now. {status.story}")
             return b"".join(pack.unpack(await tables.fetch_chunks(client, table), status.size, status.digest))
 
     common.write(asyncio.run(fetch()))

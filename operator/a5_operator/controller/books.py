@@ -13,12 +13,13 @@ from a5_operator.placement import nodes, occupancy
 from a5_operator.placement.hosts import Machine
 from a5_operator.placement.nodes import NodeView
 from a5_operator.placement.occupancy import TableView
-from a5_operator.workloads import job, pods
+from a5_operator.workloads import adapters, pods
 from a5_operator.workloads.pods import Pod
+from a5_operator.workloads.shape import Ref
 
 
 class Books:
-    """A job's key is its workload's namespace and name, which are also its RankTable's."""
+    """A job's key is its RankTable's namespace and name."""
 
     def __init__(self, queue: Queue[Key]) -> None:
         self.pods = Book(Query(kinds.POD, labels=keys.MANAGED_SELECTOR), pods.parse, self._on_pod)
@@ -32,10 +33,19 @@ class Books:
         self._queue = queue
         self._pods_of: dict[Key, dict[str, Pod]] = defaultdict(dict)
         self._jobs_on: dict[str, Counter[Key]] = defaultdict(Counter)
+        self._avoiding: dict[Key, TableView] = {}
 
-    def pods_of(self, key: Key, workload_uid: str) -> list[Pod]:
-        """By UID, since a workload may be made again under its name while its old pods linger."""
-        return [pod for pod in self._pods_of.get(key, {}).values() if pod.owner and pod.owner.uid == workload_uid]
+    def pods_of(self, key: Key) -> list[Pod]:
+        """Some may linger from an earlier workload of the same name."""
+        return list(self._pods_of.get(key, {}).values())
+
+    def avoided_by_siblings(self, key: Key, ref: Ref) -> dict[str, int]:
+        return {
+            node: until
+            for other, table in self._avoiding.items()
+            if other.namespace == key.namespace and table.ref and table.ref._replace(part=ref.part) == ref
+            for node, until in table.status.avoided.items()
+        }
 
     def nodes_named(self, names: set[str]) -> dict[str, NodeView]:
         return {name: view for name in names if (view := self.npu_nodes.get(Key(None, name)))}
@@ -77,6 +87,9 @@ class Books:
             self.changed.fire()
         for table in filter(None, (old, new)):
             self._queue.add(Key.of(table.body))
+            self._avoiding.pop(Key.of(table.body), None)
+        if new and new.status.avoided:
+            self._avoiding[Key.of(new.body)] = new
 
 
 def _node_of(pod: Pod) -> str | None:
@@ -84,4 +97,7 @@ def _node_of(pod: Pod) -> str | None:
 
 
 def _job_of(pod: Pod) -> Key | None:
-    return Key(pod.namespace, pod.owner.name) if pod.owner and pod.npus and job.owns(pod) else None
+    name = adapters.table_name(pod.member.ref)
+    # A pod whose workload was deleted with --cascade=orphan runs on with the table that it has.
+    orphaned = pod.owner is None and (pod.stamps.get(keys.TABLE) or name) != name
+    return Key(pod.namespace, name) if pod.npus and not orphaned else None

@@ -1,41 +1,57 @@
 """The next step for one job, as a pure function of what is known. The reconciler carries it out."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from a5_operator.api import keys, meta, ranktable
 from a5_operator.api.ranktable import Phase, RankTableStatus, Seat
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import ScaleOut
-from a5_operator.controller import pinning
-from a5_operator.controller.situation import Decision, Release, Situation, not_ready
+from a5_operator.controller import muster, pinning
+from a5_operator.controller.muster import Member
+from a5_operator.controller.situation import Decision, Release, Rendezvous, Situation, not_ready
 from a5_operator.errors import counted, listed
 from a5_operator.fabric.ids import MAX_RANKS, PhysicalId
+from a5_operator.placement import request
 from a5_operator.placement.nodes import NodeView
 from a5_operator.ranktable.build import Refused, Share, Table
-from a5_operator.workloads.pods import Pod
+from a5_operator.workloads.pods import RANK_STAMPS, Pod
 
 Builder = Callable[[tuple[Share, ...], ScaleOut], Table]
-
-Member = Pod | Seat
-"""A rank's pod, or its place in the last table once the pod has succeeded."""
 
 _ENDS_A_PLAN = (Reason.SUSPENDED, Reason.INVALID_WORKLOAD)
 
 
 def decide(now: Situation, build: Builder) -> Decision:
+    decided = _next_step(now, build)
+    bare = [pod.name for pod in decided.restart if pod.owner is None]
+    if not bare:
+        return decided
+    # No controller would make these pods again, so deleting them would lose the user's job.
+    if now.published.story.startswith(Reason.PODS_STALE):
+        return Decision(now.published)
+    cause = decided.status.story.partition(": ")[2]
+    message = (
+        f"{cause} Pods without a controller are not deleted for you: delete {listed(bare)}, and create them again."
+    )
+    return Decision(not_ready(decided.status, Reason.PODS_STALE, message, plan=None))
+
+
+def _next_step(now: Situation, build: Builder) -> Decision:
     gang, old = now.gang, now.published
-    if gang.outcome is not None:
-        return Decision(not_ready(old, Reason.FINISHED, f"The {gang.kind} has {gang.outcome}.", plan=None))
+    if gang.shape.outcome is not None:
+        return Decision(not_ready(old, Reason.FINISHED, f"The {gang.kind} has {gang.shape.outcome}.", plan=None))
+    if not gang.shape.lasting and all(pod.finished for pod in now.pods):
+        return Decision(not_ready(old, Reason.FINISHED, "The pods have ended.", plan=None))
     try:
-        members = _muster(now)
-        pods = [member for member in members if isinstance(member, Pod)]
-        if not pods:
+        members, outdated = muster.whole_gang(gang, now.pods, old.pods)
+        ranked = {rank: member for rank, member in enumerate(members) if isinstance(member, Pod)}
+        if not ranked:
             return Decision(not_ready(old, Reason.FINISHED, f"The {gang.kind} has succeeded.", plan=None))
-        now = dataclasses.replace(now, published=old.model_copy(update={"plan": pinning.still_needed(now, pods)}))
+        now = dataclasses.replace(now, published=old.model_copy(update={"plan": pinning.still_needed(now, ranked)}))
         return (
-            _remove_strays(now, pods)
-            or pinning.step(now, pods)
+            _remove_strays(now, list(ranked.values()))
+            or pinning.step(now, ranked, outdated)
             or _release(now, members)
             or _table(now, members, build)
         )
@@ -45,7 +61,7 @@ def decide(now: Situation, build: Builder) -> Decision:
 
 
 def _remove_strays(now: Situation, pods: list[Pod]) -> Decision | None:
-    strays = [pod for pod in pods if pod.stamps.get(keys.TABLE_UID) not in (None, now.table_uid)]
+    strays = [pod for pod in pods if pod.table_uid not in (None, now.table_uid)]
     message = f"The RankTable was deleted, so {counted(len(strays), 'pod')} that may have its table must restart."
     return Decision(not_ready(now.published, Reason.RESTARTING, message), restart=strays) if strays else None
 
@@ -63,67 +79,43 @@ def _wants_table(members: list[Member]) -> bool:
     return any(isinstance(member, Pod) and member.stamps.get(keys.TABLE) for member in members)
 
 
-def _muster(now: Situation) -> list[Member]:
-    """One member for each pod rank. Raises Refused until the gang is whole."""
-    gang, old = now.gang, now.published.pods
-    if gang.problem is not None:
-        raise Refused(Reason.INVALID_WORKLOAD, f"{gang.kind} {gang.name}: {gang.problem}")
-    if gang.suspended:
-        raise Refused(Reason.SUSPENDED, f"The {gang.kind} is suspended.")
-    found: dict[int, Member] = {rank: old[rank] for rank in gang.done if rank < len(old)}
-    if not gang.settings.rank_table and now.pods:
-        # Nothing holds such pods back, so one may come and go before it has a seat.
-        unseated = Seat.of("", "", tuple(map(PhysicalId, range(now.pods[0].npus))))
-        succeeded = {pod.index for pod in now.pods if pod.phase == "Succeeded" and not pod.deleting} | gang.done
-        found = {rank: unseated for rank in range(gang.size) if rank in succeeded} | found
-    # Of two pods with one index the Job keeps the one that has come further, and so do we.
-    for pod in sorted(now.pods, key=lambda pod: (pod.gated, pod.node is None, pod.created, pod.name)):
-        # A pod that we restart may save its work and exit with 0. That does not complete its index.
-        if pod.index is None or pod.index in found or pod.deleting:
-            continue
-        if pod.phase == "Succeeded" and pod.index < len(old) and old[pod.index].uid == pod.uid:
-            found[pod.index] = old[pod.index]
-        elif pod.phase != "Failed":
-            found[pod.index] = pod
-    seated = {seat.uid for seat in old}
-    done = gang.done | {rank for rank, member in found.items() if isinstance(member, Seat)}
-    has_newcomer = any(member.uid not in seated for member in found.values()) or not done <= found.keys()
-    if done and has_newcomer and gang.settings.rank_table:
-        raise Refused(
-            Reason.INVALID_WORKLOAD,
-            f"Index {min(done)} has succeeded and will not run again, so a new pod would wait for it in vain. "
-            f"Delete the {gang.kind} and create it again.",
-        )
-    missing = [str(rank) for rank in range(gang.size) if rank not in found]
-    if missing:
-        raise Refused(
-            Reason.WAITING_FOR_PODS,
-            f"{gang.size - len(missing)} of {counted(gang.size, 'pod')} exist; there is none for index "
-            f"{listed(missing)}. If this lasts, see the {gang.kind}'s events.",
-        )
-    return [found[rank] for rank in range(gang.size)]
-
-
 def _release(now: Situation, members: list[Member]) -> Decision | None:
+    old = now.published
+    stamped = [(rank, m, stamps) for rank, (m, stamps) in enumerate(_stamps(now, members)) if isinstance(m, Pod)]
+    # A container's variables are fixed when it starts.
+    if stale := [pod for _, pod, new in stamped if any(pod.stamps.get(k, new[k]) != new[k] for k in RANK_STAMPS)]:
+        message = f"The gang now has {counted(len(members), 'pod')}, so {len(stale):,} with old ranks must restart."
+        return Decision(not_ready(old, Reason.RESTARTING, message), restart=stale)
+    release = []
+    for rank, pod, stamps in stamped:
+        if pod.gated or pod.stamps != stamps:
+            stamps |= {keys.POD_COUNT: str(len(members)), keys.MINDCLUSTER_POD_RANK: str(rank)}
+            node = old.plan.nodes[rank] if pod.gated and old.plan else None
+            pin = {keys.PINNED_TO: node, keys.PINNED_AT: str(now.clock)} if node else {}
+            release.append(Release(pod, stamps | pin, node))
+    if not any(found.pod.gated for found in release):
+        return Decision(old, release) if release else None
+    message = f"Planned {old.plan.summary}" if old.plan else _why_unplanned([pod for _, pod, _ in stamped])
+    ports = (pod.rendezvous_port for _, pod, _ in stamped)
+    port = next(filter(None, ports), None) if len(members) > 1 else None
+    rendezvous = Rendezvous(members[0].uid, port) if port else None
+    return Decision(not_ready(old, Reason.WAITING_FOR_SCHEDULER, message), release, rendezvous)
+
+
+def _stamps(now: Situation, members: list[Member]) -> Iterator[tuple[Member, dict[str, str]]]:
     counts = [member.npus if isinstance(member, Pod) else len(member.physical_ids) for member in members]
-    total = sum(counts)
+    total, first = sum(counts), 0
     if total > MAX_RANKS:
         raise Refused(Reason.INVALID_WORKLOAD, f"The pods ask for {total:,} NPUs, and HCCL takes {MAX_RANKS:,} ranks.")
-    old, gang = now.published, now.gang
-    release, first = [], 0
+    table = {keys.TABLE: now.gang.table if now.gang.settings.rank_table else "", keys.TABLE_UID: now.table_uid}
     for rank, (member, count) in enumerate(zip(members, counts, strict=True)):
-        stamps = {keys.TABLE: gang.name if gang.settings.rank_table else "", keys.TABLE_UID: now.table_uid}
-        stamps |= {keys.POD_RANK: str(rank), keys.FIRST_RANK: str(first), keys.RANK_COUNT: str(total)}
+        yield member, table | {keys.POD_RANK: str(rank), keys.FIRST_RANK: str(first), keys.RANK_COUNT: str(total)}
         first += count
-        if isinstance(member, Pod) and member.gated and old.plan is not None:
-            node = old.plan.nodes[rank]
-            release.append(Release(member, stamps | {keys.PINNED_TO: node, keys.PINNED_AT: str(now.clock)}, node))
-        elif isinstance(member, Pod) and (member.gated or member.stamps != stamps):
-            release.append(Release(member, stamps))
-    if any(found.pod.gated for found in release):
-        message = f"Planned {old.plan.summary}" if old.plan else "The scheduler alone chooses the nodes."
-        return Decision(not_ready(old, Reason.WAITING_FOR_SCHEDULER, message), release)
-    return Decision(old, release) if release else None
+
+
+def _why_unplanned(pods: list[Pod]) -> str:
+    cause = "" if request.plannable(pods) else ", since the pods select different ones"
+    return f"The scheduler alone chooses the nodes{cause}."
 
 
 def _seats(now: Situation, members: list[Member]) -> tuple[Seat, ...]:

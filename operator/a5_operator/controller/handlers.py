@@ -1,11 +1,14 @@
 """What kopf calls. Handlers record and return nothing: kopf would patch a result into the object's status."""
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import kopf
 
 from a5_operator.api.meta import Json
+from a5_operator.controller.owners import Owners
 from a5_operator.errors import UserError
 from a5_operator.kube.book import Book
 from a5_operator.kube.login import Login
@@ -44,21 +47,33 @@ def register_book(
             relisted.set()
 
 
-def register_webhooks(registry: kopf.OperatorRegistry) -> None:
+def register_webhooks(registry: kopf.OperatorRegistry, owners: Owners, replace_volcano: bool) -> None:
     """A handler's id is its path in the chart's webhook configurations."""
 
-    @kopf.on.validate("batch/v1", "jobs", id="check", operations=["CREATE"], registry=registry)
     async def check(body: kopf.Body, **_: Any) -> None:
-        try:
-            admission.check_job(dict(body))
-        except UserError as error:
-            raise kopf.AdmissionError(f"{error}.", code=400) from None
+        with _refusing():
+            admission.check_workload(dict(body))
+
+    for resource in (("batch/v1", "jobs"), ("apps/v1", "statefulsets"), ("apps/v1", "deployments")):
+        kopf.on.validate(*resource, id="check", operations=["CREATE"], registry=registry)(check)
+
+    @kopf.on.mutate("v1", "pods", id="adopt", operations=["CREATE"], registry=registry)
+    async def adopt(body: kopf.Body, patch: kopf.Patch, **_: Any) -> None:
+        with _refusing():
+            adopted = admission.adopt(dict(body), await owners.of_new_pod(dict(body)), replace_volcano)
+        patch.fns.append(lambda pod: pod.update(adopted))  # type: ignore[typeddict-item]
 
     @kopf.on.mutate("v1", "pods", id="gate", operations=["CREATE"], registry=registry)
     async def gate(body: kopf.Body, patch: kopf.Patch, warnings: list[str], **_: Any) -> None:
-        try:
-            admitted = admission.admit(dict(body))
-        except UserError as error:
-            raise kopf.AdmissionError(f"{error}.", code=400) from None
+        with _refusing():
+            admitted = admission.admit(dict(body), await owners.of_new_pod(dict(body)))
         warnings.extend(admitted.warnings)
         patch.fns.append(lambda pod: pod.update(admitted.pod))  # type: ignore[typeddict-item]
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise kopf.AdmissionError(f"{error}.", code=400) from None

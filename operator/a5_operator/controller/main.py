@@ -13,6 +13,7 @@ from a5_operator.api import keys
 from a5_operator.api.ranktable import Phase
 from a5_operator.controller import handlers, parallel
 from a5_operator.controller.books import Books
+from a5_operator.controller.owners import Owners
 from a5_operator.controller.placer import Placer
 from a5_operator.controller.queue import Queue
 from a5_operator.controller.reconciler import Reconciler
@@ -34,13 +35,22 @@ class Listener:
     certificates: Path
 
 
-async def run(client: Client, listener: Listener, bind_seconds: int) -> None:
+@dataclass(frozen=True)
+class Options:
+    bind_seconds: int
+    mindcluster: bool
+    replace_volcano: bool
+    ascend_job: bool
+
+
+async def run(client: Client, listener: Listener, options: Options) -> None:
     queue = Queue[Key]()
     books = Books(queue)
     followed: list[Book[Any]] = [books.machines, books.npu_nodes, books.tables, books.pods]
     registry, settings = kopf.OperatorRegistry(), _settings(listener)
     handlers.register_login(registry, client.login)
-    handlers.register_webhooks(registry)
+    owners = Owners(client)
+    handlers.register_webhooks(registry, owners, options.replace_volcano)
 
     await _await_definitions(client)
     async with asyncio.TaskGroup() as tasks:
@@ -53,7 +63,8 @@ async def run(client: Client, listener: Listener, bind_seconds: int) -> None:
         for book in followed:
             await book.listed.wait()
         placer = Placer(client, books, queue.add)
-        reconciler = Reconciler(client, books, queue, placer, bind_seconds)
+        fills_config_maps = options.mindcluster or options.ascend_job
+        reconciler = Reconciler(client, books, queue, placer, owners, options.bind_seconds, fills_config_maps)
         ours.append(tasks.create_task(_work(reconciler)))
         _log.info("Found %d Nodes, %d NPUNodes, %d RankTables and %d labelled pods.", *map(len, followed))
         host = f"[{listener.address}]" if ":" in listener.address else listener.address

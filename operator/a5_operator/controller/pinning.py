@@ -1,16 +1,18 @@
 """When a job asks for a plan, and when it gives one up. Pure."""
 
+from collections.abc import Mapping
+
 from a5_operator.api.ranktable import StoredPlan
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import Placement
 from a5_operator.controller.situation import Decision, Situation, not_ready
 from a5_operator.errors import counted
-from a5_operator.placement import occupancy, room
+from a5_operator.placement import occupancy, request, room
 from a5_operator.placement.hosts import Unfit
 from a5_operator.placement.line import Turn, Waiter
 from a5_operator.placement.nodes import NO_HARDWARE
 from a5_operator.placement.request import Refusal, Request
-from a5_operator.workloads.pods import STOCK_SCHEDULER, Pod
+from a5_operator.workloads.pods import KUEUE_ADMISSION_GATE, KUEUE_TOPOLOGY_GATE, Pod
 
 AVOID_SECONDS = 300
 DESERTED_SECONDS = 600
@@ -18,12 +20,11 @@ _UNTRIED_PATIENCE = 10
 """A pod that the scheduler has not refused is only waiting its turn, and gets this many times as long."""
 _TIMEOUTS_BEFORE_PAUSE = 3
 _MAX_PAUSE_SECONDS = 1800
-_KUEUE_TOPOLOGY_GATE = "kueue.x-k8s.io/topology"
 
 
-def step(now: Situation, pods: list[Pod]) -> Decision | None:
-    """`pods` is the gang, less those that have succeeded. None once nothing keeps them from the scheduler."""
-    old, plan = now.published, now.published.plan
+def step(now: Situation, ranked: Mapping[int, Pod], outdated: list[Pod]) -> Decision | None:
+    """`ranked` is the gang, less those that have succeeded. None once nothing keeps them from the scheduler."""
+    old, plan, pods = now.published, now.published.plan, list(ranked.values())
     if plan is None and all(pod.node for pod in pods):
         return None
     stands = plan is not None and not plan.abandoned
@@ -31,12 +32,12 @@ def step(now: Situation, pods: list[Pod]) -> Decision | None:
         message = f"A pin cannot be undone, so {counted(len(pinned), 'pod')} must be made again."
         return Decision(not_ready(old, Reason.REPLANNING, message), restart=pinned)
     # Whoever holds another gate may still change where the pod can go, as Kueue does.
-    if held := next((pod for pod in pods if pod.other_gates - {_KUEUE_TOPOLOGY_GATE}), None):
+    if held := next((pod for pod in pods if pod.other_gates - {KUEUE_TOPOLOGY_GATE}), None):
         message = f"Pod {held.name} also has the scheduling gate {min(held.other_gates)}. Ours is the last to go."
         return Decision(not_ready(old, Reason.WAITING_FOR_GATES, message, plan=unless_deserted(now)))
     if plan is not None and stands:
-        return _hold_to(now, plan, pods)
-    if now.gang.settings.placement is Placement.OFF or len(pods) < now.gang.size or any(map(_placed_by_another, pods)):
+        return _hold_to(now, plan, ranked, outdated)
+    if not _is_ours_to_place(now, pods):
         return None if plan is None else Decision(old.model_copy(update={"plan": None}))
     if now.clock < (old.paused_until or 0):
         message = (
@@ -44,21 +45,22 @@ def step(now: Situation, pods: list[Pod]) -> Decision | None:
             f"{now.gang.kind}'s events have the scheduler's reasons; look at volumes and pod affinity."
         )
         return Decision(not_ready(old, Reason.REPLANNING, message, plan=None))
-    request = _request(now, pods)
-    return _await_leavers(now, request) or _ask(now, pods, request)
+    asked = _request(now, pods)
+    return _await_leavers(now, asked) or _ask(now, pods, asked)
 
 
-def still_needed(now: Situation, pods: list[Pod]) -> StoredPlan | None:
+def still_needed(now: Situation, running: Mapping[int, Pod]) -> StoredPlan | None:
     """The plan of a whole gang, less the nodes that no new pod will need."""
-    plan, running = now.published.plan, {pod.index for pod in pods}
-    if plan is None or any(pod.other_gates for pod in pods):
+    plan = now.published.plan
+    if plan is None or any(pod.other_gates for pod in running.values()):
         return plan
-    nodes = plan.nodes
+    nodes, pods = plan.nodes, list(running.values())
     if len(running) < now.gang.size:
         # With a table, no pod is replaced once one has succeeded.
-        needed = set() if now.gang.settings.rank_table else running
+        needed = {} if now.gang.settings.rank_table else running
         nodes = tuple(node if rank in needed else "" for rank, node in enumerate(nodes))
-    return plan.model_copy(update={"nodes": nodes, "deserted_at": None})
+    revision = (pods[0].member.revision or None) if pods[0].pin else plan.revision
+    return plan.model_copy(update={"nodes": nodes, "deserted_at": None, "revision": revision})
 
 
 def unless_deserted(now: Situation) -> StoredPlan | None:
@@ -66,12 +68,15 @@ def unless_deserted(now: Situation) -> StoredPlan | None:
     plan = now.published.plan
     if plan is None or any(pod.pin and not pod.finished for pod in now.pods):
         return plan
+    if any(KUEUE_ADMISSION_GATE in pod.other_gates for pod in now.pods):
+        return None
     since = plan.deserted_at or now.clock
     return plan.model_copy(update={"deserted_at": since}) if now.clock - since < DESERTED_SECONDS else None
 
 
-def _placed_by_another(pod: Pod) -> bool:
-    return not pod.gated or pod.scheduler != STOCK_SCHEDULER or _KUEUE_TOPOLOGY_GATE in pod.other_gates
+def _is_ours_to_place(now: Situation, pods: list[Pod]) -> bool:
+    whole = len(pods) == now.gang.size and all(pod.gated and not pod.placed_by_another for pod in pods)
+    return whole and now.gang.settings.placement is not Placement.OFF and request.plannable(pods)
 
 
 def _still_avoided(now: Situation) -> dict[str, int]:
@@ -79,16 +84,13 @@ def _still_avoided(now: Situation) -> dict[str, int]:
 
 
 def _request(now: Situation, pods: list[Pod]) -> Request:
-    largest = max(pods, key=lambda pod: pod.npus)
-    avoid = frozenset(_still_avoided(now))
-    return Request(
-        len(pods), largest.needs, now.gang.settings, largest.one_per_node, avoid, now.gang.namespace, largest.labels
-    )
+    shared = (node for node, until in now.avoided_by_siblings.items() if until > now.clock)
+    return request.of(pods, len(pods), now.gang.settings, frozenset((*_still_avoided(now), *shared)))
 
 
-def _ask(now: Situation, pods: list[Pod], request: Request) -> Decision:
+def _ask(now: Situation, pods: list[Pod], asked: Request) -> Decision:
     gang, old = now.gang, now.published
-    waiter = Waiter(Turn(-max(pod.priority for pod in pods), gang.created, gang.namespace, gang.name), request)
+    waiter = Waiter(Turn(-max(pod.priority for pod in pods), gang.created, gang.namespace, gang.table), asked)
     if now.verdict is None or now.verdict.waiter != waiter:
         return Decision(old, waiter=waiter)
     answer = now.verdict.answer
@@ -96,17 +98,25 @@ def _ask(now: Situation, pods: list[Pod], request: Request) -> Decision:
         return Decision(not_ready(old, Reason.WAITING_FOR_CAPACITY, str(answer), plan=None), waiter=waiter)
     # The pods go in the next step, from the stored plan, which is also what a restarted operator would do.
     return Decision(
-        not_ready(old, Reason.WAITING_FOR_SCHEDULER, f"Planned {answer}", plan=occupancy.to_store(waiter, answer))
+        not_ready(
+            old,
+            Reason.WAITING_FOR_SCHEDULER,
+            f"Planned {answer}",
+            plan=occupancy.to_store(waiter, answer, pods[0].member.revision),
+        )
     )
 
 
-def _hold_to(now: Situation, plan: StoredPlan, pods: list[Pod]) -> Decision | None:
+def _hold_to(now: Situation, plan: StoredPlan, ranked: Mapping[int, Pod], outdated: list[Pod]) -> Decision | None:
+    pods = list(ranked.values())
     if len(plan.nodes) != now.gang.size:
         return _abandon(now, plan, pods, f"The {now.gang.kind} now has {counted(now.gang.size, 'pod')}")
-    request = _request(now, pods)
-    unbound = [(pod, plan.nodes[pod.index or 0]) for pod in pods if pod.node is None]
+    asked = _request(now, pods)
+    unbound = [(pod, plan.nodes[rank]) for rank, pod in ranked.items() if pod.node is None]
+    if all(pod.gated for pod in pods) and (change := _outgrown(plan, asked, outdated)):
+        return _abandon(now, plan, pods, change)
     for pod, node in unbound:
-        if unfit := _unfit(now, node, request):
+        if unfit := _unfit(now, node, asked):
             detail = f": {unfit.detail}" if unfit.detail else ""
             return _abandon(now, plan, pods, f"Pod {pod.name} was to go to {node}, now a node {unfit.reason}{detail}")
     late = [(pod, node) for pod, node in unbound if pod.pin and now.clock - pod.pin.since > _patience(now, pod)]
@@ -116,19 +126,28 @@ def _hold_to(now: Situation, plan: StoredPlan, pods: list[Pod]) -> Decision | No
         trouble = f"Pod {pod.name} did not bind to {node} within {_patience(now, pod)} s{cause}"
         return _abandon(now, plan, pods, trouble, avoid={node for _, node in late})
     # A replacement would only use up its time to bind while the pod before it holds the node.
-    return _await_leavers(now, request, {node for pod, node in unbound if pod.gated})
+    return _await_leavers(now, asked, {node for pod, node in unbound if pod.gated})
+
+
+def _outgrown(plan: StoredPlan, asked: Request, outdated: list[Pod]) -> str | None:
+    """A new revision inherits the plan of the last, if it can."""
+    resources = dict(asked.needs.resources)
+    if asked.needs.npus != plan.npus_per_pod or resources != plan.resources:
+        return "The pods now ask for other resources"
+    before = next((pod for pod in outdated if pod.node and pod.member.revision == plan.revision), None)
+    return f"Pod {before.name}, of an earlier revision, still runs on node {before.node}" if before else None
 
 
 def _patience(now: Situation, pod: Pod) -> int:
     return now.bind_seconds * (1 if pod.unschedulable else _UNTRIED_PATIENCE)
 
 
-def _unfit(now: Situation, node: str, request: Request) -> Unfit | None:
+def _unfit(now: Situation, node: str, asked: Request) -> Unfit | None:
     if node not in now.machines:
         return Unfit("that is gone")
     hardware = now.nodes[node].hardware if node in now.nodes else NO_HARDWARE
-    sick = sum(map(len, hardware.meshes)) < request.needs.npus
-    return room.barred(now.machines[node], hardware, request) or (Unfit("with unhealthy NPUs") if sick else None)
+    sick = sum(map(len, hardware.meshes)) < asked.needs.npus
+    return room.barred(now.machines[node], hardware, asked) or (Unfit("with unhealthy NPUs") if sick else None)
 
 
 def _abandon(
@@ -151,11 +170,11 @@ def _abandon(
     return Decision(status, restart=[pod for pod in pods if pod.pin])
 
 
-def _await_leavers(now: Situation, request: Request, nodes: set[str] | None = None) -> Decision | None:
+def _await_leavers(now: Situation, asked: Request, nodes: set[str] | None = None) -> Decision | None:
     """Wait for the job's own terminating pods, on `nodes` or anywhere. One on a dead node may never end."""
     for pod in now.pods:
         leaving = pod.deleting and pod.node and not pod.finished and (nodes is None or pod.node in nodes)
-        if leaving and not _unfit(now, pod.node or "", request):
+        if leaving and not _unfit(now, pod.node or "", asked):
             message = f"Pod {pod.name} is terminating, and holds its NPUs on node {pod.node} until it has."
             return Decision(not_ready(now.published, Reason.WAITING_FOR_PODS, message))
     return None

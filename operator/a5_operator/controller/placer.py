@@ -31,7 +31,7 @@ _LOOKS_BY_NODE = 3
 
 @dataclass
 class _Entry:
-    workload_uid: str
+    table_uid: str
     waiter: Waiter
     answer: Plan | Refusal | None = None
 
@@ -46,16 +46,16 @@ class Placer:
         self._line: dict[Key, _Entry] = {}
         self._other_pods: dict[str, tuple[float, list[Pod]]] = {}
 
-    def verdict(self, key: Key, workload_uid: str) -> Verdict | None:
+    def verdict(self, key: Key, table_uid: str) -> Verdict | None:
         entry = self._line.get(key)
-        if entry is None or entry.answer is None or entry.workload_uid != workload_uid:
+        if entry is None or entry.answer is None or entry.table_uid != table_uid:
             return None
         return Verdict(entry.waiter, entry.answer)
 
-    def join(self, key: Key, workload_uid: str, waiter: Waiter) -> None:
+    def join(self, key: Key, table_uid: str, waiter: Waiter) -> None:
         entry = self._line.get(key)
-        if entry is None or (entry.workload_uid, entry.waiter) != (workload_uid, waiter):
-            self._line[key] = _Entry(workload_uid, waiter)
+        if entry is None or (entry.table_uid, entry.waiter) != (table_uid, waiter):
+            self._line[key] = _Entry(table_uid, waiter)
             self._books.changed.fire()
 
     def leave(self, key: Key) -> None:
@@ -99,7 +99,7 @@ class Placer:
             if isinstance(entry.answer, Plan):
                 nodes = tuple(spot.node for spot in entry.answer.spots)
                 request = entry.waiter.request
-                promises[key] = Promise(entry.workload_uid, entry.waiter.turn, nodes, request.needs, request.labels)
+                promises[key] = Promise(entry.table_uid, entry.waiter.turn, nodes, request.needs, request.labels)
         # Copied here, since the books move on while the thread works.
         machines, npu_nodes = list(books.machines.values()), {key.name: view for key, view in books.npu_nodes.items()}
         known = [*books.pods.values(), *(pod for _, seen in self._other_pods.values() for pod in seen)]

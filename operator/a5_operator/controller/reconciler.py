@@ -1,30 +1,34 @@
 """Brings one job a step further. Every step is safe to repeat, so the process may die between any two."""
 
 import asyncio
-import dataclasses
 import logging
 import time
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from a5_operator.api import keys, meta, ranktable
+from a5_operator.api import meta, ranktable
 from a5_operator.api.meta import Json
-from a5_operator.api.ranktable import Phase, RankTableSpec, RankTableStatus, Workload
+from a5_operator.api.ranktable import Phase, RankTableStatus
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import ScaleOut
-from a5_operator.controller import chunks, decision, parallel
+from a5_operator.controller import chunks, decision
 from a5_operator.controller.books import Books
+from a5_operator.controller.owners import Owners
 from a5_operator.controller.placer import Placer
 from a5_operator.controller.queue import Queue
-from a5_operator.controller.situation import Release, Situation
-from a5_operator.kube import events, kinds
+from a5_operator.controller.records import Records
+from a5_operator.controller.release import PodWriter
+from a5_operator.controller.rings import Mirror
+from a5_operator.controller.situation import Situation
+from a5_operator.kube import events
 from a5_operator.kube.book import Key
-from a5_operator.kube.client import STRATEGIC_PATCH, Client, ignoring, now
-from a5_operator.placement import occupancy
+from a5_operator.kube.client import Client, now
 from a5_operator.placement.occupancy import TableView
 from a5_operator.ranktable import build
-from a5_operator.workloads import affinity, job
+from a5_operator.workloads import adapters, gang
 from a5_operator.workloads.gang import Gang
 from a5_operator.workloads.pods import Pod
+from a5_operator.workloads.shape import Ref
 
 _log = logging.getLogger(__name__)
 _QUIET_SECONDS = 2.0
@@ -39,6 +43,7 @@ class _Memory:
 
     written_at: float = float("-inf")
     built: tuple[object, build.Table | build.Refused] | None = None
+    mirror: Mirror | None = None
 
     def build(self, shares: tuple[build.Share, ...], scale_out: ScaleOut) -> build.Table:
         if self.built is None or self.built[0] != (shares, scale_out):
@@ -51,130 +56,122 @@ class _Memory:
         return self.built[1]
 
 
+class _Job(NamedTuple):
+    key: Key
+    ref: Ref
+    workload: Json
+    gang: Gang
+    pods: list[Pod]
+    table: TableView
+
+
 @dataclass
 class Reconciler:
     client: Client
     books: Books
     queue: Queue[Key]
     placer: Placer
+    owners: Owners
     bind_seconds: int
+    fills_config_maps: bool
     _memories: dict[Key, _Memory] = field(default_factory=dict)
+
+    @property
+    def _records(self) -> Records:
+        return Records(self.client, self.books.tables)
 
     async def reconcile(self, key: Key) -> None:
         memory = self._memories.pop(key, None) or _Memory()
-        workload = await self.client.get(kinds.JOB, key.name, key.namespace)
-        if workload is None or workload["metadata"].get("deletionTimestamp"):
-            return self.placer.leave(key)  # The garbage collector takes the table, with its plan and chunks.
-        gang = job.gang_of(workload)
-        pods = self.books.pods_of(key, gang.uid)
-        stored = await self._table_object(key, workload, gang, create=bool(pods))
-        if stored is None:
+        job = await self._read(key)
+        if job is None:
             return self.placer.leave(key)
-        published = stored.status
         # A large table takes long enough to build that the webhook would feel it.
-        decided = await asyncio.to_thread(decision.decide, self._situation(key, gang, pods, stored), memory.build)
+        decided = await asyncio.to_thread(decision.decide, self._situation(job), memory.build)
         if decided.status.phase is not Phase.FINISHED:
             self._memories[key] = memory
 
-        status = decided.status
+        status, stored = decided.status, job.table.body
         if decided.table is not None:
-            status = status.model_copy(update={"chunks": await chunks.store(self.client, stored.body, decided.table)})
+            status = status.model_copy(update={"chunks": await chunks.store(self.client, stored, decided.table)})
         # Status first: no hold may pass a container that is about to be restarted, and a bad node is on
         # record before the pod that shows it is deleted.
-        await self._write_status(key, memory, workload, stored, status)
+        written = await self._write_status(job, memory, status)
         if decided.waiter is None:
             self.placer.leave(key)
         else:
-            self.placer.join(key, gang.uid, decided.waiter)
-        if decided.table is not None and published.digest not in (None, status.digest):
-            await chunks.delete_others(self.client, stored.body, decided.table)
-        await parallel.run(map(self._release, decided.release))
-        await parallel.run(map(self._restart, decided.restart))
-        if status.phase in (Phase.WAITING, Phase.BLOCKED) and not gang.suspended:
+            self.placer.join(key, job.table.uid, decided.waiter)
+        if decided.table is not None and job.table.status.digest not in (None, status.digest):
+            await chunks.delete_others(self.client, stored, decided.table)
+        if self.fills_config_maps and not job.ref.part and status.phase is not Phase.FINISHED:
+            # Before any pod is released, so that none finds the last job's table there.
+            memory.mirror = memory.mirror or Mirror(self.client, self.books.tables, self.bind_seconds / 2)
+            await memory.mirror.update(written, job.gang, job.workload)
+            self.queue.add(key, memory.mirror.every_seconds)
+        await PodWriter(self.client, self.books.pods).carry_out(decided, stored, job.workload)
+        if status.phase in (Phase.WAITING, Phase.BLOCKED) and not job.gang.suspended:
             self.queue.add(key, min(_RECHECK_SECONDS, self.bind_seconds / 2))
 
-    def _situation(self, key: Key, gang: Gang, pods: list[Pod], stored: TableView) -> Situation:
-        status = stored.status
-        names = {pod.node or "" for pod in pods} | {seat.node for seat in status.pods}
+    async def _read(self, key: Key) -> _Job | None:
+        """None if there is nothing to decide."""
+        pods, known = self.books.pods_of(key), self.books.tables.get(key)
+        ref = pods[0].member.ref if pods else known.ref if known else None
+        if ref is None or (adapter := adapters.of(ref)) is None:
+            return None
+        if ref.is_pods and all(pod.deleting for pod in pods):
+            await self._retire(key)
+            return None
+        workload = await self.owners.workload(key.namespace or "", ref, pods)
+        if workload is None:
+            return None  # The garbage collector takes the table, with its plan, chunks and Service.
+        found = gang.of(adapter, workload, ref.part, ref.name, key.name)
+        pods = pods if ref.is_pods else await self.owners.descendants(workload, pods)
+        if not found.shape.lasting and all(pod.deleting for pod in pods):
+            await self._retire(key)
+            return None
+        table = await self._records.ensure(key, ref, workload, found, pods)
+        return _Job(key, ref, workload, found, pods, table) if table else None
+
+    async def _retire(self, key: Key) -> None:
+        if seconds := await self._records.retire(key):
+            self.queue.add(key, seconds)
+
+    def _situation(self, job: _Job) -> Situation:
+        status = job.table.status
+        names = {pod.node or "" for pod in job.pods} | {seat.node for seat in status.pods}
         names |= set(status.plan.nodes if status.plan else ())
         return Situation(
-            gang,
-            pods,
+            job.gang,
+            job.pods,
             self.books.nodes_named(names),
             self.books.machines_named(names),
             status,
-            stored.body["metadata"]["uid"],
-            self.placer.verdict(key, gang.uid),
+            job.table.uid,
+            self.placer.verdict(job.key, job.table.uid),
             int(time.time()),
             self.bind_seconds,
+            self.books.avoided_by_siblings(job.key, job.ref),
         )
 
-    async def _table_object(self, key: Key, workload: Json, gang: Gang, create: bool) -> TableView | None:
-        owner = meta.owner_reference(workload)
-        described = Workload(kind=gang.kind, name=gang.name)
-        spec = RankTableSpec(workload=described, pods=gang.size, **dataclasses.asdict(gang.settings)).json_object()
-        known = self.books.tables.get(key)
-        stored = known.body if known else None
-        if stored is not None and owner not in stored["metadata"].get("ownerReferences", ()):
-            # It is left from an earlier workload of this name.
-            await self.client.delete(kinds.RANK_TABLE.path(*key), stored["metadata"]["uid"])
-            stored = None
-        if stored is None:
-            if not create:
-                return None
-            metadata = {"namespace": key.namespace, "name": key.name, "ownerReferences": [owner]}
-            body = {"apiVersion": keys.API_VERSION, "kind": "RankTable", "metadata": metadata, "spec": spec}
-            stored = await self.client.create(kinds.RANK_TABLE, body)
-        elif stored["spec"] != spec:
-            stored = await self.client.update(kinds.RANK_TABLE, stored | {"spec": spec})
-        else:
-            return known
-        self.books.tables.put(stored)
-        return occupancy.parse_table(stored)
-
-    async def _write_status(
-        self, key: Key, memory: _Memory, workload: Json, table: TableView, status: RankTableStatus
-    ) -> None:
-        stored, old = table.body, table.status
-        conditions = meta.stamped(status.conditions, old.conditions, now(), stored["metadata"]["generation"])
+    async def _write_status(self, job: _Job, memory: _Memory, status: RankTableStatus) -> TableView:
+        table, old = job.table, job.table.status
+        conditions = meta.stamped(status.conditions, old.conditions, now(), table.body["metadata"]["generation"])
         status = status.model_copy(update={"conditions": conditions})
         if status == old:
-            return
+            return table
         news = [new for new in conditions if not any(_same_news(new, known) for known in old.conditions)]
         quiet_for = memory.written_at + _QUIET_SECONDS - time.monotonic()
         only_words = status.phase is Phase.WAITING and status.model_copy(update={"conditions": old.conditions}) == old
         if quiet_for > 0 and only_words and not any(new.reason == Reason.RESTARTING for new in news):
-            self.queue.add(key, quiet_for)
-            return
-        updated = await self.client.update(kinds.RANK_TABLE, stored | {"status": status.json_object()}, "status")
-        self.books.tables.put(updated)
+            self.queue.add(job.key, quiet_for)
+            return table
+        written = await self._records.write(table, status.json_object())
         memory.written_at = time.monotonic()
         for new in news:
-            _log.info("%s/%s: %s: %s", *key, new.reason, new.message)
+            _log.info("%s/%s: %s: %s", *job.key, new.reason, new.message)
             warning = status.phase is Phase.BLOCKED or new.type == ranktable.DEGRADED or new.reason == Reason.REPLANNING
-            await events.record(self.client, workload, new.reason, new.message, warning)
-
-    async def _release(self, release: Release) -> None:
-        pod = release.pod
-        patch: Json = {"metadata": {"annotations": release.annotations}}
-        if pod.gated:
-            patch["spec"] = {"schedulingGates": [{"$patch": "delete", "name": keys.GATE}]}
-        if release.node is not None:
-            patch["spec"]["affinity"] = {"nodeAffinity": affinity.pinned(pod.node_affinity, release.node)}
-        await self._patch(pod, patch)
-
-    async def _restart(self, pod: Pod) -> None:
-        await self._patch(pod, {"metadata": {"$deleteFromPrimitiveList/finalizers": [job.TRACKING_FINALIZER]}})
-        if deleted := await self.client.delete(kinds.POD.path(pod.namespace, pod.name), pod.uid):
-            self.books.pods.put(deleted)
-
-    async def _patch(self, pod: Pod, patch: Json) -> None:
-        # With the UID in it, the patch cannot land on a later pod of the same name.
-        patch["metadata"]["uid"] = pod.uid
-        with ignoring(404):
-            self.books.pods.put(
-                await self.client.patch(kinds.POD.path(pod.namespace, pod.name), patch, STRATEGIC_PATCH)
-            )
+            message = f"RankTable {job.key.name}: {new.message}" if job.ref.part else new.message
+            await events.record(self.client, job.workload, new.reason, message, warning)
+        return written
 
 
 def _same_news(new: meta.Condition, known: meta.Condition) -> bool:

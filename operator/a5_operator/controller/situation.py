@@ -1,7 +1,7 @@
 """What a decision is made from, and what it can be."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from a5_operator.api import meta, ranktable
@@ -46,6 +46,8 @@ class Situation:
     clock: int
     """Unix seconds."""
     bind_seconds: int
+    avoided_by_siblings: Mapping[str, int] = field(default_factory=dict)
+    """Like `RankTableStatus.avoided`, from the workload's other gangs. A Deployment's new replica is one."""
 
 
 class Release(NamedTuple):
@@ -56,10 +58,18 @@ class Release(NamedTuple):
     node: str | None = None
 
 
+class Rendezvous(NamedTuple):
+    """Where the address that released pods get must lead."""
+
+    leader_uid: str
+    port: int
+
+
 @dataclass(frozen=True)
 class Decision:
     status: RankTableStatus
     release: Sequence[Release] = ()
+    rendezvous: Rendezvous | None = None
     restart: Sequence[Pod] = ()
     table: Table | None = None
     """New bytes, to be stored before the status that names them."""

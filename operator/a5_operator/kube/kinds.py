@@ -22,6 +22,8 @@ class Kind(NamedTuple):
 POD = Kind("v1", "pods")
 NODE = Kind("v1", "nodes")
 EVENT = Kind("v1", "events")
+SERVICE = Kind("v1", "services")
+CONFIG_MAP = Kind("v1", "configmaps")
 JOB = Kind("batch/v1", "jobs")
 NPU_NODE = Kind(keys.API_VERSION, "npunodes")
 RANK_TABLE = Kind(keys.API_VERSION, "ranktables")

@@ -18,6 +18,7 @@ from a5_operator.placement.nodes import NO_HARDWARE, NodeView
 from a5_operator.placement.request import Plan
 from a5_operator.workloads.needs import Needs
 from a5_operator.workloads.pods import Pod
+from a5_operator.workloads.shape import Ref
 
 _LEAVING = Turn(2**63, "", "", "")
 """Behind everyone, so that a waiting job has the nodes of a job that is winding down kept for it."""
@@ -27,7 +28,7 @@ _LEAVING = Turn(2**63, "", "", "")
 class Promise:
     """A plan's hold on its nodes. It counts for each pod until that pod is there itself."""
 
-    workload_uid: str
+    table_uid: str
     turn: Turn
     nodes: tuple[str, ...]
     needs: Needs
@@ -39,8 +40,14 @@ class TableView:
     """A RankTable."""
 
     body: Json
+    ref: Ref | None
+    """None if it is malformed."""
     status: RankTableStatus
     promise: Promise | None
+
+    @property
+    def uid(self) -> str:
+        return str(self.body["metadata"]["uid"])
 
     @property
     def in_line(self) -> bool:
@@ -48,25 +55,30 @@ class TableView:
 
 
 def parse_table(body: Json) -> TableView:
-    metadata, status = body["metadata"], RankTableStatus()
+    metadata, status, ref = body["metadata"], RankTableStatus(), None
     metadata.pop("managedFields", None)
     with contextlib.suppress(UserError):
-        status = documents.validate(RankTable, body).status
-    owners, plan = metadata.get("ownerReferences"), status.plan
-    if plan is None or not owners or metadata.get("deletionTimestamp"):
-        return TableView(body, status, None)
+        table = documents.validate(RankTable, body)
+        status, workload = table.status, table.spec.workload
+        ref = Ref(workload.api_version, workload.kind, workload.name, workload.part or "")
+    orphaned = not metadata.get("ownerReferences") and not (ref and ref.is_pods)
+    if (plan := status.plan) is None or orphaned or metadata.get("deletionTimestamp"):
+        return TableView(body, ref, status, None)
     turn = Turn(-plan.priority, plan.submitted, metadata.get("namespace", ""), metadata["name"])
     needs = Needs(plan.npus_per_pod, tuple(sorted(plan.resources.items())), frozenset(plan.host_ports))
-    return TableView(body, status, Promise(owners[0]["uid"], turn, plan.nodes, needs, plan.labels))
+    return TableView(
+        body, ref, status, Promise(metadata.get("uid", metadata["name"]), turn, plan.nodes, needs, plan.labels)
+    )
 
 
-def to_store(waiter: Waiter, plan: Plan) -> StoredPlan:
+def to_store(waiter: Waiter, plan: Plan, revision: str) -> StoredPlan:
     needs = waiter.request.needs
     return StoredPlan(
         nodes=tuple(spot.node for spot in plan.spots),
         racks=plan.racks or None,
         super_pods=plan.super_pods or None,
         summary=str(plan),
+        revision=revision or None,
         priority=-waiter.turn.minus_priority,
         submitted=waiter.turn.created,
         npus_per_pod=needs.npus,
@@ -93,7 +105,7 @@ def survey(
     promised: dict[str, list[tuple[Promise, int]]] = defaultdict(list)
     turns = {}
     for promise in promises:
-        turns[promise.workload_uid] = promise.turn
+        turns[promise.table_uid] = promise.turn
         for node, count in Counter(promise.nodes).items():
             promised[node].append((promise, count))
 
@@ -109,7 +121,7 @@ def survey(
         for uid in sorted(held.keys() - present.keys()):
             tenants.append(Tenant(Needs(len(held[uid])), _LEAVING if uid in departed else None, held[uid]))
         for promise, count in promised.get(machine.name, ()):
-            arrived = sum(pod.owner is not None and pod.owner.uid == promise.workload_uid for pod in live)
+            arrived = sum(pod.table_uid == promise.table_uid for pod in live)
             awaited = Tenant(promise.needs, promise.turn, (), promise.turn.namespace, promise.labels, promised=True)
             tenants += [awaited] * (count - arrived)
         found.append(hosts.host(machine, view.hardware if view else NO_HARDWARE, tenants))
@@ -120,7 +132,7 @@ def _turn(pod: Pod, turns: Mapping[str, Turn]) -> Turn | None:
     if pod.deleting:
         return _LEAVING
     # A pinned pod without a plan is of a job that has been deleted, suspended or failed.
-    return turns.get(pod.owner.uid if pod.owner else "", _LEAVING if pod.pin else None)
+    return turns.get(pod.table_uid or "", _LEAVING if pod.pin else None)
 
 
 class Cluster(NamedTuple):

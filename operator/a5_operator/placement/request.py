@@ -1,12 +1,14 @@
 """What the planner is asked, and what it answers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from a5_operator.api.settings import Settings
 from a5_operator.errors import counted
+from a5_operator.workloads import needs
 from a5_operator.workloads.needs import Needs
+from a5_operator.workloads.pods import Pod
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,18 @@ class Request:
         wishes += ["one UB memory domain"] if settings.one_memory_domain else []
         size = f"{counted(self.pods, 'pod')} of {counted(self.needs.npus, 'NPU')}"
         return f"{size} in {' and '.join(wishes)}" if wishes else size
+
+
+def plannable(pods: Sequence[Pod]) -> bool:
+    """A plan treats all pods alike, which it cannot if they select different nodes."""
+    return len({(pod.needs.node_selector, pod.needs.node_terms) for pod in pods}) == 1
+
+
+def of(pods: Sequence[Pod], size: int, settings: Settings, avoid: frozenset[str] = frozenset()) -> Request:
+    """Where roles differ, every place is large enough for the largest."""
+    each, sample = needs.covering(pod.needs for pod in pods), max(pods, key=lambda pod: pod.npus)
+    apart = any(aversion.applies(pod.namespace, pod.labels) for aversion in each.aversions for pod in pods)
+    return Request(size, each, settings, apart, avoid, sample.namespace, sample.labels)
 
 
 class Spot(NamedTuple):

@@ -18,7 +18,6 @@ from a5_operator.fabric.simulation import SimulatedNode
 from a5_operator.kube import book, kinds, login
 from a5_operator.kube.book import Book
 from a5_operator.kube.client import Client, Query
-from a5_operator.kube.kinds import Kind
 from a5_operator.sandbox import network, programs, waiting
 from a5_operator.sandbox.control_plane import ControlPlane
 from a5_operator.sandbox.kubelet import Kubelet
@@ -90,8 +89,9 @@ class Sandbox:
         )
         # Only now, so that the garbage collector knows our resources from its start.
         self.control_plane.start_controllers()
-        service = await self.client.request("GET", Kind("v1", "services").path(NAMESPACE, "a5-operator"))
-        await cleanup.enter_async_context(network.forward(service, self.workers))
+        proxy = asyncio.create_task(network.Proxy(self.workers).run(self.client))
+        cleanup.push_async_callback(asyncio.wait, [proxy])
+        cleanup.callback(proxy.cancel)
 
     async def add_nodes(self, nodes: Sequence[SimulatedNode], labels: Mapping[str, str] | None = None) -> list[Kubelet]:
         """Nodes with a kubelet and an agent each. Returns when they and the operator are ready for jobs."""

@@ -17,7 +17,8 @@ from a5_operator.placement import drawing
 from a5_operator.placement.request import Plan, Spot
 from a5_operator.sandbox import waiting
 from a5_operator.sandbox.cluster import Sandbox
-from a5_operator.workloads import job, pods
+from a5_operator.workloads import pods
+from a5_operator.workloads.adapters import job
 
 NAMESPACE = "default"
 NAME = "demo"
@@ -88,7 +89,7 @@ async def run(sandbox: Sandbox, say: Callable[[str], None]) -> Result:
 
     async def outcome() -> str | None:
         sandbox.control_plane.check()
-        return job.gang_of(await client.request("GET", kinds.JOB.path(NAMESPACE, NAME))).outcome
+        return job.JOB.shape(await client.request("GET", kinds.JOB.path(NAMESPACE, NAME)), None).outcome
 
     try:
         succeeded = await waiting.until(outcome, f"Job {NAME} to end") == "succeeded"

@@ -17,7 +17,7 @@ from a5_operator.agent.protocol import podresources_pb2 as resources_pb
 from a5_operator.agent.protocol import podresources_pb2_grpc as resources_rpc
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
-from a5_operator.workloads import pods
+from a5_operator.workloads import needs
 
 _HOLD_SECONDS = 30
 
@@ -101,11 +101,11 @@ class DeviceManager:
         """By container name. Raises DeviceError, which fails the pod for good."""
         metadata = pod["metadata"]
         tenant = self._tenants[metadata["uid"]] = _Tenant(metadata["namespace"], metadata["name"])
-        lasting = [container["name"] for container in pods.lasting_containers(pod["spec"])]
+        lasting = [container["name"] for container in needs.lasting_containers(pod["spec"])]
         reusable: list[str] = []
-        for container in pods.npu_containers(pod["spec"]):
+        for container in needs.npu_containers(pod["spec"]):
             try:
-                ids = await self._pick(pods.npus_of(container), reusable)
+                ids = await self._pick(needs.npus_of(container), reusable)
                 response = await self._plugin.Allocate(pb.AllocateRequest(containers=[pb.DeviceIds(ids=ids)]))
             except grpc.aio.AioRpcError as error:
                 raise DeviceError(error.details()) from None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from a5_operator.api.meta import Json
 from a5_operator.errors import UserError
-from a5_operator.kube.client import Client
+from a5_operator.kube.client import Client, ignoring
 from a5_operator.kube.kinds import Kind
 from a5_operator.sandbox.device_manager import Grant
 
@@ -34,7 +34,9 @@ async def make_volumes(client: Client, pod: Json, directory: Path, host: Path) -
             secret = await _required(client, "secrets", volume["secret"]["secretName"], pod)
             files = {name: base64.b64decode(text) for name, text in secret.get("data", {}).items()}
         elif "configMap" in volume:
-            config = await _required(client, "configmaps", volume["configMap"]["name"], pod)
+            config: Json = {}
+            with ignoring(*[404] * volume["configMap"].get("optional", False)):
+                config = await _required(client, "configmaps", volume["configMap"]["name"], pod)
             files = {name: text.encode() for name, text in config.get("data", {}).items()}
         else:
             files = {}

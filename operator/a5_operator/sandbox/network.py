@@ -1,13 +1,17 @@
-"""The two things that the API server dials: a Service, and a kubelet for logs. Both are on loopback."""
+"""What the API server and pods dial: Services, and a kubelet for logs. All are on loopback."""
 
 import asyncio
 import contextlib
+import functools
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterable
 
 from aiohttp import web
 
 from a5_operator.api.meta import Json
+from a5_operator.kube import book, kinds
+from a5_operator.kube.book import Book
+from a5_operator.kube.client import Client, Query
 from a5_operator.sandbox.pki import LOOPBACK, Authority
 from a5_operator.sandbox.pod_worker import PodWorker, Runtime
 
@@ -41,34 +45,63 @@ async def serve_logs(authority: Authority, runtime: Runtime, workers: Workers) -
         await runner.cleanup()
 
 
-@contextlib.asynccontextmanager
-async def forward(service: Json, workers: Workers) -> AsyncIterator[None]:
-    """What kube-proxy does for a Service with one port."""
-    spec = service["spec"]
-    (port,) = spec["ports"]
-    connections: set[asyncio.Task[None]] = set()
+class Proxy:
+    """What kube-proxy does, for the TCP ports of Services that have a cluster IP and a selector."""
 
-    async def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def __init__(self, workers: Workers) -> None:
+        self.services = Book(Query(kinds.SERVICE), book.raw, self._on_service)
+        self._workers = workers
+        self._listeners: dict[str, asyncio.Task[None]] = {}
+        self._connections: set[asyncio.Task[None]] = set()
+
+    async def run(self, client: Client) -> None:
+        try:
+            await self.services.follow(client)
+        finally:
+            tasks = [*self._listeners.values(), *self._connections]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _on_service(self, old: Json | None, new: Json | None) -> None:
+        before = self._listeners.pop(old["metadata"]["uid"], None) if old else None
+        if before is not None:
+            before.cancel()
+        if new and new["spec"].get("selector") and new["spec"].get("clusterIP", "").startswith("127."):
+            self._listeners[new["metadata"]["uid"]] = asyncio.create_task(self._listen(new, before))
+
+    async def _listen(self, service: Json, before: asyncio.Task[None] | None) -> None:
+        if before is not None:
+            await asyncio.wait([before])
+        with contextlib.ExitStack() as servers:
+            for port in service["spec"]["ports"]:
+                accept = functools.partial(self._accept, service, port["targetPort"])
+                # Without root there are no low ports.
+                with contextlib.suppress(OSError):
+                    servers.callback(
+                        (await asyncio.start_server(accept, service["spec"]["clusterIP"], port["port"])).close
+                    )
+            await asyncio.Future()
+
+    def _accept(self, service: Json, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task = asyncio.create_task(self._relay(service, port, reader, writer))
+        self._connections.add(task)
+        task.add_done_callback(self._connections.discard)
+
+    async def _relay(
+        self, service: Json, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError):
-            for worker in workers():
-                if worker.ready and spec["selector"].items() <= worker.pod["metadata"].get("labels", {}).items():
-                    pod_reader, pod_writer = await asyncio.open_connection(worker.ip, port["targetPort"])
-                    await asyncio.gather(_copy(reader, pod_writer), _copy(pod_reader, writer))
-                    return
+            if worker := next((worker for worker in self._workers() if _serves(worker, service)), None):
+                pod_reader, pod_writer = await asyncio.open_connection(worker.ip, port)
+                await asyncio.gather(_copy(reader, pod_writer), _copy(pod_reader, writer))
 
-    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        task = asyncio.create_task(relay(reader, writer))
-        connections.add(task)
-        task.add_done_callback(connections.discard)
 
-    server = await asyncio.start_server(accept, spec["clusterIP"], port["port"])
-    try:
-        yield
-    finally:
-        server.close()
-        for task in connections:
-            task.cancel()
-        await asyncio.gather(*connections, return_exceptions=True)
+def _serves(worker: PodWorker, service: Json) -> bool:
+    metadata, spec = worker.pod["metadata"], service["spec"]
+    selected = spec["selector"].items() <= metadata.get("labels", {}).items()
+    beside = metadata["namespace"] == service["metadata"]["namespace"]
+    return selected and beside and (worker.ready or spec.get("publishNotReadyAddresses", False))
 
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

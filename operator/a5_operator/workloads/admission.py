@@ -1,18 +1,17 @@
-"""What the webhook does to a labelled pod. Doing it twice changes nothing."""
+"""What the webhooks do to pods, and say of workloads. Doing it twice changes nothing."""
 
+import contextlib
 import copy
-import posixpath
 from typing import NamedTuple
 
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
-from a5_operator.errors import UserError, quoted
-from a5_operator.fabric import rootinfo
+from a5_operator.errors import UserError, counted, quoted
 from a5_operator.fabric.ids import MAX_DEVICE_ID
-from a5_operator.workloads import affinity, gang, job, pods
+from a5_operator.workloads import adapters, affinity, environment, gang, mindcluster, mounts, needs, pods, settings
+from a5_operator.workloads.shape import Marks, Owner, Role
 
-# The operator writes these annotations when it releases the pod, which is before any container starts.
-_FROM_ANNOTATIONS = {"A5_POD_RANK": keys.POD_RANK, "A5_FIRST_RANK": keys.FIRST_RANK, "A5_RANK_COUNT": keys.RANK_COUNT}
+_OPERATORS_OWN = (keys.PINNED_TO, keys.PINNED_AT, keys.POD_COUNT, keys.LEADER_ADDRESS)
 
 
 class Admitted(NamedTuple):
@@ -20,78 +19,107 @@ class Admitted(NamedTuple):
     warnings: list[str]
 
 
-def admit(original: Json) -> Admitted:
-    """Raises UserError for a pod that could never get a table."""
+def admit(original: Json, workload: Json | None = None) -> Admitted:
+    """Gates and equips a labelled pod. Raises UserError for one that could never get a table."""
     facts = pods.parse(original)
-    if not facts.managed or not pods.npu_containers(original["spec"]):
+    if not facts.managed or not needs.npu_containers(original["spec"]):
         return Admitted(original, [])
-    _check(facts, original)
-    settings = gang.settings_of([original["metadata"]])
+    above = workload["metadata"] if workload else {}
+    _refuse(mindcluster.unsupported([original], above))
+    _check_npus(original["spec"])
+    wishes = settings.of([original["metadata"], above])
+    if facts.member.ref.is_pods and (adapter := adapters.of(facts.member.ref)):
+        _refuse(gang.of(adapter, original).problem)
+
     pod = copy.deepcopy(original)
-    for key in (*facts.stamps, keys.PINNED_TO, keys.PINNED_AT):
-        pod["metadata"]["annotations"].pop(key, None)
+    metadata = pod["metadata"]
+    metadata["labels"].pop(keys.LEADER, None)
+    own = metadata.get("annotations") or {}
+    metadata["annotations"] = {key: own[key] for key in own if key not in (*facts.stamps, *_OPERATORS_OWN)}
+    # The pod alone must say which gang it is in, and who places it: Kueue may lift its gate before we look.
+    if count := settings.pod_count([metadata, above]):
+        metadata["annotations"][keys.PODS] = str(count)
+    if pods.KUEUE_TOPOLOGY_GATE in facts.other_gates:
+        metadata["annotations"][keys.PLACED_BY] = "kueue"
     spec = pod["spec"] = affinity.without_node_name(pod["spec"])
     if not facts.gated:
         spec["schedulingGates"] = [*(spec.get("schedulingGates") or ()), {"name": keys.GATE}]
-    containers = pods.npu_containers(spec)
-    return Admitted(pod, [warning for found in containers for warning in _equip(found, settings.rank_table)])
+    warnings = mounts.drop_hiding(spec)
+    for container in needs.npu_containers(spec):
+        warnings += environment.equip(container, wishes.rank_table, bool(spec.get("hostNetwork")))
+    return Admitted(pod, warnings)
 
 
-def check_job(workload: Json) -> None:
-    """Raises UserError for a Job that could never run, so that `kubectl apply` says so."""
-    if job.template_pod(workload).npus and (problem := job.gang_of(workload).problem):
+def adopt(original: Json, workload: Json | None, replace_volcano: bool) -> Json:
+    """Labels a pod that asks for a table in MindCluster's way. Raises UserError for a feature that we lack."""
+    facts, spec = pods.parse(original), original["spec"]
+    ref, above = facts.member.ref, workload["metadata"] if workload else {}
+    roles: tuple[Role, ...] = ()
+    if workload and (adapter := adapters.of(ref)):
+        with contextlib.suppress(UserError):  # The RankTable will say what is wrong with it.
+            roles = adapter.shape(workload, None).roles
+    if any(map(mindcluster.older_chip, [spec, *(role.template["spec"] for role in roles)])):
+        return original
+    rewritten = replace_volcano and spec.get("schedulerName") == mindcluster.VOLCANO
+    if rewritten:
+        spec = spec | {"schedulerName": pods.STOCK_SCHEDULER}
+    # A job that was Volcano's expects to start whole or not at all.
+    opted_in = rewritten or mindcluster.has_sign(original) or mindcluster.opts_in(ref.kind, above, roles)
+    if not opted_in or not (facts.npus or any(role.npus for role in roles)):
+        return original | {"spec": spec}
+    metadata = original["metadata"]
+    if facts.npus:
+        _refuse(mindcluster.unsupported([original], above))
+        metadata = metadata | {"labels": {keys.MANAGED: "true", **facts.labels}}
+    return original | {"metadata": metadata, "spec": mindcluster.with_table_volume(spec, ref.name)}
+
+
+def check_workload(workload: Json) -> None:
+    """Raises UserError for a new workload that could never run, so that `kubectl apply` says so."""
+    adapter = adapters.of_manifest(workload)
+    if adapter is None:
+        return
+    found = gang.of(adapter, workload)
+    roles = [role for role in found.roles if role.npus]
+    if (found.roles and not roles) or any(_belongs_to_another(role, workload) for role in roles):
+        return
+    _refuse(found.problem)
+    for role in roles:
+        _check_npus(role.template["spec"])
+    count = settings.pod_count([*(role.template["metadata"] for role in roles), workload["metadata"]])
+    if count and found.size and count != found.size:
+        raise UserError(
+            f"Annotation {keys.PODS} is {count:,}, but the {found.kind} has {counted(found.size, 'pod')} with NPUs, "
+            "and a gang is all of them. Make the two equal, or use a LeaderWorkerSet for several gangs"
+        )
+
+
+def _belongs_to_another(role: Role, workload: Json) -> bool:
+    """A JobSet's Job is only a part of a gang, and so is any workload whose pods name a group."""
+    own = role.template["metadata"]
+    named = Marks("", "", None, own.get("labels", {}), own.get("annotations", {})).text(keys.POD_GROUP)
+    owner = Owner.of(workload["metadata"])
+    return bool(named or (owner and owner.kind in ("JobSet", "LeaderWorkerSet", "MPIJob", "Pod")))
+
+
+def _refuse(problem: str | None) -> None:
+    if problem:
         raise UserError(problem.rstrip("."))
 
 
-def _check(facts: pods.Pod, pod: Json) -> None:
-    if not job.owns(facts):
-        found = f"belongs to a {quoted(facts.owner.kind)}" if facts.owner else "has no owner"
-        raise UserError(
-            f"The label {keys.MANAGED} is for pods of an Indexed Job, and this pod {found}. "
-            "Use an Indexed Job, or remove the label to get NPUs without a rank table"
-        )
-    if facts.index is None:
-        raise UserError("The Job's spec.completionMode must be Indexed, so that each pod has a rank")
-    if facts.npus > MAX_DEVICE_ID:
-        raise UserError(f"The pod asks for {facts.npus:,} of {keys.RESOURCE}, and no node has that many. Use more pods")
-    main = [container for container in pod["spec"].get("containers") or () if pods.npus_of(container)]
-    if facts.npus and (len(main) != 1 or pods.npus_of(main[0]) != facts.npus):
+def _check_npus(spec: Json) -> None:
+    npus = needs.lasting_npus(spec)
+    if npus > MAX_DEVICE_ID:
+        raise UserError(f"The pod asks for {npus:,} of {keys.RESOURCE}, and no node has that many. Use more pods")
+    main = [container for container in spec.get("containers") or () if needs.npus_of(container)]
+    if npus and (len(main) != 1 or needs.npus_of(main[0]) != npus):
         raise UserError(
             f"Only one of spec.containers, and no sidecar, may ask for {keys.RESOURCE}: each container numbers its "
             "NPUs from 0, so two would claim the same ranks. Move the NPUs into one container"
         )
-    for container in pods.npu_containers(pod["spec"]):
-        if pods.npus_of(container) > facts.npus:
+    for container in needs.npu_containers(spec):
+        if needs.npus_of(container) > npus:
             raise UserError(
                 f"Init container {quoted(container.get('name'))} asks for more {keys.RESOURCE} than the pod keeps, "
                 "and the rest would have no rank. Lower its resources.limits"
             )
-
-
-def _equip(container: Json, has_table: bool) -> list[str]:
-    name = f"container {quoted(container.get('name'))}"
-    warnings = []
-    # The pod's own mount would win over the device plugin's, and hide the checked files.
-    for mount in [mount for mount in container.get("volumeMounts") or () if _hides(mount.get("mountPath", ""))]:
-        container["volumeMounts"].remove(mount)
-        warnings.append(f"{name}: dropped the mount at {quoted(mount['mountPath'])}, which a5-operator provides")
-
-    own = [variable for variable in container.get("env") or () if variable.get("name") != keys.VISIBLE_DEVICES]
-    if len(own) != len(container.get("env") or ()):
-        warnings.append(f"{name}: dropped {keys.VISIBLE_DEVICES}, which the device plugin sets")
-    table = {"name": keys.TABLE_VARIABLE, "value": keys.TABLE_PATH}
-    ours: list[Json] = [table] if has_table else []
-    for variable, annotation in _FROM_ANNOTATIONS.items():
-        source = {"apiVersion": "v1", "fieldPath": f"metadata.annotations['{annotation}']"}
-        ours.append({"name": variable, "valueFrom": {"fieldRef": source}})
-    taken = {variable.get("name"): variable for variable in own}
-    if has_table and taken.get(keys.TABLE_VARIABLE, table) != table:
-        warnings.append(f"{name}: kept its own {keys.TABLE_VARIABLE}; the checked table is at {keys.TABLE_PATH}")
-    # Ours go first, so that the container's own variables can refer to them.
-    container["env"] = [variable for variable in ours if variable["name"] not in taken] + own
-    return warnings
-
-
-def _hides(mount_path: str) -> bool:
-    path = posixpath.normpath("/" + mount_path.lstrip("/"))
-    return path in (keys.TABLE_DIRECTORY, rootinfo.PATH) or path.startswith(keys.TABLE_DIRECTORY + "/")

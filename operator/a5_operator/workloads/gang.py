@@ -1,16 +1,13 @@
 """What a workload asks for, whatever its kind."""
 
-import re
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
-from a5_operator.api import keys
 from a5_operator.api.meta import Json
-from a5_operator.api.settings import Placement, ScaleOut, Settings, parse_scale_out
-from a5_operator.errors import UserError, quoted
-
-T = TypeVar("T")
+from a5_operator.api.ranktable import MAX_PODS
+from a5_operator.api.settings import Settings
+from a5_operator.errors import UserError
+from a5_operator.workloads import mindcluster, settings
+from a5_operator.workloads.shape import Adapter, Role, Shape
 
 
 @dataclass(frozen=True)
@@ -18,59 +15,67 @@ class Gang:
     kind: str
     namespace: str
     name: str
-    uid: str
+    """The workload's."""
+    table: str
     created: str
+    shape: Shape
+    roles: tuple[Role, ...]
+    """Those that take ranks, in the order of their ranks."""
     size: int
     settings: Settings
-    suspended: bool = False
-    outcome: str | None = None
-    """How the workload ended, once it has."""
-    done: frozenset[int] = frozenset()
-    """The pod ranks that have succeeded and will not run again."""
-    problem: str | None = None
+    problem: str | None
     """Why this workload can never form a gang, and the fix."""
 
+    @property
+    def suspended(self) -> bool:
+        return self.shape.suspended or not self.size
 
-def settings_of(metadatas: Sequence[Json]) -> Settings:
-    """From the metadata of the pod template and then of the workload. Our keys win over MindCluster's."""
-    annotations = _Keys("Annotation", [metadata.get("annotations") or {} for metadata in metadatas])
-    labels = _Keys("Label", [metadata.get("labels") or {} for metadata in metadatas])
-    scale_out = labels.choice(
-        keys.MINDCLUSTER_SCALE_OUT,
-        {"roce": ScaleOut.ROCE, "uboe": ScaleOut.LAYER_2, "ubg": ScaleOut.UBG},
-        ScaleOut.AUTO,
+
+def of(adapter: Adapter, workload: Json, part: str | None = None, name: str = "", table: str = "") -> Gang:
+    """A malformed workload gives a gang with a problem."""
+    metadata, shape, wishes = workload["metadata"], Shape(()), Settings()
+    try:
+        shape = adapter.shape(workload, part)
+        wishes = settings.of([*(role.template["metadata"] for role in _ranked(shape)), metadata])
+        problem = obstacle(shape, metadata)
+        if problem is None:
+            _check_blocks(_ranked(shape), wishes)
+    except UserError as error:
+        problem = f"{error}."
+    roles = _ranked(shape)
+    return Gang(
+        kind=adapter.kind,
+        namespace=metadata.get("namespace", ""),
+        name=name or metadata.get("name", ""),
+        table=table,
+        created=metadata.get("creationTimestamp") or "",
+        shape=shape,
+        roles=roles,
+        size=sum(role.pods for role in roles),
+        settings=wishes,
+        problem=problem,
     )
-    if text := annotations.text(keys.SCALE_OUT):
-        scale_out = parse_scale_out(text, f"Annotation {keys.SCALE_OUT}")
-    affinity = labels.choice(
-        keys.MINDCLUSTER_AFFINITY, {"hard": Placement.REQUIRED, "soft": Placement.PREFERRED}, Placement.REQUIRED
-    )
-    return Settings(
-        scale_out,
-        annotations.choice(keys.PLACEMENT, {mode.value: mode for mode in Placement}, affinity),
-        annotations.size(keys.SUPER_POD_BLOCK) or annotations.size(keys.MINDCLUSTER_SUPER_POD_BLOCK),
-        annotations.size(keys.RACK_BLOCK) or annotations.size(keys.MINDCLUSTER_RACK_BLOCK),
-        annotations.choice(keys.MINDCLUSTER_MEMORY_DOMAIN, {"true": True, "false": False}, False),
-        annotations.choice(keys.RANK_TABLE, {"on": True, "off": False}, True),
-    )
 
 
-@dataclass(frozen=True)
-class _Keys:
-    noun: str
-    sources: list[Mapping[str, str]]
+def obstacle(shape: Shape, metadata: Json) -> str | None:
+    roles = _ranked(shape)
+    if (size := sum(role.pods for role in roles)) > MAX_PODS:
+        return f"It has {size:,} pods with NPUs, and a gang can have {MAX_PODS:,} pods. Give each pod more NPUs."
+    return mindcluster.unsupported([role.template for role in roles], metadata) or shape.problem
 
-    def text(self, key: str) -> str:
-        return next(filter(None, (source.get(key, "").strip() for source in self.sources)), "")
 
-    def choice(self, key: str, choices: Mapping[str, T], default: T) -> T:
-        text = self.text(key)
-        if text and text.lower() not in choices:
-            raise UserError(f"{self.noun} {key} must be {' or '.join(choices)}, found {quoted(text)}")
-        return choices.get(text.lower(), default)
+def _ranked(shape: Shape) -> tuple[Role, ...]:
+    # Where no template has NPUs, the pods got theirs from another webhook.
+    roles = [role for role in shape.roles if role.npus] or shape.roles
+    return tuple(role for role in roles if role.pods)
 
-    def size(self, key: str) -> int | None:
-        text = self.text(key)
-        if text and not re.fullmatch("0{0,9}[1-9][0-9]{0,8}", text):
-            raise UserError(f"{self.noun} {key} must be a number of NPUs above 0, found {quoted(text)}")
-        return int(text) if text else None
+
+def _check_blocks(roles: tuple[Role, ...], wishes: Settings) -> None:
+    sizes = sorted({role.npus for role in roles})
+    if len(sizes) > 1 and max(wishes.super_pod_block or 0, wishes.rack_block or 0) > sizes[0]:
+        raise UserError(
+            f"Blocks are whole pods of one size, and the roles ask for {sizes[0]} and {sizes[-1]} NPUs. "
+            "Make them equal, or remove the block sizes"
+        )
+    if any(sizes):
+        wishes.check_blocks(sum(role.pods for role in roles), sizes[-1])

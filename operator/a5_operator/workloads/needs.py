@@ -2,9 +2,10 @@
 
 import functools
 import math
+import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal, InvalidOperation
 from typing import NamedTuple
 
@@ -110,6 +111,43 @@ def requests_of(container: Json) -> Counter[str]:
     return Counter({name: amount(name, text) for name, text in asked.items()})
 
 
+def covering(all_needs: Iterable[Needs]) -> Needs:
+    """What a node must have to take any of these pods. They select the same nodes."""
+    first, *others = distinct = list(dict.fromkeys(all_needs))
+    resources = functools.reduce(operator.or_, (Counter(dict(found.resources)) for found in distinct))
+    return replace(
+        first,
+        npus=max(found.npus for found in distinct),
+        resources=tuple(sorted(resources.items())),
+        host_ports=first.host_ports.union(*(found.host_ports for found in others)),
+        tolerations=tuple(t for t in first.tolerations if all(t in found.tolerations for found in others)),
+        aversions=tuple(dict.fromkeys(aversion for found in distinct for aversion in found.aversions)),
+        privileged=any(found.privileged for found in distinct),
+    )
+
+
+def npus_of(container: Json) -> int:
+    return requests_of(container)[keys.RESOURCE]
+
+
+def lasting_containers(spec: Json) -> Iterator[Json]:
+    """The containers that keep their NPUs for the pod's life: the main ones and the sidecars."""
+    yield from spec.get("containers") or ()
+    yield from (found for found in spec.get("initContainers") or () if found.get("restartPolicy") == "Always")
+
+
+def lasting_npus(spec: Json) -> int:
+    return sum(map(npus_of, lasting_containers(spec)))
+
+
+def containers(spec: Json) -> list[Json]:
+    return [*(spec.get("initContainers") or ()), *(spec.get("containers") or ())]
+
+
+def npu_containers(spec: Json) -> list[Json]:
+    return [container for container in containers(spec) if npus_of(container) > 0]
+
+
 def of(spec: Json, namespace: str, pin: str | None = None) -> Needs:
     """`pin` is the node that the operator pinned the pod to. That is no wish of the pod's own."""
     relevant = {field: spec.get(field) for field in _SPEC_FIELDS}
@@ -132,7 +170,6 @@ def _unpinned(terms: list[Json]) -> list[Json] | None:
 def _parse(encoded: bytes, namespace: str) -> Needs:
     spec = orjson.loads(encoded)
     resources = _total_requests(spec)
-    containers = [*spec["initContainers"], *spec["containers"]]
     terms = [
         NodeTerm(_selector(term.get("matchExpressions")), _selector(term.get("matchFields")))
         for term in spec["terms"] or ()
@@ -152,11 +189,7 @@ def _parse(encoded: bytes, namespace: str) -> Needs:
             for found in spec["tolerations"] or ()
         ),
         aversions=tuple(_aversions(spec["aversions"] or (), namespace)),
-        privileged=any(
-            (found["securityContext"] or {}).get("privileged")
-            for found in containers
-            if requests_of(found)[keys.RESOURCE]
-        ),
+        privileged=any((found["securityContext"] or {}).get("privileged") for found in npu_containers(spec)),
     )
 
 
@@ -174,7 +207,7 @@ def _total_requests(spec: Json) -> Counter[str]:
 
 
 def _host_ports(spec: Json) -> Iterator[str]:
-    for container in (*spec["initContainers"], *spec["containers"]):
+    for container in containers(spec):
         for port in container["ports"] or ():
             if number := port.get("hostPort") or (spec["hostNetwork"] and port.get("containerPort")):
                 yield f"{number}/{port.get('protocol') or 'TCP'}"

@@ -1,30 +1,26 @@
 """What we need to know of a pod, read once from its JSON."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
-from a5_operator.workloads import needs
+from a5_operator.workloads import adapters, environment, needs
 from a5_operator.workloads.needs import Needs
+from a5_operator.workloads.shape import Marks, Membership, Owner, number
 
 STOCK_SCHEDULER = "default-scheduler"
-_COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
-_STAMPS = (keys.TABLE, keys.TABLE_UID, keys.POD_RANK, keys.FIRST_RANK, keys.RANK_COUNT)
+KUEUE_ADMISSION_GATE = "kueue.x-k8s.io/admission"
+KUEUE_TOPOLOGY_GATE = "kueue.x-k8s.io/topology"
+RANK_STAMPS = (keys.POD_RANK, keys.FIRST_RANK, keys.RANK_COUNT)
+_STAMPS = (keys.TABLE, keys.TABLE_UID, *RANK_STAMPS)
 
 
 class Pin(NamedTuple):
     node: str
     since: int
     """Unix seconds."""
-
-
-class Owner(NamedTuple):
-    api_version: str
-    kind: str
-    name: str
-    uid: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,18 +30,20 @@ class Pod:
     uid: str
     created: str
     owner: Owner | None
-    index: int | None
+    member: Membership
     npus: int
     managed: bool
     needs: Needs
     labels: Mapping[str, str]
     priority: int
-    scheduler: str
+    placed_by_another: bool
+    """Another scheduler, or Kueue, chooses its node."""
     gated: bool
     other_gates: frozenset[str]
     node_affinity: Json
     pin: Pin | None
     stamps: Mapping[str, str]
+    rendezvous_port: int | None
     node: str | None
     phase: str
     deleting: bool
@@ -53,9 +51,12 @@ class Pod:
     """What the scheduler says, while it cannot bind the pod."""
 
     @property
-    def one_per_node(self) -> bool:
-        """Whether its anti-affinity keeps it from pods like itself."""
-        return any(aversion.applies(self.namespace, self.labels) for aversion in self.needs.aversions)
+    def index(self) -> int | None:
+        return self.member.index
+
+    @property
+    def table_uid(self) -> str | None:
+        return self.stamps.get(keys.TABLE_UID)
 
     @property
     def finished(self) -> bool:
@@ -64,8 +65,8 @@ class Pod:
 
 def parse(body: Json) -> Pod:
     metadata, spec, status = body["metadata"], body["spec"], body.get("status") or {}
-    annotations = metadata.get("annotations") or {}
-    owners = [owner for owner in metadata.get("ownerReferences") or () if owner.get("controller")]
+    labels, annotations = metadata.get("labels") or {}, metadata.get("annotations") or {}
+    marks = Marks(metadata.get("name", ""), metadata.get("uid", ""), Owner.of(metadata), labels, annotations)
     refusals = [
         condition.get("message", "")
         for condition in status.get("conditions") or ()
@@ -73,46 +74,28 @@ def parse(body: Json) -> Pod:
     ]
     gates = frozenset(gate.get("name", "") for gate in spec.get("schedulingGates") or ())
     pinned_to = annotations.get(keys.PINNED_TO)
-    pin = Pin(pinned_to, _number(annotations.get(keys.PINNED_AT, "")) or 0) if pinned_to else None
+    scheduler = spec.get("schedulerName") or STOCK_SCHEDULER
     return Pod(
         namespace=metadata.get("namespace", ""),
-        name=metadata.get("name", ""),
-        uid=metadata.get("uid", ""),
+        name=marks.name,
+        uid=marks.uid,
         created=metadata.get("creationTimestamp") or "",
-        owner=Owner(*(owners[0].get(key, "") for key in ("apiVersion", "kind", "name", "uid"))) if owners else None,
-        index=_number(annotations.get(_COMPLETION_INDEX, "")),
-        npus=sum(npus_of(container) for container in lasting_containers(spec)),
-        managed=(metadata.get("labels") or {}).get(keys.MANAGED) == "true",
+        owner=marks.owner,
+        member=adapters.membership(marks),
+        npus=needs.lasting_npus(spec),
+        managed=labels.get(keys.MANAGED) == "true",
         needs=needs.of(spec, metadata.get("namespace", ""), pinned_to),
-        labels=metadata.get("labels") or {},
+        labels=labels,
         priority=spec.get("priority") or 0,
-        scheduler=spec.get("schedulerName") or STOCK_SCHEDULER,
+        placed_by_another=scheduler != STOCK_SCHEDULER or KUEUE_TOPOLOGY_GATE in gates or keys.PLACED_BY in annotations,
         gated=keys.GATE in gates,
         other_gates=gates - {keys.GATE},
         node_affinity=(spec.get("affinity") or {}).get("nodeAffinity") or {},
-        pin=pin,
+        pin=Pin(pinned_to, number(annotations.get(keys.PINNED_AT, "")) or 0) if pinned_to else None,
         stamps={key: annotations[key] for key in _STAMPS if key in annotations},
+        rendezvous_port=environment.rendezvous_port(spec),
         node=spec.get("nodeName") or None,
         phase=status.get("phase", "Pending"),
         deleting=bool(metadata.get("deletionTimestamp")),
         unschedulable="".join(refusals),
     )
-
-
-def _number(text: str) -> int | None:
-    return int(text) if text.isdecimal() and len(text) < 19 else None
-
-
-def npus_of(container: Json) -> int:
-    return needs.requests_of(container)[keys.RESOURCE]
-
-
-def lasting_containers(spec: Json) -> Iterator[Json]:
-    """The containers that keep their NPUs for the pod's life: the main ones and the sidecars."""
-    yield from spec.get("containers") or ()
-    yield from (found for found in spec.get("initContainers") or () if found.get("restartPolicy") == "Always")
-
-
-def npu_containers(spec: Json) -> list[Json]:
-    containers = [*(spec.get("initContainers") or ()), *(spec.get("containers") or ())]
-    return [container for container in containers if npus_of(container) > 0]

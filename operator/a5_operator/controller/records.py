@@ -1,0 +1,79 @@
+"""Makes, adopts and removes the RankTable object of a gang."""
+
+import dataclasses
+import time
+
+from a5_operator.api import keys, meta
+from a5_operator.api.meta import Json
+from a5_operator.api.ranktable import RankTableSpec, Workload
+from a5_operator.api.reasons import Reason
+from a5_operator.controller.situation import not_ready
+from a5_operator.kube import kinds
+from a5_operator.kube.book import Book, Key
+from a5_operator.kube.client import Client
+from a5_operator.placement import occupancy
+from a5_operator.placement.occupancy import TableView
+from a5_operator.workloads.gang import Gang
+from a5_operator.workloads.pods import Pod
+from a5_operator.workloads.shape import Ref
+
+
+@dataclasses.dataclass(frozen=True)
+class Records:
+    client: Client
+    book: Book[TableView]
+
+    async def ensure(self, key: Key, ref: Ref, workload: Json, gang: Gang, pods: list[Pod]) -> TableView | None:
+        """None for a gang that has had no pod yet."""
+        owners = [] if ref.is_pods else [meta.owner_reference(workload)]
+        described = Workload(api_version=ref.api_version, kind=ref.kind, name=ref.name, part=ref.part or None)
+        spec = RankTableSpec(workload=described, pods=gang.size, **dataclasses.asdict(gang.settings)).json_object()
+        known, live = self.book.get(key), [pod for pod in pods if not pod.deleting]
+        if known is not None and _is_left_over(known, ref, workload, live):
+            await self.client.delete(kinds.RANK_TABLE.path(*key), known.uid)
+            known = None
+        if known is None:
+            if not live:
+                return None
+            metadata = {"namespace": key.namespace, "name": key.name, "ownerReferences": owners}
+            body = {"apiVersion": keys.API_VERSION, "kind": "RankTable", "metadata": metadata, "spec": spec}
+            return self._keep(await self.client.create(kinds.RANK_TABLE, body))
+        metadata = known.body["metadata"]
+        if known.body["spec"] == spec and (ref.is_pods or _is_owned(known, workload)):
+            return known
+        changed = known.body | {"spec": spec, "metadata": metadata | {"ownerReferences": owners}}
+        return self._keep(await self.client.update(kinds.RANK_TABLE, changed))
+
+    async def retire(self, key: Key) -> float | None:
+        """For a gang that is no more. If its table still tells others which nodes to avoid, for how many seconds."""
+        if (table := self.book.get(key)) is None:
+            return None
+        seconds = max(table.status.avoided.values(), default=0) - time.time()
+        if seconds <= 0:
+            await self.client.delete(kinds.RANK_TABLE.path(*key), table.uid)
+            return None
+        if not table.status.story.startswith(Reason.FINISHED):
+            await self.write(
+                table, not_ready(table.status, Reason.FINISHED, "The pods are gone.", plan=None).json_object()
+            )
+        return seconds
+
+    async def write(self, table: TableView, status: Json) -> TableView:
+        return self._keep(await self.client.update(kinds.RANK_TABLE, table.body | {"status": status}, "status"))
+
+    def _keep(self, body: Json) -> TableView:
+        self.book.put(body)
+        return self.book.get(Key.of(body)) or occupancy.parse_table(body)
+
+
+def _is_owned(table: TableView, workload: Json) -> bool:
+    return any(
+        owner["uid"] == workload["metadata"]["uid"] for owner in table.body["metadata"].get("ownerReferences", ())
+    )
+
+
+def _is_left_over(table: TableView, ref: Ref, workload: Json, live: list[Pod]) -> bool:
+    """From an earlier workload of this name. One that has adopted its pods takes over the table too."""
+    if any(pod.table_uid == table.uid for pod in live):
+        return False
+    return bool(table.status.pods) if ref.is_pods else not _is_owned(table, workload)

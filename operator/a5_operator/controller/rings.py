@@ -1,0 +1,86 @@
+"""Keeps a copy of the table in MindCluster's ConfigMap rings-config-<job>, for whatever else reads that."""
+
+import hashlib
+import time
+from dataclasses import dataclass
+
+from a5_operator import documents
+from a5_operator.api import keys, meta
+from a5_operator.api.meta import Json
+from a5_operator.api.ranktable import Phase, RankTable
+from a5_operator.api.reasons import Reason
+from a5_operator.errors import UserError
+from a5_operator.kube import events, kinds, tables
+from a5_operator.kube.book import Book, Key
+from a5_operator.kube.client import ApiError, Client
+from a5_operator.placement.occupancy import TableView
+from a5_operator.ranktable import pack
+from a5_operator.workloads import mindcluster
+from a5_operator.workloads.gang import Gang
+
+_INITIALIZING = '{"status":"initializing"}'
+_MAX_BYTES = 2**20 - 64
+
+
+@dataclass
+class Mirror:
+    """For one job. The ConfigMap is looked at again and again, since it may be made, or applied anew, at any time."""
+
+    client: Client
+    all_tables: Book[TableView]
+    every_seconds: float
+    _looked: tuple[object, float] = (None, 0.0)
+    _complaint: str | None = None
+
+    async def update(self, view: TableView, gang: Gang, workload: Json) -> None:
+        """The pods do not depend on it, so a failure holds nothing up."""
+        state = (view.uid, view.status.phase is Phase.READY and view.status.generation)
+        if state == self._looked[0] and time.monotonic() - self._looked[1] < self.every_seconds / 2:
+            return
+        name = mindcluster.config_map_name(gang.name)
+        try:
+            complaint = await self._write(name, view, gang)
+        except UserError as error:
+            if isinstance(error, ApiError) and error.status == 409:
+                raise
+            complaint = str(error)
+        if complaint and complaint != self._complaint:
+            message = f"ConfigMap {name} is not filled. {complaint}"
+            await events.record(self.client, workload, Reason.CONFIG_MAP_NOT_FILLED, message, warning=True)
+        self._looked, self._complaint = (state, time.monotonic()), complaint
+
+    async def _write(self, name: str, view: TableView, gang: Gang) -> str | None:
+        """Returns why the table is not there, if it should be."""
+        found = await self.client.get(kinds.CONFIG_MAP, name, gang.namespace)
+        if found is None and not any(mindcluster.needs_table_volume(r.template["spec"]) for r in gang.shape.roles):
+            return None
+        identity = {"namespace": gang.namespace, "name": name, "ownerReferences": [meta.owner_reference(view.body)]}
+        body = found or {"metadata": identity}
+        data, annotations = body.get("data") or {}, body["metadata"].get("annotations") or {}
+        writer = self.all_tables.get(Key(gang.namespace, annotations.get(keys.TABLE, "")))
+        if writer and writer.uid != view.uid and writer.status.phase is not Phase.FINISHED:
+            return f"It holds RankTable {annotations[keys.TABLE]}, of another workload of this name."
+
+        ours, note = await self._content(view, data)
+        marks = {key: text for key, text in annotations.items() if key != keys.NOTE} | {keys.TABLE: gang.table}
+        marks |= {keys.NOTE: note} if note else {}
+        wanted = body | {"data": data | ours, "metadata": body["metadata"] | {"annotations": marks}}
+        if wanted != body:
+            await (self.client.update if found else self.client.create)(kinds.CONFIG_MAP, wanted)
+        return note
+
+    async def _content(self, view: TableView, data: dict[str, str]) -> tuple[dict[str, str], str | None]:
+        status, key = view.status, keys.TABLE_FILE_NAME
+        if status.phase is not Phase.READY or status.digest is None:
+            return {key: _INITIALIZING}, None
+        others = sum(len(name) + len(text.encode()) for name, text in data.items() if name != key)
+        if status.size + others > _MAX_BYTES:
+            return {key: _INITIALIZING}, (
+                f"The table has {status.size:,} bytes, and a ConfigMap holds 1 MiB. Containers with NPUs have it at "
+                f"{keys.TABLE_PATH}; elsewhere use `a5ctl ranktable get`."
+            )
+        text = data.get(key, "")
+        if f"sha256:{hashlib.sha256(text.encode()).hexdigest()}" != status.digest:
+            chunks = await tables.fetch_chunks(self.client, documents.validate(RankTable, view.body))
+            text = b"".join(pack.unpack(chunks, status.size, status.digest)).decode()
+        return {key: text, keys.VERSION_FILE_NAME: str(status.generation)}, None

@@ -1,0 +1,91 @@
+"""StatefulSets and Deployments. Each replica is a job of its own, unless the user says that they are a gang."""
+
+from typing import Annotated
+
+from a5_operator import documents
+from a5_operator.api import keys
+from a5_operator.api.meta import Json
+from a5_operator.workloads.manifest import Count, Metadata, Part, Pod, one_of
+from a5_operator.workloads.shape import Adapter, Marks, Membership, Ref, Role, Shape, number
+
+_POD_INDEX = "apps.kubernetes.io/pod-index"
+
+
+class _Ordinals(Part):
+    start: Count = 0
+
+
+class _Spec(Part):
+    template: Pod
+    replicas: Count = 1
+    ordinals: _Ordinals = _Ordinals()
+    pod_management_policy: Annotated[str, one_of("OrderedReady", "Parallel")] = "OrderedReady"
+
+
+class _Workload(Part):
+    metadata: Metadata = Metadata()
+    spec: _Spec
+
+    def is_gang(self, part: str | None) -> bool:
+        if part is not None:
+            return not part
+        own = self.spec.template.metadata
+        annotations = (self.metadata.annotations or {}) | (own.annotations or {})
+        return _in_gang(Marks("", "", None, own.labels or {}, annotations))
+
+
+def _in_gang(pod: Marks) -> bool:
+    """The webhook copies the workload's count to its pods."""
+    count = pod.annotations.get(keys.PODS, "").strip()
+    return number(count) != 1 if count else keys.MINDCLUSTER_GANG in pod.labels
+
+
+def _claim_for_stateful_set(pod: Marks) -> Membership | None:
+    if (owner := pod.owner_of_kind("apps", "StatefulSet")) is None:
+        return None
+    ref, index = Ref("apps/v1", "StatefulSet", owner.name), pod.number(_POD_INDEX)
+    if index is not None and not _in_gang(pod):
+        return Membership(ref._replace(part=str(index)))
+    return Membership(ref, index=index, revision=pod.text("controller-revision-hash"))
+
+
+def _stateful_set(body: Json, part: str | None) -> Shape:
+    workload = documents.validate(_Workload, body)
+    spec, template = workload.spec, workload.spec.template.json_object()
+    if not workload.is_gang(part):
+        return Shape(
+            (Role("", 1, template),), lasting=0 <= (number(part or "") or 0) - spec.ordinals.start < spec.replicas
+        )
+    problem = None
+    if spec.pod_management_policy != "Parallel" and spec.replicas > 1:
+        problem = (
+            "spec.podManagementPolicy is OrderedReady, so the second pod waits for the first, which waits for its "
+            "gang. Create the StatefulSet with podManagementPolicy: Parallel."
+        )
+    advice = "Delete the old pods. With spec.updateStrategy.type: OnDelete, the gang runs on until you do."
+    role = Role("", spec.replicas, template, _POD_INDEX, spec.ordinals.start)
+    return Shape((role,), problem=problem, rollout_advice=advice)
+
+
+def _claim_for_deployment(pod: Marks) -> Membership | None:
+    owner, revision = pod.owner_of_kind("apps", "ReplicaSet"), pod.text("pod-template-hash")
+    if owner is None or not revision or not owner.name.endswith(f"-{revision}"):
+        return None
+    ref = Ref("apps/v1", "Deployment", owner.name.removesuffix(f"-{revision}"))
+    if _in_gang(pod):
+        return Membership(ref, revision=revision)
+    # A ReplicaSet's pods differ in the last five characters of their names.
+    return Membership(ref._replace(part=f"{revision}-{pod.name[-5:]}"))
+
+
+def _deployment(body: Json, part: str | None) -> Shape:
+    workload = documents.validate(_Workload, body)
+    template = workload.spec.template.json_object()
+    if not workload.is_gang(part):
+        return Shape((Role("", 1, template),), lasting=False)
+    advice = "Set spec.strategy to {type: Recreate}, or undo the rollout."
+    return Shape((Role("", workload.spec.replicas, template),), rollout_advice=advice)
+
+
+STATEFUL_SET = Adapter("apps", "StatefulSet", "statefulsets", "statefulset", _claim_for_stateful_set, _stateful_set)
+DEPLOYMENT = Adapter("apps", "Deployment", "deployments", "deployment", _claim_for_deployment, _deployment)

@@ -1,0 +1,86 @@
+"""Jobs. An Indexed Job's pod has its completion index as its rank."""
+
+from typing import Annotated
+
+from a5_operator import documents
+from a5_operator.api.meta import Json
+from a5_operator.api.ranktable import MAX_PODS
+from a5_operator.workloads import manifest
+from a5_operator.workloads.manifest import Count, Metadata, Part, Pod, one_of
+from a5_operator.workloads.shape import Adapter, Marks, Membership, Ref, Role, Shape, number
+
+TRACKING_FINALIZER = "batch.kubernetes.io/job-tracking"
+"""A pod that is deleted without it does not count against the Job's backoffLimit."""
+COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
+
+
+class Spec(Part):
+    template: Pod
+    completion_mode: Annotated[str, one_of("Indexed", "NonIndexed")] = "NonIndexed"
+    completions: Count | None = None
+    parallelism: Count = 1
+    suspend: bool = False
+
+    @property
+    def pods(self) -> int:
+        return self.parallelism if self.completions is None else self.completions
+
+    def problem(self, path: str) -> str | None:
+        if not self.parallelism < self.pods <= MAX_PODS:
+            return None
+        return (
+            f"{path}.parallelism is {self.parallelism} and {path}.completions is {self.pods}, so the pods never all "
+            f"exist at once. Set {path}.parallelism to {self.pods}."
+        )
+
+
+class _Status(manifest.Status):
+    completed_indexes: str = ""
+    failed_indexes: str = ""
+
+
+class _Job(Part):
+    metadata: Metadata = Metadata()
+    spec: Spec
+    status: _Status = _Status()
+
+
+def index_of(pod: Marks) -> int | None:
+    return number(pod.annotations.get(COMPLETION_INDEX) or pod.text(COMPLETION_INDEX))
+
+
+def _claim(pod: Marks) -> Membership | None:
+    owner = pod.owner_of_kind("batch", "Job")
+    return owner and Membership(Ref("batch/v1", "Job", owner.name), index=index_of(pod))
+
+
+def _shape(body: Json, _part: str | None) -> Shape:
+    job = documents.validate(_Job, body)
+    spec, status = job.spec, job.status
+    index_key = COMPLETION_INDEX if spec.completion_mode == "Indexed" else None
+    labels = dict.fromkeys(("job-name", "batch.kubernetes.io/job-name"), job.metadata.name)
+    return Shape(
+        (Role("", spec.pods, spec.template.json_object(), index_key, labels=labels),),
+        suspended=spec.suspend,
+        outcome=status.outcome(("Complete", "SuccessCriteriaMet"), ("Failed", "FailureTarget")),
+        done=_indexes(status.completed_indexes),
+        problem=spec.problem("spec") or _lost_index(status),
+    )
+
+
+def _lost_index(status: _Status) -> str | None:
+    if not status.failed_indexes:
+        return None
+    return (
+        f"Index {status.failed_indexes[:60]} has used up spec.backoffLimitPerIndex, so the gang cannot be whole "
+        "again. Delete the Job, and set spec.maxFailedIndexes to 0 to have the next one fail at once."
+    )
+
+
+def _indexes(text: str) -> frozenset[int]:
+    """Reads Kubernetes' "1,3-5"."""
+    spans = ([min(number(end) or 0, MAX_PODS) for end in part.split("-")] for part in text.split(",") if part)
+    return frozenset(index for span in spans for index in range(span[0], span[-1] + 1))
+
+
+JOB = Adapter("batch", "Job", "jobs", "job", _claim, _shape)

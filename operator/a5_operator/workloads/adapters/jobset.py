@@ -1,0 +1,100 @@
+"""JobSets. All their Jobs are one gang, and each Job is a role."""
+
+from typing import Any
+
+from a5_operator import documents
+from a5_operator.api.meta import Json
+from a5_operator.api.ranktable import MAX_PODS
+from a5_operator.errors import UserError
+from a5_operator.workloads import manifest
+from a5_operator.workloads.adapters import job
+from a5_operator.workloads.manifest import Count, Metadata, Part
+from a5_operator.workloads.shape import Adapter, Marks, Membership, Ref, Role, Shape
+
+_PREFIX = "jobset.sigs.k8s.io/"
+_EXCLUSIVE = f"alpha.{_PREFIX}exclusive-topology"
+_BY_NODE_SELECTOR = f"alpha.{_PREFIX}node-selector"
+
+
+class _JobSpec(job.Spec):
+    completion_mode: str = "Indexed"
+
+
+class _JobTemplate(Part):
+    metadata: Metadata = Metadata()
+    spec: _JobSpec
+
+
+class _Replicated(Part):
+    name: str
+    replicas: Count = 1
+    template: _JobTemplate
+    depends_on: tuple[dict[str, Any], ...] = ()
+
+    def role(self, job_set: str, replica: int = 0) -> Role:
+        spec = self.template.spec
+        index_key = job.COMPLETION_INDEX if spec.completion_mode == "Indexed" else None
+        labels = {f"{_PREFIX}jobset-name": job_set, f"{_PREFIX}replicatedjob-name": self.name}
+        return Role(f"{self.name}-{replica}", spec.pods, spec.template.json_object(), index_key, labels=labels)
+
+
+class _Spec(Part):
+    replicated_jobs: tuple[_Replicated, ...]
+    coordinator: dict[str, Any] | None = None
+    startup_policy: dict[str, Any] | None = None
+    suspend: bool = False
+
+
+class _JobSet(Part):
+    metadata: Metadata = Metadata()
+    spec: _Spec
+    status: manifest.Status = manifest.Status()
+
+
+def _claim(pod: Marks) -> Membership | None:
+    name = pod.text(f"{_PREFIX}jobset-name")
+    if not name or not pod.owner_of_kind("batch", "Job"):
+        return None
+    role = f"{pod.text(f'{_PREFIX}replicatedjob-name')}-{pod.text(f'{_PREFIX}job-index')}"
+    attempt = pod.number(f"{_PREFIX}restart-attempt") or 0
+    return Membership(Ref("jobset.x-k8s.io/v1alpha2", "JobSet", name), role, job.index_of(pod), attempt)
+
+
+def _shape(body: Json, _part: str | None) -> Shape:
+    found = documents.validate(_JobSet, body)
+    spec, name = found.spec, found.metadata.name
+    # A step that prepares data may have NPUs too, and stays out of the gang by having no label.
+    jobs = [each for each in spec.replicated_jobs if each.role(name).labelled] or spec.replicated_jobs
+    with_npus = [each for each in jobs if each.replicas and each.role(name).npus]
+    if sum(each.replicas for each in with_npus) > MAX_PODS:
+        raise UserError(f"spec.replicatedJobs has more than {MAX_PODS:,} Jobs, and a gang can have that many pods")
+    leader = (spec.coordinator or {}).get("replicatedJob")
+    roles = [
+        each.role(name, replica)
+        for each in sorted(jobs, key=lambda each: each.name != leader)
+        for replica in range(each.replicas if each in with_npus else 1)
+    ]
+    outcome = found.status.outcome(("Completed",), ("Failed",))
+    return Shape(tuple(roles), spec.suspend, outcome, problem=_problem(found, with_npus))
+
+
+def _problem(found: _JobSet, gang: list[_Replicated]) -> str | None:
+    spec = found.spec
+    if len(gang) > 1 and (spec.startup_policy or {}).get("startupPolicyOrder") == "InOrder":
+        return "spec.startupPolicy is InOrder, so the Jobs with NPUs would wait for each other. Use AnyOrder."
+    waiting = {each.name for each in gang}
+    for each in spec.replicated_jobs:  # A Job depends only on earlier ones.
+        if awaited := waiting & {str(other.get("name")) for other in each.depends_on}:
+            if each in gang:
+                return f"Job {each.name} has dependsOn {min(awaited)}, which waits for the whole gang. Remove it."
+            waiting.add(each.name)
+    for each in gang:
+        annotations = (found.metadata.annotations or {}) | (each.template.metadata.annotations or {})
+        if _EXCLUSIVE in annotations and _BY_NODE_SELECTOR not in annotations and each.template.spec.pods > 1:
+            return f"With {_EXCLUSIVE}, a Job's pods wait for its first to have a node. Use rack blocks instead."
+        if problem := each.template.spec.problem(f"replicatedJobs[{each.name}].template.spec"):
+            return problem
+    return None
+
+
+JOB_SET = Adapter("jobset.x-k8s.io", "JobSet", "jobsets", "jobset", _claim, _shape)

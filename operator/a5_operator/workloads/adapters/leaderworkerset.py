@@ -1,0 +1,59 @@
+"""LeaderWorkerSets. Each group is a gang."""
+
+from a5_operator import documents
+from a5_operator.api.meta import Json
+from a5_operator.workloads.manifest import Count, Metadata, Part, Pod
+from a5_operator.workloads.shape import Adapter, Marks, Membership, Ref, Role, Shape, number
+
+_PREFIX = "leaderworkerset.sigs.k8s.io/"
+_WORKER_INDEX = f"{_PREFIX}worker-index"
+_EXCLUSIVE = f"{_PREFIX}exclusive-topology"
+
+
+class _Group(Part):
+    size: Count = 1
+    leader_template: Pod | None = None
+    worker_template: Pod
+
+
+class _Spec(Part):
+    replicas: Count = 1
+    leader_worker_template: _Group
+    startup_policy: str = "LeaderCreated"
+
+
+class _Set(Part):
+    metadata: Metadata = Metadata()
+    spec: _Spec
+
+
+def _claim(pod: Marks) -> Membership | None:
+    name = pod.text(f"{_PREFIX}name")
+    if not name or not pod.owner_of_kind("apps", "StatefulSet"):
+        return None
+    group, index = pod.number(f"{_PREFIX}group-index"), pod.number(_WORKER_INDEX)
+    ref = Ref("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", name, "" if group is None else str(group))
+    # A group lasts as long as its leader. A worker's leader is among its owners, which its labels do not show.
+    return Membership(ref, "leader", 0, revision=pod.uid) if index == 0 else Membership(ref, "worker", index)
+
+
+def _shape(body: Json, part: str | None) -> Shape:
+    found = documents.validate(_Set, body)
+    spec, group = found.spec, found.spec.leader_worker_template
+    labels = {f"{_PREFIX}name": found.metadata.name}
+    leader = Role("leader", 1, (group.leader_template or group.worker_template).json_object(), _WORKER_INDEX, 0, labels)
+    workers = Role("worker", max(group.size - 1, 0), group.worker_template.json_object(), _WORKER_INDEX, 1, labels)
+    problem = None
+    if part == "":
+        problem = f"Its pods lack the label {_PREFIX}group-index. Check the LeaderWorkerSet controller's webhook."
+    elif leader.npus and workers.npus and workers.pods:
+        if spec.startup_policy.casefold() == "leaderready":
+            problem = "spec.startupPolicy is LeaderReady, but the leader waits for its workers. Use LeaderCreated."
+        elif _EXCLUSIVE in (found.metadata.annotations or {}):
+            problem = f"With {_EXCLUSIVE}, workers wait for the leader to have a node. Use rack blocks instead."
+    return Shape((leader, workers), problem=problem, lasting=bool(part) and (number(part or "") or 0) < spec.replicas)
+
+
+LEADER_WORKER_SET = Adapter(
+    "leaderworkerset.x-k8s.io", "LeaderWorkerSet", "leaderworkersets", "leaderworkerset", _claim, _shape
+)

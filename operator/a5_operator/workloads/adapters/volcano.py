@@ -1,0 +1,75 @@
+"""Volcano Jobs. Each task is a role."""
+
+from typing import Any
+
+from a5_operator import documents
+from a5_operator.api.meta import Json
+from a5_operator.workloads.manifest import Count, Metadata, Part, Pod
+from a5_operator.workloads.shape import Adapter, Marks, Membership, Ref, Role, Shape, number
+
+_TASK_INDEX = "volcano.sh/task-index"
+_TASK = "volcano.sh/task-spec"
+_OUTCOMES = {"Completing": "succeeded", "Completed": "succeeded", "Failed": "failed"}
+_OUTCOMES |= dict.fromkeys(("Terminating", "Terminated"), "been terminated")
+
+
+class _Dependencies(Part):
+    name: tuple[str, ...] = ()
+
+
+class _Task(Part):
+    name: str = ""
+    replicas: Count = 0
+    template: Pod
+    depends_on: _Dependencies = _Dependencies()
+
+
+class _Spec(Part):
+    tasks: tuple[_Task, ...]
+
+
+class _Status(Part):
+    state: dict[str, Any] | None = None
+
+
+class _Job(Part):
+    metadata: Metadata = Metadata()
+    spec: _Spec
+    status: _Status = _Status()
+
+
+def _claim(pod: Marks) -> Membership | None:
+    if (owner := pod.owner_of_kind("batch.volcano.sh", "Job")) is None:
+        return None
+    # Older releases have the index only in the pod's name.
+    index = number(pod.text(_TASK_INDEX) or pod.name.rpartition("-")[2])
+    attempt = pod.number("volcano.sh/job-version") or 0
+    return Membership(Ref(owner.api_version, "Job", owner.name), pod.text(_TASK), index, attempt)
+
+
+def _shape(body: Json, _part: str | None) -> Shape:
+    job = documents.validate(_Job, body)
+    roles, awaits = [], {}
+    for position, task in enumerate(job.spec.tasks):
+        name = task.name or f"default{position}"
+        labels = {"volcano.sh/job-name": job.metadata.name, _TASK: name}
+        roles.append(Role(name, task.replicas, task.template.json_object(), _TASK_INDEX, labels=labels))
+        awaits[name] = set(task.depends_on.name)
+    # Volcano's own pytorch plugin gives rank 0 to the task of this name.
+    roles.sort(key=lambda role: role.name != "master")
+    phase = str((job.status.state or {}).get("phase"))
+    problem = _deadlock({role.name for role in roles if role.npus and role.pods}, awaits)
+    return Shape(tuple(roles), phase in ("Aborting", "Aborted"), _OUTCOMES.get(phase), problem=problem)
+
+
+def _deadlock(gang: set[str], awaits: dict[str, set[str]]) -> str | None:
+    held = set(gang)
+    while more := {name for name, others in awaits.items() if others & held} - held:
+        held |= more
+    for name in sorted(gang):
+        if awaited := awaits[name] & held:
+            return f"Task {name} has dependsOn {min(awaited)}, which waits for the whole gang. Remove it."
+    return None
+
+
+JOB = Adapter("batch.volcano.sh", "Job", "jobs", "vcjob", _claim, _shape)

@@ -1,0 +1,76 @@
+"""The habits of manifests that were written for MindCluster."""
+
+from collections.abc import Iterable, Sequence
+
+from a5_operator.api import keys
+from a5_operator.api.meta import Json
+from a5_operator.errors import quoted
+from a5_operator.workloads import mounts, needs
+from a5_operator.workloads.shape import Role
+
+VOLCANO = "volcano"
+_TABLE_VOLUME = "ranktable"
+_POLICY = "huawei.com/schedule_policy"
+_SOFT_SHARE = "huawei.com/scheduler.softShareDev."
+_OLDER_CHIPS = ("huawei.com/Ascend", "huawei.com/npu-core")
+
+
+def config_map_name(job: str) -> str:
+    return f"rings-config-{job}"
+
+
+def older_chip(spec: Json) -> str | None:
+    """The resource by which the pod asks for one."""
+    asked = (resource for container in needs.containers(spec) for resource in +needs.requests_of(container))
+    return next((resource for resource in asked if resource.startswith(_OLDER_CHIPS)), None)
+
+
+def opts_in(kind: str, metadata: Json, roles: Iterable[Role]) -> bool:
+    """MindCluster takes a sign anywhere in a workload for all of its pods."""
+    templates = [role.template for role in roles]
+    return kind == "AscendJob" or any(map(has_sign, [{"metadata": metadata, "spec": {}}, *templates]))
+
+
+def has_sign(pod: Json) -> bool:
+    volumes = {volume.get("name") for volume in pod["spec"].get("volumes") or ()}
+    return keys.MINDCLUSTER_OPT_IN in (pod["metadata"].get("labels") or {}) or _TABLE_VOLUME in volumes
+
+
+def needs_table_volume(spec: Json) -> bool:
+    """Whether the `ranktable` volume is mounted where the device plugin does not deliver the table."""
+    return any(
+        mount.get("name") == _TABLE_VOLUME and not mounts.hides(found, mount) for found, mount in mounts.of(spec)
+    )
+
+
+def with_table_volume(spec: Json, job: str) -> Json:
+    """Nobody writes to MindCluster's shared directory, so there the volume becomes the job's ConfigMap."""
+    if not needs_table_volume(spec):
+        return spec
+    ours = {"name": _TABLE_VOLUME, "configMap": {"name": config_map_name(job), "optional": True}}
+    return spec | {"volumes": [ours if own.get("name") == _TABLE_VOLUME else own for own in spec.get("volumes") or ()]}
+
+
+def unsupported(pods: Sequence[Json], workload_metadata: Json) -> str | None:
+    """Names a feature of MindCluster that these pods or templates ask for, and that we do not have."""
+    asked: dict[str, str] = {}
+    for metadata in (workload_metadata, *(pod["metadata"] for pod in pods)):
+        asked |= (metadata.get("labels") or {}) | (metadata.get("annotations") or {})
+    policy = asked.get(_POLICY, "").strip().lower()
+    if shared := [key for key in sorted(asked) if key.startswith(_SOFT_SHARE)] + [_POLICY] * ("softshare" in policy):
+        return f"Soft sharing of an NPU ({shared[0]}) is not supported. Remove those keys, and ask for whole NPUs."
+    # Whoever sets our label has read what we do, and may have these keys for another tool.
+    if all((pod["metadata"].get("labels") or {}).get(keys.MANAGED) == "true" for pod in pods):
+        return None
+    if policy == "multilevel":
+        return f"{_POLICY}: multilevel is not supported. Use sp-block and ra-block."
+    if asked.get("tor-affinity", "").strip().lower() not in ("", "null"):
+        return f"Switch affinity (tor-affinity: {quoted(asked['tor-affinity'])}) is not supported. Use ra-block."
+    if asked.get("recover-strategy", "").strip():
+        return "Recovery within a process (recover-strategy) is not supported: it needs ClusterD. Remove the key."
+    if asked.get("subHealthyStrategy", "").strip().lower() == "hotswitch":
+        return "subHealthyStrategy: hotSwitch is not supported. Remove the label."
+    volumes = (volume for pod in pods for volume in pod["spec"].get("volumes") or ())
+    if any((volume.get("configMap") or {}).get("name") == "global-ranktable" for volume in volumes):
+        return "MindIE's table across jobs (ConfigMap global-ranktable) is not supported: it needs ClusterD."
+    return None

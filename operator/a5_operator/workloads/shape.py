@@ -1,0 +1,124 @@
+"""What an adapter reads from a pod, and from its workload."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from a5_operator.api import keys
+from a5_operator.api.meta import Json
+from a5_operator.workloads import needs
+
+
+class Owner(NamedTuple):
+    api_version: str
+    kind: str
+    name: str
+    uid: str
+
+    @classmethod
+    def of(cls, metadata: Json) -> "Owner | None":
+        """An object's controller."""
+        owners = (owner for owner in metadata.get("ownerReferences") or () if owner.get("controller"))
+        return next((cls(*(o.get(key, "") for key in ("apiVersion", "kind", "name", "uid"))) for o in owners), None)
+
+
+class Marks(NamedTuple):
+    """What a pod says about itself."""
+
+    name: str
+    uid: str
+    owner: Owner | None
+    labels: Mapping[str, str]
+    annotations: Mapping[str, str]
+
+    def text(self, key: str) -> str:
+        return (self.labels.get(key) or self.annotations.get(key) or "").strip()
+
+    def number(self, key: str) -> int | None:
+        return number(self.text(key))
+
+    def owner_of_kind(self, group: str, kind: str) -> Owner | None:
+        matches = self.owner is not None and (group_of(self.owner.api_version), self.owner.kind) == (group, kind)
+        return self.owner if matches else None
+
+
+class Ref(NamedTuple):
+    """One gang."""
+
+    api_version: str
+    kind: str
+    name: str
+    part: str = ""
+    """Which replica or group, if the workload has several gangs."""
+
+    @property
+    def is_pods(self) -> bool:
+        """There is no workload, only pods."""
+        return self.api_version == "v1"
+
+
+@dataclass(frozen=True, slots=True)
+class Membership:
+    ref: Ref
+    role: str = ""
+    index: int | None = None
+    attempt: int = 0
+    revision: str = ""
+    """Pods of different attempts or revisions never share a table."""
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str
+    pods: int
+    template: Json
+    index_key: str | None = None
+    """Where a pod has its index. Without one, the operator hands out the ranks."""
+    first_index: int = 0
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """Those that the controller adds, and that anti-affinity may name."""
+
+    @functools.cached_property
+    def npus(self) -> int:
+        return needs.lasting_npus(self.template["spec"])
+
+    @property
+    def labelled(self) -> bool:
+        return bool(self.template["metadata"].get("labels", {}).get(keys.MANAGED) == "true")
+
+
+@dataclass(frozen=True)
+class Shape:
+    roles: tuple[Role, ...]
+    """The leader's first."""
+    suspended: bool = False
+    outcome: str | None = None
+    """How the workload ended, once it has."""
+    done: frozenset[int] = frozenset()
+    """The pod ranks that have succeeded and will not run again."""
+    problem: str | None = None
+    """Why this workload can never form a gang, and the fix."""
+    rollout_advice: str | None = None
+    """What to do when pods of two revisions wait for each other."""
+    lasting: bool = True
+    """False for a gang that ends with its pods, though the workload goes on."""
+
+
+class Adapter(NamedTuple):
+    group: str
+    kind: str
+    plural: str
+    noun: str
+    """Ends its RankTables' names."""
+    claim: Callable[[Marks], Membership | None]
+    shape: Callable[[Json, str | None], Shape]
+    """Takes the workload and a part, or None for the part that a new pod would join. Raises UserError."""
+
+
+def number(text: str) -> int | None:
+    return int(text) if text.isdecimal() and len(text) < 19 else None
+
+
+def group_of(api_version: str) -> str:
+    return api_version.rpartition("/")[0]
