@@ -6,7 +6,7 @@ import itertools
 import json
 
 from a5_operator import documents
-from a5_operator.api import meta
+from a5_operator.api import keys, meta
 from a5_operator.api.npunode import NPUNode
 from a5_operator.api.ranktable import RankTable
 from a5_operator.fabric.simulation import SimulatedNode
@@ -15,7 +15,7 @@ from a5_operator.kube.client import Query, ignoring
 from a5_operator.kube.kinds import Kind
 from a5_operator.sandbox import cluster, waiting
 from a5_operator.workloads import pods
-from tests.support import cli, manifests
+from tests.support import cli, examples, manifests
 
 NAMESPACES = Kind("v1", "namespaces")
 VALUES = ["agent.pollSeconds=0.3", "agent.holdSeconds=2", "operator.bindSeconds=10"]
@@ -24,6 +24,7 @@ UNPLACED = {"a5-operator.io/placement": "off"}
 LAB = "test/lab"
 _WORKLOADS = [Kind("apps/v1", plural) for plural in ("deployments", "replicasets", "statefulsets")]
 _WORKLOADS += [kinds.JOB, Kind("mindxdl.gitee.com/v1", "ascendjobs")]
+_DEFINITIONS = Kind("apiextensions.k8s.io/v1", "customresourcedefinitions")
 _numbers = itertools.count()
 
 # Reads the table in its first instruction, reports, and stays if it is told to.
@@ -39,6 +40,10 @@ if sys.argv[1:]:
 
 def reader(npus=8, stay=False, **fields):
     return manifests.container(npus, command=["python", "-S", "-c", _PROGRAM, *(["stay"] if stay else [])], **fields)
+
+
+def _place(pod):
+    return pod.member.ref, int(pod.stamps.get(keys.POD_RANK, -1)), pod.name
 
 
 class Lab:
@@ -85,9 +90,21 @@ class Lab:
         return await waiting.until(probe, what, seconds)
 
     async def pods(self, job="train"):
-        """Those that are not being deleted, by index."""
-        found = await self.client.items(Query(kinds.POD, self.namespace, labels=f"job-name={job}"))
-        return sorted((pod for pod in map(pods.parse, found) if not pod.deleting), key=lambda pod: pod.index)
+        """Those that are not being deleted, by index. Without a job, all labelled ones, by table and rank."""
+        labels = f"job-name={job}" if job else keys.MANAGED_SELECTOR
+        found = map(pods.parse, await self.client.items(Query(kinds.POD, self.namespace, labels=labels)))
+        return sorted((pod for pod in found if not pod.deleting), key=(lambda pod: pod.index) if job else _place)
+
+    async def apply(self, body, stay=True):
+        """Creates a manifest here, with containers that report. A kind that is absent gets a CRD first."""
+        body = examples.running(body, reader(stay=stay)["command"])
+        body["metadata"] = {key: value for key, value in body["metadata"].items() if key != "uid"}
+        body["metadata"]["namespace"] = self.namespace
+        kind = examples.kind_of(body)
+        with ignoring(404):
+            return await self.client.create(kind, body)
+        await self.client.create(_DEFINITIONS, examples.definition(body))
+        return await self.until(lambda: self.client.create(kind, body), f"the CRD of {kind.plural}")
 
     async def table(self, job="train", reason="Published", generation=None, words=""):
         """Waits for the RankTable to reach this state."""

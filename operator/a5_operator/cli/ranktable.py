@@ -103,9 +103,7 @@ def get(
             where = namespace or client.login.namespace
             table = await tables.find(client, name, where)
             if table is None:
-                _fail(
-                    f"namespace {where} has no RankTable {name.name}. Do the job's pods have a5-operator.io/managed=true?"
-                )
+                _fail(f"namespace {where} has no RankTable {name.name}. Do its pods have a5-operator.io/managed=true?")
             status = table.status
             if status.digest is None or status.phase not in (Phase.READY, Phase.FINISHED):
                 _fail(f"RankTable {table.metadata.name} has no table now. {status.story}")
