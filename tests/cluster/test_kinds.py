@@ -10,7 +10,7 @@ from a5_operator.api import keys, meta
 from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds
 from a5_operator.kube.client import STRATEGIC_PATCH, ApiError, Query
-from a5_operator.workloads import pods
+from a5_operator.workloads import needs, pods
 from tests.support import examples, manifests
 from tests.support.examples import LWS, load
 
@@ -261,7 +261,7 @@ async def test_bare_pods_form_a_group_are_never_deleted_and_leave_nothing_behind
     await lab.kubectl("delete", "pod", old[1].name)
     await lab.apply(second)
     await lab.table(table, "PodsStale", words="delete train-a, and create them again")
-    assert (await lab.pods(None))[0].uid == old[0].uid
+    assert old[0].uid in {pod.uid for pod in await lab.pods(None)}
     await lab.kubectl("delete", "pod", "train-a", "train-b")
     for pod in (first, second):
         await lab.apply(pod)
@@ -298,3 +298,17 @@ async def test_kueue_and_other_schedulers_choose_for_themselves(lab):
         (None, "0"),
         (None, "8"),
     ]
+
+
+async def test_a_replica_that_cannot_bind_is_followed_by_one_on_another_node(lab):
+    await lab.nodes(Product.POD_950, 2)
+    first, second = lab.hardware
+    await lab.plain_pod("cache", second, manifests.container(0, command=["sleep", "infinity"]), labels={"app": "cache"})
+    workload = load("deployment", replicas=1)
+    # The planner does not know of pod affinity, and chooses the first node.
+    near = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": "cache"}}}
+    workload["spec"]["template"]["spec"]["affinity"] = {"podAffinity": {needs.REQUIRED: [near]}}
+    await lab.apply(workload)
+    ((pod, _),) = await lab.reports(1, None)
+    assert pod.node == second
+    await lab.until_described(f"did not bind to {first}", "deployment", "serve")

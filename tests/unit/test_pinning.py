@@ -144,3 +144,14 @@ def test_a_plan_whose_pods_do_not_come_back_is_dropped():
     assert decide([gated(0)], deserted, clock=CLOCK + DESERTED_SECONDS - 1).status.plan is not None
     assert decide([gated(0)], deserted, clock=CLOCK + DESERTED_SECONDS).status.plan is None
     assert decide(GANG, deserted).status.plan == PLANNED.plan
+
+
+def test_a_job_that_kueue_has_taken_back_holds_nothing():
+    readmitted = {"other_gates": frozenset({"kueue.x-k8s.io/admission"})}
+    assert decide([gated(0, **readmitted)], PLANNED).status.plan is None
+    assert decide([gated(0, **readmitted), gated(1, **readmitted)], PLANNED).status.plan is None
+
+
+def test_pods_that_have_grown_do_not_inherit_the_plan():
+    larger = {"container": {"resources": {"limits": {keys.RESOURCE: "8", "cpu": "64"}}}}
+    assert decide([gated(0, **larger), gated(1, **larger)], PLANNED).status.plan.abandoned
