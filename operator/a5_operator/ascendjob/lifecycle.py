@@ -1,0 +1,171 @@
+"""The next step for a job. It depends on the job and its pods alone, so the operator may die between any two."""
+
+import datetime
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from a5_operator.ascendjob import names, retries, status
+from a5_operator.ascendjob.members import Member
+from a5_operator.ascendjob.model import Job, Slot
+from a5_operator.ascendjob.status import Counts, News, Reason, State, Status
+from a5_operator.errors import listed
+
+_CLEANED = {"Running": ("Running", "Unknown"), "All": ("Running", "Unknown", "Succeeded", "Failed")}
+_LONGEST_PAUSE_SECONDS = 60
+_EVICTION_PAUSE_SECONDS = 3
+_SUCCESS = News(State.SUCCEEDED, Reason.SUCCEEDED, "The job has succeeded.")
+
+
+@dataclass(frozen=True)
+class Step:
+    attempt: int | None = None
+    """To be on record before anything else is done."""
+    news: News | None = None
+    obstacle: News | None = None
+    counts: dict[str, Counts] | None = None
+    """None leaves the status as it is."""
+    create: Sequence[Slot] = ()
+    delete: Sequence[Member] = ()
+    delete_job: bool = False
+    warning: str = ""
+    wake_at: float | None = None
+
+    def status(self, old: Status, now: float, refusal: News | None = None) -> Status:
+        if self.counts is None:
+            return old
+        moment = datetime.datetime.fromtimestamp(now, datetime.UTC)
+        return status.updated(old, self.news, refusal or self.obstacle, self.counts, moment)
+
+
+def decide(job: Job, namesakes: Sequence[Member], now: float) -> Step:
+    """`namesakes` are the pods of this job and of earlier ones of its name."""
+    own = sorted((pod for pod in namesakes if pod.job_uid == job.uid), key=lambda pod: pod.name)
+    pods = [pod for pod in own if not pod.deleting]
+    is_mindclusters = job.for_older_chips and (own or job.status.conditions) and not any(pod.shape for pod in own)
+    if is_mindclusters or job.body["metadata"].get("deletionTimestamp"):
+        return Step()
+    if job.status.end:
+        return _clean_up(job, pods, now)
+    started = bool(own or job.status.start_time)
+    if job.problem and not started:
+        return Step(news=News(State.FAILED, Reason.INVALID, job.problem), counts={})
+
+    # The pods' labels carry the count over from MindCluster. A new job may be a copy of an old one, annotation and all.
+    attempt = max([job.retries, *(pod.attempt for pod in own)]) if started else 0
+    step = _follow(job, pods, attempt) if job.problem else _advance(job, pods, namesakes, attempt, now)
+    return replace(_with_deadline(job, step, now), counts=_counts(job, pods))
+
+
+def _advance(job: Job, pods: list[Member], namesakes: Sequence[Member], attempt: int, now: float) -> Step:
+    slots, shape = {slot.name: slot for slot in job.slots()}, job.shape
+    current = {pod.name: pod for pod in pods if pod.name in slots and pod.shape in (shape, None) and not pod.evicted}
+    members = list(current.values())
+    if failed := [pod for pod in members if pod.phase == "Failed"]:
+        retry = retries.after(job, failed, members, attempt)
+        if isinstance(retry, str):
+            return Step(news=News(State.FAILED, Reason.FAILED, retry))
+        # The failed pods go last: while they are there, a new operator sees what was to be done.
+        others = [pod for pod in pods if pod.phase != "Failed"] if retry.whole_job else []
+        step = Step(retry.attempt, News(State.RESTARTING, Reason.RESTARTING, retry.message))
+        return _deleting(step, others or failed, now)
+    if _succeeded(job, members, len(slots)):
+        return Step(news=_SUCCESS)
+
+    outdated = [pod for pod in pods if pod.name not in current]
+    missing = [slot for name, slot in slots.items() if name not in current]
+    if (outdated or missing) and any(pod.has_npus and not pod.managed for pod in pods):
+        outdated, members = pods, []  # MindCluster's pods cannot share a rank table with ours.
+    step = Step(attempt if outdated or missing else None, _progress(job, members, len(slots)))
+    if outdated:
+        return _deleting(step, outdated, now)
+    # None is made until all can be, or a new worker could join an old leader.
+    in_the_way = [pod for pod in namesakes if pod.name in slots and current.get(pod.name) is not pod]
+    if old := sorted(pod.name for pod in in_the_way if pod.job_uid != job.uid):
+        message = f"Pods of an earlier job of this name are in the way: {listed(old)}. Delete them if they stay."
+        return replace(step, obstacle=News(State.CREATED, Reason.OLD_PODS, message))
+    return step if in_the_way else replace(step, create=missing)
+
+
+def _follow(job: Job, pods: list[Member], attempt: int) -> Step:
+    """No pod can be made from a bad spec, so none is deleted either. Those that are there may still end the job."""
+    members = [pod for pod in pods if not pod.evicted]
+    size = max((pod.job_size for pod in pods), default=0) or sum(r.replicas for r in job.spec.replica_specs.values())
+    failed = [pod for pod in members if pod.phase == "Failed"]
+    if failed and isinstance(retry := retries.after(job, failed, members, attempt), str):
+        return Step(news=News(State.FAILED, Reason.FAILED, retry))
+    if _succeeded(job, members, size):
+        return Step(news=_SUCCESS)
+    warning = f"{job.problem}. The job has started and goes on, but no pod is made or replaced until this is mended."
+    return Step(news=_progress(job, members, size), warning=warning)
+
+
+def _succeeded(job: Job, pods: list[Member], size: int) -> bool:
+    def excused(pod: Member) -> bool:
+        idle_leader = pod.role != names.WORKER and not pod.has_npus and pod.phase == "Running"
+        return idle_leader and size > 1 and job.spec.success_policy == "AllWorkers"
+
+    return 0 < size <= len(pods) and all(pod.phase == "Succeeded" or excused(pod) for pod in pods)
+
+
+def _progress(job: Job, pods: list[Member], size: int) -> News | None:
+    """None keeps the state that the job has."""
+    whole = len(pods) >= size and all(pod.phase in ("Running", "Succeeded") for pod in pods)
+    if job.status.holding(State.RESTARTING) and not whole:
+        return None
+    # A leader without NPUs starts at once, however long the workers wait for theirs.
+    if any(pod.phase == "Running" and (pod.has_npus or whole) for pod in pods):
+        return News(State.RUNNING, Reason.RUNNING, "The job is running.")
+    if job.status.holding(State.RUNNING):
+        return News(State.RESTARTING, Reason.RESTARTING, "Pods were deleted or resized. This spends no retry.")
+    return None
+
+
+def _deleting(step: Step, pods: list[Member], now: float) -> Step:
+    """A pod that fails as soon as it is made is kept for a while, so that endless retries are not a busy loop."""
+
+    def due(pod: Member) -> float:
+        if pod.phase != "Failed":
+            return 0
+        pause = _EVICTION_PAUSE_SECONDS if pod.evicted else (1 << min(pod.attempt, 8)) - 1
+        return pod.created + min(pause, _LONGEST_PAUSE_SECONDS) if pause else 0
+
+    later = [due(pod) for pod in pods if due(pod) > now]
+    return replace(step, delete=[pod for pod in pods if due(pod) <= now], wake_at=min(later, default=None))
+
+
+def _with_deadline(job: Job, step: Step, now: float) -> Step:
+    seconds = job.spec.run_policy.active_deadline_seconds or 0
+    if seconds <= 0 or (step.news and step.news.state in (State.SUCCEEDED, State.FAILED)):
+        return step
+    deadline = (job.status.start_time.timestamp() if job.status.start_time else now) + seconds
+    if now < deadline:
+        return replace(step, wake_at=min(deadline, step.wake_at or deadline))
+    message = f"The job did not end within spec.runPolicy.activeDeadlineSeconds ({seconds:,} s)."
+    return Step(news=News(State.FAILED, Reason.DEADLINE, message))
+
+
+def _clean_up(job: Job, pods: list[Member], now: float) -> Step:
+    policy, end = job.spec.run_policy, job.status.end
+    assert end is not None
+    phases = {"Pending", *_CLEANED.get(policy.clean_pod_policy, ())}
+    if end.reason == Reason.DEADLINE:
+        phases.update(_CLEANED["Running"])
+    step = Step(delete=[pod for pod in pods if pod.phase in phases])
+    ttl, ended = policy.ttl_seconds_after_finished, job.status.completion_time or end.last_transition_time
+    if ttl is None or ttl < 0 or ended is None:
+        return step
+    expiry = ended.timestamp() + ttl
+    return Step(delete_job=True) if now >= expiry else replace(step, wake_at=expiry)
+
+
+def _counts(job: Job, pods: list[Member]) -> dict[str, Counts]:
+    found = Counter((pod.role, pod.phase) for pod in pods if not pod.evicted)
+    return {
+        role: Counts(
+            active=found[role, "Running"] or None,
+            succeeded=found[role, "Succeeded"] or None,
+            failed=found[role, "Failed"] or None,
+        )
+        for role in sorted({*(role.name for role in job.roles), *(pod.role for pod in pods)})
+    }

@@ -1,0 +1,120 @@
+"""An AscendJob's status. It has MindCluster's fields and no others, so either definition of the resource keeps it."""
+
+import datetime
+import enum
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import pydantic
+
+from a5_operator.api.meta import MAX_MESSAGE, Model
+
+_REWORD_AFTER = datetime.timedelta(seconds=10)
+
+
+class State(enum.StrEnum):
+    CREATED = "Created"
+    RUNNING = "Running"
+    RESTARTING = "Restarting"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+
+class Reason(enum.StrEnum):
+    CREATED = "JobCreated"
+    OLD_PODS = "WaitingForOldPods"
+    POD_REFUSED = "PodCreateFailed"
+    SERVICE_REFUSED = "SyncServiceFailed"
+    RUNNING = "JobRunning"
+    RESTARTING = "JobRestarting"
+    SUCCEEDED = "JobSucceeded"
+    FAILED = "JobFailed"
+    INVALID = "JobValidFailed"
+    DEADLINE = "DeadlineExceeded"
+
+
+_ACTIVE = (State.RUNNING, State.RESTARTING)
+_FINAL = (State.SUCCEEDED, State.FAILED)
+_GOOD_NEWS = (Reason.CREATED, Reason.OLD_PODS, Reason.RUNNING, Reason.SUCCEEDED)
+
+
+class News(NamedTuple):
+    state: State
+    reason: Reason
+    message: str
+
+
+_CREATED = News(State.CREATED, Reason.CREATED, "The job is accepted.")
+
+
+class Condition(Model):
+    type: str
+    status: str
+    reason: str = ""
+    message: str = ""
+    last_update_time: pydantic.AwareDatetime | None = None
+    last_transition_time: pydantic.AwareDatetime | None = None
+
+    @property
+    def warns(self) -> bool:
+        return self.reason not in _GOOD_NEWS
+
+
+class Counts(Model):
+    active: int | None = None
+    succeeded: int | None = None
+    failed: int | None = None
+
+
+class Status(Model):
+    conditions: tuple[Condition, ...] = ()
+    replica_statuses: Mapping[str, Counts] = {}
+    start_time: pydantic.AwareDatetime | None = None
+    completion_time: pydantic.AwareDatetime | None = None
+    last_reconcile_time: pydantic.AwareDatetime | None = None
+
+    def holding(self, *states: State) -> Condition | None:
+        return next((found for found in self.conditions if found.type in states and found.status == "True"), None)
+
+    @property
+    def end(self) -> Condition | None:
+        return self.holding(*_FINAL)
+
+
+def updated(
+    old: Status, news: News | None, obstacle: News | None, counts: Mapping[str, Counts], now: datetime.datetime
+) -> Status:
+    """Equal to `old` if nothing has changed. The last condition is the one that `kubectl get` shows."""
+    now = now.replace(microsecond=0)
+    active = [found for found in old.conditions if found.type in _ACTIVE]
+    changes: dict[str, object] = {"start_time": old.start_time or now}
+    if news and news.state in _FINAL:
+        stopped = {"status": "False", "last_update_time": now, "last_transition_time": now}
+        conditions = [found for found in old.conditions if found.type == State.CREATED]
+        conditions += [*(found.model_copy(update=stopped) for found in active), _condition(old, news, now)]
+        counts = {role: found.model_copy(update={"active": None}) for role, found in counts.items()}
+        changes["completion_time"] = now
+    else:
+        active = [_condition(old, news, now)] if news else active
+        created = _condition(old, obstacle or _CREATED, now)
+        conditions = [*active, created] if obstacle else [created, *active]
+    new = old.model_copy(update=changes | {"conditions": tuple(conditions), "replica_statuses": counts})
+    return old if new == old else new.model_copy(update={"last_reconcile_time": now})
+
+
+def _condition(old: Status, news: News, now: datetime.datetime) -> Condition:
+    known, message = old.holding(news.state), news.message[:MAX_MESSAGE].strip()
+    if known and known.reason == news.reason:
+        # A refusal may be worded anew at each try, and each write of ours brings on another try.
+        fresh = news.state is State.CREATED and now - (known.last_update_time or now) < _REWORD_AFTER
+        if fresh or known.message == message:
+            return known
+    since = known.last_transition_time if known else now
+    return Condition(
+        type=news.state,
+        status="True",
+        reason=news.reason,
+        message=message,
+        last_update_time=now,
+        last_transition_time=since,
+    )

@@ -1,0 +1,185 @@
+"""Runs AscendJobs in place of MindCluster's operator, and stands down while that one is there."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from typing import Any
+
+from a5_operator.api.meta import Json
+from a5_operator.ascendjob import lifecycle, members, names, objects, validation
+from a5_operator.ascendjob.lifecycle import Step
+from a5_operator.ascendjob.members import Member
+from a5_operator.ascendjob.model import Job, Role, Slot
+from a5_operator.ascendjob.status import News, Reason, State, Status
+from a5_operator.ascendjob.variables import Address
+from a5_operator.controller import parallel
+from a5_operator.controller.queue import Queue
+from a5_operator.kube import events, kinds
+from a5_operator.kube.book import Book, Key
+from a5_operator.kube.client import ApiError, Client, Query
+from a5_operator.kube.kinds import Kind
+
+ASCEND_JOB = Kind(names.API_VERSION, "ascendjobs")
+SERVICE = Kind("v1", "services")
+_log = logging.getLogger(__name__)
+_WORKERS = 4
+_RIVAL_LABELS = "app=controller-manager"
+_RIVAL_PREFIX = "ascend-operator-manager"
+
+
+async def run(client: Client) -> None:
+    controller = _Controller(client)
+    books: list[Book[Any]] = [controller.rivals, controller.jobs, controller.pods]
+    async with asyncio.TaskGroup() as tasks:
+        for book in books:
+            tasks.create_task(book.follow(client))
+        for book in books:
+            await book.listed.wait()
+        await controller.queue.run(controller.reconcile, _WORKERS)
+
+
+def _rival_name(pod: Json) -> str:
+    """Empty unless it is a live pod of MindCluster's operator. Its label alone is a common one."""
+    namespace, name = Key.of(pod)
+    live = (pod.get("status") or {}).get("phase") not in ("Succeeded", "Failed")
+    return f"{namespace}/{name}" if live and name.startswith(_RIVAL_PREFIX) else ""
+
+
+class _Controller:
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.queue = Queue[Key]()
+        self.jobs = Book(Query(ASCEND_JOB), validation.read, self._on_job)
+        ours = Query(kinds.POD, labels=f"{names.OPERATOR}={names.OPERATOR_NAME}")
+        self.pods = Book(ours, members.parse, self._on_pod)
+        self.rivals = Book(Query(kinds.POD, labels=_RIVAL_LABELS), _rival_name, self._on_rival)
+        self._rival = ""
+        self._pods_of: dict[Key, dict[str, Member]] = defaultdict(dict)
+        self._warned: dict[str, str] = {}
+        """The standing warning for each job's UID, so that it makes one Event."""
+
+    def _on_job(self, old: Job | None, new: Job | None) -> None:
+        if old is not None and (new is None or new.uid != old.uid):
+            self._warned.pop(old.uid, None)
+        if new is not None:
+            self.queue.add(Key.of(new.body))
+
+    def _on_pod(self, old: Member | None, new: Member | None) -> None:
+        if old is not None:
+            key = Key(old.namespace, old.job_name)
+            del self._pods_of[key][old.name]
+            if not self._pods_of[key]:
+                del self._pods_of[key]
+            self.queue.add(key)
+        if new is not None:
+            key = Key(new.namespace, new.job_name)
+            self._pods_of[key][new.name] = new
+            self.queue.add(key)
+
+    def _on_rival(self, _old: str | None, _new: str | None) -> None:
+        before, self._rival = self._rival, next(filter(None, self.rivals.values()), "")
+        if self._rival and not before:
+            _log.warning("Leaving AscendJobs alone while MindCluster's operator runs (pod %s).", self._rival)
+        elif before and not self._rival:
+            _log.info("MindCluster's operator is gone. Taking over AscendJobs.")
+            for key in self.jobs:
+                self.queue.add(key)
+
+    async def reconcile(self, key: Key) -> None:
+        if (job := self.jobs.get(key)) is None:
+            return  # The garbage collector takes its pods and Service.
+        if self._rival:
+            words = f"a5-operator leaves AscendJobs to MindCluster's operator until its pod {self._rival} is gone."
+            return await self._warn(job, "StandingDown", "" if job.status.conditions else words)
+        now = time.time()
+        step = lifecycle.decide(job, list(self._pods_of.get(key, {}).values()), now)
+        if step.wake_at is not None:
+            self.queue.add(key, step.wake_at - now)
+        if (step.create or step.delete or step.delete_job) and not await self._is_current(key, job):
+            return self.queue.add(key, 0.5)
+        await self._warn(job, "InvalidSpec", step.warning)
+        await self._take(key, job, step, now)
+
+    async def _is_current(self, key: Key, job: Job) -> bool:
+        """The two watches run apart: pods may be seen to go before their job is seen to end or go."""
+        if (live := await self.client.get(ASCEND_JOB, key.name, key.namespace)) is None:
+            return False
+        self.jobs.put(live)
+        return bool(live["metadata"]["resourceVersion"] == job.body["metadata"]["resourceVersion"]) and not self._rival
+
+    async def _take(self, key: Key, job: Job, step: Step, now: float) -> None:
+        body = job.body
+        if step.attempt not in (None, job.retries):
+            # With the resourceVersion in it, no retry is spent on an outdated view.
+            version = {"resourceVersion": body["metadata"]["resourceVersion"]}
+            patch = {"metadata": version | {"annotations": {names.RETRIES: str(step.attempt)}}}
+            self.jobs.put(body := await self.client.patch(ASCEND_JOB.path(*key), patch))
+        reason = Reason.SERVICE_REFUSED
+        try:
+            if step.create:
+                leader = await self._serve(job, job.leader) if job.leader else None
+                reason = Reason.POD_REFUSED
+                await self._create_pods(job, step, leader)
+        except ApiError as error:
+            refusal = News(State.CREATED, reason, str(error))
+            await self._write_status(body, job.status, step.status(job.status, now, refusal))
+            raise  # The queue tries again, ever less often.
+        await self._write_status(body, job.status, step.status(job.status, now))
+        if job.status.end:
+            # Before the leader, since that pod is all that says there may be a Service.
+            for pod in (pod for pod in step.delete if pod.role != names.WORKER):
+                await self._delete_service(job, pod)
+        await parallel.run(map(self._delete_pod, step.delete))
+        if step.delete_job:
+            await self.client.delete(ASCEND_JOB.path(*key), job.uid, propagationPolicy="Background")
+
+    async def _serve(self, job: Job, leader: Role) -> Address:
+        wanted = objects.service(job, leader)
+        key = Key.of(wanted)
+        stored = await self.client.get(SERVICE, key.name, key.namespace)
+        if stored is not None and _owns(job, stored):
+            return objects.address_of(stored)
+        # An earlier job's is replaced. Anyone else's stays, and the API server says that the name is taken.
+        if stored is not None and stored["metadata"].get("labels", {}).get(names.OPERATOR) == names.OPERATOR_NAME:
+            await self.client.delete(SERVICE.path(*key), stored["metadata"]["uid"])
+        return objects.address_of(await self.client.create(SERVICE, wanted))
+
+    async def _delete_service(self, job: Job, leader: Member) -> None:
+        stored = await self.client.get(SERVICE, leader.name, leader.namespace)
+        if stored is not None and _owns(job, stored):
+            await self.client.delete(SERVICE.path(leader.namespace, leader.name), stored["metadata"]["uid"])
+
+    async def _create_pods(self, job: Job, step: Step, leader: Address | None) -> None:
+        async def create(slot: Slot) -> None:
+            # A large job takes seconds, in which it may be deleted.
+            if (known := self.jobs.get(Key.of(job.body))) and known.uid == job.uid and not self._rival:
+                self.pods.put(await self.client.create(kinds.POD, objects.pod(job, slot, step.attempt or 0, leader)))
+
+        # One goes alone, so that a refusal costs one request and keeps its words.
+        await create(step.create[0])
+        await parallel.run(map(create, step.create[1:]))
+
+    async def _delete_pod(self, pod: Member) -> None:
+        if deleted := await self.client.delete(kinds.POD.path(pod.namespace, pod.name), pod.uid):
+            self.pods.put(deleted)
+
+    async def _write_status(self, body: Json, old: Status, new: Status) -> None:
+        if new == old:
+            return
+        self.jobs.put(await self.client.update(ASCEND_JOB, body | {"status": new.json_object()}, "status"))
+        for condition in new.conditions:
+            if condition.status == "True" and condition not in old.conditions:
+                _log.info("AscendJob %s/%s: %s: %s", *Key.of(body), condition.reason, condition.message)
+                await events.record(self.client, body, condition.reason, condition.message, condition.warns)
+
+    async def _warn(self, job: Job, reason: str, message: str) -> None:
+        told = self._warned.pop(job.uid, "")
+        if message:
+            self._warned[job.uid] = message
+            if message != told:
+                await events.record(self.client, job.body, reason, message, warning=True)
+
+
+def _owns(job: Job, body: Json) -> bool:
+    return any(owner["uid"] == job.uid for owner in body["metadata"].get("ownerReferences", ()))
