@@ -10,6 +10,8 @@ from a5_operator.api.meta import Json, Model
 from a5_operator.ascendjob import names
 from a5_operator.ascendjob.status import Status
 
+_Verbatim = Annotated[str, pydantic.StringConstraints(strip_whitespace=False)]
+
 
 class ReplicaSpec(Model):
     replicas: int = 1
@@ -32,7 +34,7 @@ class RunPolicy(Model):
 class Spec(Model):
     """Types alone. Values are checked apart, so that a running job can be followed after a bad edit."""
 
-    replica_specs: dict[Annotated[str, pydantic.StringConstraints(strip_whitespace=False)], ReplicaSpec] = {}
+    replica_specs: Mapping[_Verbatim, ReplicaSpec] = {}
     scheduler_name: str = ""
     success_policy: str = ""
     run_policy: RunPolicy = RunPolicy()

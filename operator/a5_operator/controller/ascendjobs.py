@@ -88,7 +88,7 @@ class _Controller:
 
     async def reconcile(self, key: Key) -> None:
         if (job := self.jobs.get(key)) is None:
-            return  # The garbage collector takes its pods and Service.
+            return None  # The garbage collector takes its pods and Service.
         if self._rival:
             words = f"a5-operator leaves AscendJobs to MindCluster's operator until its pod {self._rival} is gone."
             return await self._warn(job, "StandingDown", "" if job.status.conditions else words)
