@@ -153,6 +153,13 @@ def test_pod_rescheduling_replaces_one_pod_unless_it_is_the_first():
     assert (story.settle(), story.job.retries) == (ALL, 2)
 
 
+def test_no_new_pod_is_left_to_wait_for_one_that_has_succeeded():
+    story = Story(exit_code_job()).run()
+    story.set("master-0", phase="Succeeded")
+    story.fail("worker-0", code=137)
+    assert (story.settle(), sorted(story.pods), story.job.retries) == (ALL, ALL, 1)
+
+
 def test_endless_retries_slow_down():
     story = Story(exit_code_job(run={"backoffLimit": 0})).run()
     story.set("worker-0", attempt=500, created=START)

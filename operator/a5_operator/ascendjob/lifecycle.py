@@ -76,6 +76,9 @@ def _advance(job: Job, pods: list[Member], namesakes: Sequence[Member], attempt:
     missing = [slot for name, slot in slots.items() if name not in current]
     if (outdated or missing) and any(pod.has_npus and not pod.managed for pod in pods):
         outdated, members = pods, []  # MindCluster's pods cannot share a rank table with ours.
+    elif any(slot.role.npus for slot in missing) and any(pod.has_npus and pod.phase == "Succeeded" for pod in members):
+        # The new pod would wait for a rank that has ended, so all start again. The pods that show why go last.
+        outdated, members = [pod for pod in pods if not (pod.has_npus and pod.phase == "Succeeded")] or pods, []
     step = Step(attempt if outdated or missing else None, _progress(job, members, len(slots)))
     if outdated:
         return _deleting(step, outdated, now)

@@ -8,7 +8,7 @@ from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.ascendjob import names
 from a5_operator.ascendjob.model import whole_number
-from a5_operator.workloads import pods
+from a5_operator.workloads import needs
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +55,7 @@ def parse(body: Json) -> Member:
         role=labels.get(names.ROLE, "").capitalize(),
         attempt=whole_number(labels.get(names.ATTEMPT, "")) or 0,
         shape=(metadata.get("annotations") or {}).get(names.SHAPE),
-        has_npus=any(map(pods.npus_of, pods.lasting_containers(body["spec"]))),
+        has_npus=needs.lasting_npus(body["spec"]) > 0,
         managed=labels.get(keys.MANAGED) == "true",
         phase=status.get("phase", "Pending"),
         deleting=bool(metadata.get("deletionTimestamp")),

@@ -7,7 +7,7 @@ from a5_operator.api.meta import Json
 from a5_operator.ascendjob import names, variables
 from a5_operator.ascendjob.model import Job, Role, Slot
 from a5_operator.ascendjob.variables import Address
-from a5_operator.workloads import mindcluster, pods
+from a5_operator.workloads import mindcluster, needs
 
 
 def service(job: Job, leader: Role) -> Json:
@@ -64,7 +64,7 @@ def _pod_spec(job: Job, slot: Slot, leader: Address | None) -> Json:
     # Ours go first, so that the container's own variables can refer to them.
     ours = variables.of(job, slot, leader)
     main["env"] = ours + _besides(main.get("env", []), ours)
-    for container in pods.npu_containers(spec):
+    for container in needs.npu_containers(spec):
         env = container.get("env", [])
         container["env"] = _besides(variables.for_torchrun(job, leader), env) + env
     return spec

@@ -14,7 +14,7 @@ from a5_operator.ascendjob.model import Job, Role, Spec, whole_number
 from a5_operator.ascendjob.status import Status
 from a5_operator.ascendjob.template import Templates
 from a5_operator.errors import UserError, quoted
-from a5_operator.workloads import admission, mindcluster, pods
+from a5_operator.workloads import admission, mindcluster, needs
 
 _MAX_NAME = 63
 
@@ -68,7 +68,7 @@ def _without_nulls(value: Any) -> Any:
 def _roles(spec: Spec) -> tuple[Role, ...]:
     roles = []
     for name, replica in spec.replica_specs.items():
-        npus = sum(map(pods.npus_of, pods.lasting_containers(replica.template["spec"])))
+        npus = needs.lasting_npus(replica.template["spec"])
         roles.append(Role(name, replica.replicas, npus, replica.restart_policy or "Never", replica.template))
     return tuple(sorted(roles, key=lambda role: not role.leads))
 
