@@ -63,7 +63,7 @@ def master(**options):
         (job(labels={"fault-retry-times": "many"}), "label fault-retry-times must be a whole number"),
         (job(name="a" * 55), "metadata.name must have at most 54 characters"),
         (job(name="a.b"), "and no dot"),
-        (job(annotations={"sp-block": "16"}), "sp-block"),
+        (job(annotations={"sp-block": "16"}), "Unsupported: super-pod-block is 16"),
         (job(annotations={"recover-strategy": "retry"}), "Unsupported: Recovery within a process (recover-strategy)"),
         (master(npus=10**9), "Unsupported: "),
         (master(resources={"limits": {"huawei.com/Ascend910": 8}}), "Unsupported: it asks for huawei.com/Ascend910"),

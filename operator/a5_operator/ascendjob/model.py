@@ -54,7 +54,8 @@ class Role(NamedTuple):
 
     @property
     def container(self) -> Json:
-        return next(found for found in self.template["spec"]["containers"] if found["name"] == names.CONTAINER)
+        containers: list[Json] = self.template["spec"]["containers"]
+        return next(found for found in containers if found["name"] == names.CONTAINER)
 
 
 class Slot(NamedTuple):
