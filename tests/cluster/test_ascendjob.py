@@ -5,7 +5,7 @@ import signal
 
 from a5_operator.api import keys
 from a5_operator.ascendjob import names
-from a5_operator.controller.ascendjobs import ASCEND_JOB, SERVICE
+from a5_operator.controller.ascendjobs import ASCEND_JOB
 from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds
 from a5_operator.kube.client import Query
@@ -95,7 +95,7 @@ async def test_pytorch_workers_reach_the_master_through_its_service(lab):
     await submit(lab, {"Master": role(lab, **meet), "Worker": role(lab, **meet)}, schedulerName="volcano")
     status = (await reaches(lab, "JobSucceeded"))["status"]
     assert status["replicaStatuses"] == {"Master": {"succeeded": 1}, "Worker": {"succeeded": 1}}
-    address = (await lab.client.get(SERVICE, "train-master-0", lab.namespace))["spec"]["clusterIP"]
+    address = (await lab.client.get(kinds.SERVICE, "train-master-0", lab.namespace))["spec"]["clusterIP"]
     wanted = {"MASTER_ADDR": address, "PET_MASTER_ADDR": address, "WORLD_SIZE": "16", "RANK": "1", "A5_FIRST_RANK": "8"}
     assert (await env_of(lab, "worker-0")).items() >= wanted.items()
     assert "Succeeded" in await lab.kubectl("get", "acjob", "train")
@@ -110,7 +110,7 @@ async def test_a_mindspore_scheduler_takes_no_rank_and_is_cleaned_up(lab):
     await reaches(lab, "JobSucceeded")
     wanted = {"MS_WORKER_NUM": "8", "MS_NODE_RANK": "0", "A5_FIRST_RANK": "0", "A5_RANK_COUNT": "8"}
     assert (await env_of(lab, "worker-0")).items() >= wanted.items()
-    for kind in (kinds.POD, SERVICE):
+    for kind in (kinds.POD, kinds.SERVICE):
         await gone(lab, kind, "train-scheduler-0")
     assert list(await pods_of(lab)) == ["worker-0"]
 
@@ -150,7 +150,7 @@ async def test_a_fault_a_new_size_and_a_new_job_of_the_name_each_start_afresh(la
     uid = (await submit(lab, roles))["metadata"]["uid"]
     new = await running(lab, 2, besides=old.values())
     assert {(pod.owner.uid, pod.labels["version"]) for pod in new.values()} == {(uid, "0")}
-    service = await lab.client.get(SERVICE, "train-master-0", lab.namespace)
+    service = await lab.client.get(kinds.SERVICE, "train-master-0", lab.namespace)
     assert service["metadata"]["ownerReferences"][0]["uid"] == uid
 
 

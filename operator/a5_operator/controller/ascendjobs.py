@@ -21,7 +21,6 @@ from a5_operator.kube.client import ApiError, Client, Query
 from a5_operator.kube.kinds import Kind
 
 ASCEND_JOB = Kind(names.API_VERSION, "ascendjobs")
-SERVICE = Kind("v1", "services")
 _log = logging.getLogger(__name__)
 _WORKERS = 4
 _RIVAL_LABELS = "app=controller-manager"
@@ -137,18 +136,18 @@ class _Controller:
     async def _serve(self, job: Job, leader: Role) -> Address:
         wanted = objects.service(job, leader)
         key = Key.of(wanted)
-        stored = await self.client.get(SERVICE, key.name, key.namespace)
+        stored = await self.client.get(kinds.SERVICE, key.name, key.namespace)
         if stored is not None and _owns(job, stored):
             return objects.address_of(stored)
         # An earlier job's is replaced. Anyone else's stays, and the API server says that the name is taken.
         if stored is not None and stored["metadata"].get("labels", {}).get(names.OPERATOR) == names.OPERATOR_NAME:
-            await self.client.delete(SERVICE.path(*key), stored["metadata"]["uid"])
-        return objects.address_of(await self.client.create(SERVICE, wanted))
+            await self.client.delete(kinds.SERVICE.path(*key), stored["metadata"]["uid"])
+        return objects.address_of(await self.client.create(kinds.SERVICE, wanted))
 
     async def _delete_service(self, job: Job, leader: Member) -> None:
-        stored = await self.client.get(SERVICE, leader.name, leader.namespace)
+        stored = await self.client.get(kinds.SERVICE, leader.name, leader.namespace)
         if stored is not None and _owns(job, stored):
-            await self.client.delete(SERVICE.path(leader.namespace, leader.name), stored["metadata"]["uid"])
+            await self.client.delete(kinds.SERVICE.path(leader.namespace, leader.name), stored["metadata"]["uid"])
 
     async def _create_pods(self, job: Job, step: Step, leader: Address | None) -> None:
         async def create(slot: Slot) -> None:
