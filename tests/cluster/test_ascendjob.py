@@ -189,12 +189,13 @@ async def test_mindclusters_operator_is_not_fought_and_its_jobs_are_taken_over(l
     assert await pods_of(lab) == {}
     assert "status" not in await lab.client.get(ASCEND_JOB, "train", lab.namespace)
 
-    # A pod as MindCluster makes it.
+    # A pod that MindCluster made before our webhook was there, which is why it gets its owner afterwards.
     labels = {names.OPERATOR: names.OPERATOR_NAME, names.JOB_NAME: "train", names.ROLE: "master", "job-name": "train"}
     owner = {"apiVersion": names.API_VERSION, "kind": "AscendJob", "name": "train", "uid": job["metadata"]["uid"]}
     container = manifests.container(8, "ascend", ["sleep", "600"])
-    owners = [owner | {"controller": True}]
-    await lab.plain_pod("train-master-0", kubelet.name, container, labels=labels, ownerReferences=owners)
+    await lab.plain_pod("train-master-0", kubelet.name, container, labels=labels)
+    owned = {"metadata": {"ownerReferences": [owner | {"controller": True}]}}
+    await lab.client.patch(kinds.POD.path(lab.namespace, "train-master-0"), owned)
     theirs = await running(lab, 1)
     await lab.kubectl("delete", "pod", "ascend-operator-manager-1")
     await reaches(lab, "JobRunning")
