@@ -231,7 +231,7 @@ def test_every_example_is_accepted_and_can_be_planned(path):
     workload = examples.load_all(path)[0]
     admission.check_workload(workload)
     request, unplaced = sources.manifest([workload], "default")
-    assert (unplaced, request.pods) == (None, SIZES.get(path.stem, 2)) or path.stem == "ascendjob"
+    assert (unplaced, request.pods) == (None, SIZES.get(path.stem, 2))
 
 
 def test_a_plan_has_room_for_the_largest_of_each_resource():

@@ -11,7 +11,7 @@ import kopf
 
 from a5_operator.api import keys
 from a5_operator.api.ranktable import Phase
-from a5_operator.controller import handlers, parallel
+from a5_operator.controller import ascendjobs, handlers, parallel
 from a5_operator.controller.books import Books
 from a5_operator.controller.owners import Owners
 from a5_operator.controller.placer import Placer
@@ -66,6 +66,8 @@ async def run(client: Client, listener: Listener, options: Options) -> None:
         fills_config_maps = options.mindcluster or options.ascend_job
         reconciler = Reconciler(client, books, queue, placer, owners, options.bind_seconds, fills_config_maps)
         ours.append(tasks.create_task(_work(reconciler)))
+        if options.ascend_job:
+            ours.append(tasks.create_task(ascendjobs.run(client)))
         _log.info("Found %d Nodes, %d NPUNodes, %d RankTables and %d labelled pods.", *map(len, followed))
         host = f"[{listener.address}]" if ":" in listener.address else listener.address
         await kopf.operator(
