@@ -223,7 +223,7 @@ def test_no_two_gangs_share_a_table_name():
     assert all(JobName.parse(name).name == name and len(name) < 230 and "_" not in name for name in tables)
 
 
-SIZES = {"indexed-job": 4, "jobset": 4, "pytorchjob": 3, "volcano-job": 3, "deployment": 1}
+SIZES = {"ascendjob": 4, "indexed-job": 4, "jobset": 4, "pytorchjob": 3, "volcano-job": 3, "deployment": 1}
 
 
 @pytest.mark.parametrize("path", sorted(examples.DIRECTORY.glob("*.yaml")), ids=lambda path: path.stem)
