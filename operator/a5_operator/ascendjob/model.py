@@ -55,7 +55,7 @@ class Role(NamedTuple):
     @property
     def container(self) -> Json:
         containers: list[Json] = self.template["spec"]["containers"]
-        return next(found for found in containers if found["name"] == names.CONTAINER)
+        return next(found for found in containers if found.get("name") == names.CONTAINER)
 
 
 class Slot(NamedTuple):

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from a5_operator import documents
@@ -12,15 +12,28 @@ from a5_operator.api.ranktable import MAX_PODS
 from a5_operator.ascendjob import names
 from a5_operator.ascendjob.model import Job, Role, Spec, whole_number
 from a5_operator.ascendjob.status import Status
-from a5_operator.ascendjob.template import Templates
 from a5_operator.errors import UserError, quoted
-from a5_operator.workloads import admission, mindcluster, needs
+from a5_operator.workloads import admission, manifest, mindcluster, needs
 
 _MAX_NAME = 63
 
 
 class _Specified(Model):
     spec: Spec
+
+
+class _Replicas(manifest.Part):
+    template: manifest.Pod
+
+
+class _Roles(manifest.Part):
+    replica_specs: Mapping[str, _Replicas] = {}
+
+
+class _Templates(manifest.Part):
+    """A whole job, so that an error has the field's whole path."""
+
+    spec: _Roles
 
 
 def read(body: Json) -> Job:
@@ -33,7 +46,7 @@ def read(body: Json) -> Job:
         with _coded("InvalidSpecs"):
             written = body | {"spec": _without_nulls(body.get("spec") or {})}
             job = dataclasses.replace(job, spec=documents.validate(_Specified, written).spec)
-            documents.validate(Templates, written)
+            documents.validate(_Templates, written)
         roles = _roles(job.spec)
         if chip := next(filter(None, (mindcluster.older_chip(role.template["spec"]) for role in roles)), None):
             problem = f"Unsupported: it asks for {chip}, and a5-operator runs A5 NPUs ({keys.RESOURCE}) alone"
@@ -128,7 +141,7 @@ def _check_role(role: Role) -> None:
     path += ".template.spec.containers"
     if not (containers := role.template["spec"].get("containers")):
         raise UserError(f"InvalidReplicaSpec: {path} is missing or empty. Add a container named {names.CONTAINER}")
-    if all(container["name"] != names.CONTAINER for container in containers):
+    if all(container.get("name") != names.CONTAINER for container in containers):
         raise UserError(f"InvalidContainer: {path} has none named {names.CONTAINER}. Give the main one that name")
     if not role.container.get("image"):
         raise UserError(f"InvalidContainer: {path}: container {names.CONTAINER} needs an image")

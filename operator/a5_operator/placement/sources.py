@@ -97,7 +97,7 @@ def manifest(items: Iterable[Json], namespace: str) -> Manifest:
         kinds = listed([quoted(item.get("kind")) for item in found]) or "nothing"
         raise UserError(f"should hold one workload, such as a Job or a StatefulSet, found {kinds}")
     ((adapter, workload),) = workloads
-    metadata = _checked(_Named, {"metadata": {}} | workload)["metadata"]
+    metadata = _checked(_Named, workload | {"metadata": workload.get("metadata") or {}})["metadata"]
     try:
         shape = adapter.shape(workload, None)
         roles = [role for role in shape.roles if role.npus and role.pods]

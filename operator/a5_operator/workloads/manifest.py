@@ -147,7 +147,7 @@ class _Variable(Part):
 
 class _Mount(Part):
     name: str
-    mount_path: str
+    mount_path: pydantic.StrictStr
 
 
 class _Volume(Part):
