@@ -73,6 +73,7 @@ else:
     await lab.submit(containers=[container], completionMode="NonIndexed")
     assert [said for _, said in await lab.reports(2, None)] == ["sent", "from rank 0"]
     await lab.table(reason="Finished")
+    assert await lab.client.items(Query(kinds.SERVICE, lab.namespace)) == []
 
 
 async def test_a_quota_on_services_is_explained_and_stops_no_job(lab):
@@ -271,6 +272,16 @@ async def test_bare_pods_form_a_group_are_never_deleted_and_leave_nothing_behind
     await lab.apply(first | {"metadata": {"name": "alone", "labels": {keys.MANAGED: "true"}}}, stay=False)
     ((_, report),) = await lab.reports(1, None)
     assert report["digest"] == (await lab.table("alone.pod", "Finished")).digest
+    await lab.kubectl("delete", "pod", "alone")
+
+    ended = []
+    for run in ("first", "second"):
+        for pod in (first, second):
+            await lab.apply(
+                pod | {"metadata": pod["metadata"] | {"name": f"{run}-{pod['metadata']['name']}"}}, stay=False
+            )
+        ended += [pod.uid for pod, _ in await lab.reports(2, None, besides=ended)]
+        await lab.table(table, "Finished", generation=1)
 
 
 async def test_kueue_and_other_schedulers_choose_for_themselves(lab):

@@ -15,8 +15,8 @@ from tests.support import examples, manifests
 from tests.support.examples import LWS, load
 
 
-def gang_of(workload, part=None):
-    return gang.of(adapters.of_manifest(workload), workload, part)
+def gang_of(workload, made=()):
+    return gang.of(adapters.of_manifest(workload), workload, made[0].member.ref if made else None, pods=made)
 
 
 def of_job(job):
@@ -24,12 +24,12 @@ def of_job(job):
     return [manifests.pod_of(job, index) for index in range(job["spec"].get("parallelism", 1))]
 
 
-def call(workload, bodies, part=None):
+def call(workload, bodies):
     """As they are after admission, and in any order."""
     found = [dataclasses.replace(pods.parse(body), gated=True) for body in bodies]
     found = [pod for pod in found if pod.npus]
     random.Random(1).shuffle(found)
-    return roster.call(gang_of(workload, part), found)
+    return roster.call(gang_of(workload), found)
 
 
 def order(workload, bodies):
@@ -228,9 +228,10 @@ SIZES = {"ascendjob": 4, "indexed-job": 4, "jobset": 4, "pytorchjob": 3, "volcan
 
 @pytest.mark.parametrize("path", sorted(examples.DIRECTORY.glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_example_is_accepted_and_can_be_planned(path):
-    workload = examples.load_all(path)[0]
-    admission.check_workload(workload)
-    request, unplaced = sources.manifest([workload], "default")
+    workloads = examples.load_all(path)
+    admission.check_workload(workloads[0])
+    board = load("deployment", template={"spec": {"containers": [manifests.container(0)]}})
+    request, unplaced = sources.manifest([board, *workloads], "default")
     assert (unplaced, request.pods) == (None, SIZES.get(path.stem, 2))
 
 
@@ -245,3 +246,16 @@ def test_a_plan_has_room_for_the_largest_of_each_resource():
         admission.check_workload(annotated(job, "ra-block", "8"))
     next(examples.templates(job))["spec"]["nodeSelector"] = {"pool": "masters"}
     assert sources.manifest([job], "default").unplaced == "Its roles select different nodes."
+
+
+def test_a_rollout_changes_nothing_for_the_replicas_that_it_has_not_reached():
+    lws = annotated(load("leaderworkerset"), keys.SCALE_OUT, "ubg")
+    leaders = examples.lws_stateful_set(lws)
+    leaders["metadata"]["uid"] = "uid"
+    body = examples.pod(
+        leaders, leaders["spec"]["template"], "serve-0", {f"{LWS}group-index": "0"}, {f"{LWS}size": "2"}
+    )
+    running = pods.parse(admission.admit(body, lws).pod)
+    lws["spec"]["leaderWorkerTemplate"]["size"] = 4
+    found = gang_of(annotated(lws, keys.SCALE_OUT, "rocee"), [running])
+    assert (found.size, found.settings.scale_out, found.problem) == (2, "ubg", None)

@@ -155,3 +155,17 @@ def test_a_job_that_kueue_has_taken_back_holds_nothing():
 def test_pods_that_have_grown_do_not_inherit_the_plan():
     larger = {"container": {"resources": {"limits": {keys.RESOURCE: "8", "cpu": "64"}}}}
     assert decide([gated(0, **larger), gated(1, **larger)], PLANNED).status.plan.abandoned
+
+
+def test_a_new_revision_is_planned_afresh_and_an_undone_one_holds_nothing():
+    def revised(pod):
+        return dataclasses.replace(pod, member=dataclasses.replace(pod.member, revision="new"))
+
+    new = list(map(revised, GANG))
+    given_up = decide(new, PLANNED).status
+    assert given_up.plan.abandoned
+    assert decide(GANG, PLANNED, annotations={keys.PLACEMENT: "off"}).status.plan.abandoned
+    replanned = answered(new, given_up).status
+    assert (replanned.plan.revision, len(decide(new, replanned).release)) == ("new", 2)
+    undone = decide([pinned(0), pinned(1)], replanned)
+    assert (undone.status.phase, undone.status.plan, undone.restart) == (Phase.READY, None, ())

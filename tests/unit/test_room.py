@@ -131,7 +131,7 @@ def tenant(uid, npus, phase="Running", owner=None, **metadata):
     return {"kind": "Pod", "metadata": metadata, "spec": spec, "status": {"phase": phase}}
 
 
-def table(pods, owned=True):
+def table(pods, owned=True, **fields):
     plan = {"nodes": ["node-0000"] * pods, "summary": "", "priority": 0, "submitted": "", "npusPerPod": 2}
     metadata = {
         "name": "j",
@@ -139,7 +139,7 @@ def table(pods, owned=True):
         "ownerReferences": tenant("", 0, owner="job" if owned else None)["metadata"]["ownerReferences"],
     }
     spec = {"workload": {"kind": "Job", "name": "j"}, "pods": pods}
-    return {"kind": "RankTable", "metadata": metadata, "spec": spec, "status": {"plan": plan}}
+    return {"kind": "RankTable", "metadata": metadata, "spec": spec, "status": {"plan": plan | fields}}
 
 
 @pytest.mark.parametrize(
@@ -153,6 +153,7 @@ def table(pods, owned=True):
         pytest.param([table(3)], {}, 2, id="a stored plan"),
         pytest.param([table(3), tenant("a", 2, owner="job")], {"a": [6, 7]}, 2, id="a plan whose pod has come"),
         pytest.param([table(3), tenant("a", 2, owner="earlier job")], {}, 0, id="a plan and a namesake's pod"),
+        pytest.param([table(3, revision="new"), tenant("a", 2, owner="job")], {}, 0, id="a plan and an outdated pod"),
         pytest.param([table(3, owned=False)], {}, 8, id="the plan of a deleted job"),
     ],
 )

@@ -13,7 +13,7 @@ rules:
   # One Service leads to each gang's pod rank 0.
   - apiGroups: [""]
     resources: [services]
-    verbs: [create, patch]
+    verbs: [create, patch, delete]
   # Workloads are read by name, and never watched or changed. A rule for a kind that is absent does nothing.
   - {apiGroups: [batch, batch.volcano.sh], resources: [jobs], verbs: [get]}
   - {apiGroups: [apps], resources: [statefulsets, deployments, replicasets], verbs: [get]}

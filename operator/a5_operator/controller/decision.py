@@ -44,14 +44,14 @@ def _next_step(now: Situation, build: Builder) -> Decision:
     if not gang.shape.lasting and all(pod.finished for pod in now.pods):
         return Decision(not_ready(old, Reason.FINISHED, "The pods have ended.", plan=None))
     try:
-        members, outdated = muster.whole_gang(gang, now.pods, old.pods)
+        members = muster.whole_gang(gang, now.pods, old.pods)
         ranked = {rank: member for rank, member in enumerate(members) if isinstance(member, Pod)}
         if not ranked:
             return Decision(not_ready(old, Reason.FINISHED, f"The {gang.kind} has succeeded.", plan=None))
         now = dataclasses.replace(now, published=old.model_copy(update={"plan": pinning.still_needed(now, ranked)}))
         return (
             _remove_strays(now, list(ranked.values()))
-            or pinning.step(now, ranked, outdated)
+            or pinning.step(now, ranked)
             or _release(now, members)
             or _table(now, members, build)
         )

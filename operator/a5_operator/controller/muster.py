@@ -15,8 +15,8 @@ Member = Pod | Seat
 """A rank's pod, or its place in the last table once the pod has succeeded."""
 
 
-def whole_gang(gang: Gang, pods: Sequence[Pod], seats: Sequence[Seat]) -> tuple[list[Member], list[Pod]]:
-    """One member for each pod rank, and the outdated pods. Raises Refused until the gang is whole."""
+def whole_gang(gang: Gang, pods: Sequence[Pod], seats: Sequence[Seat]) -> list[Member]:
+    """One member for each pod rank. Raises Refused until the gang is whole."""
     if gang.problem is not None:
         raise Refused(Reason.INVALID_WORKLOAD, f"{gang.kind} {gang.name}: {gang.problem}")
     if gang.suspended:
@@ -43,7 +43,7 @@ def whole_gang(gang: Gang, pods: Sequence[Pod], seats: Sequence[Seat]) -> tuple[
         )
     if missing:
         raise Refused(Reason.WAITING_FOR_PODS, roster.absent(gang, missing))
-    return [found[rank] for rank in range(gang.size)], outdated
+    return [found[rank] for rank in range(gang.size)]
 
 
 def _succeeded(gang: Gang, ranked: dict[int, Pod], seats: Sequence[Seat]) -> dict[int, Seat]:

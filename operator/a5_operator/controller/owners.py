@@ -79,4 +79,4 @@ class Owners:
 
 def _under_its_leader(pod: Pod, lineage: tuple[Owner, ...]) -> Pod:
     leader = next((owner for owner in lineage if owner.kind == "Pod"), None)
-    return dataclasses.replace(pod, member=dataclasses.replace(pod.member, revision=leader.uid)) if leader else pod
+    return dataclasses.replace(pod, member=dataclasses.replace(pod.member, leader=leader.uid)) if leader else pod

@@ -22,7 +22,7 @@ _TIMEOUTS_BEFORE_PAUSE = 3
 _MAX_PAUSE_SECONDS = 1800
 
 
-def step(now: Situation, ranked: Mapping[int, Pod], outdated: list[Pod]) -> Decision | None:
+def step(now: Situation, ranked: Mapping[int, Pod]) -> Decision | None:
     """`ranked` is the gang, less those that have succeeded. None once nothing keeps them from the scheduler."""
     old, plan, pods = now.published, now.published.plan, list(ranked.values())
     if plan is None and all(pod.node for pod in pods):
@@ -36,7 +36,7 @@ def step(now: Situation, ranked: Mapping[int, Pod], outdated: list[Pod]) -> Deci
         message = f"Pod {held.name} also has the scheduling gate {min(held.other_gates)}. Ours is the last to go."
         return Decision(not_ready(old, Reason.WAITING_FOR_GATES, message, plan=unless_deserted(now)))
     if plan is not None and stands:
-        return _hold_to(now, plan, ranked, outdated)
+        return _hold_to(now, plan, ranked)
     if not _is_ours_to_place(now, pods):
         return None if plan is None else Decision(old.model_copy(update={"plan": None}))
     if now.clock < (old.paused_until or 0):
@@ -54,13 +54,14 @@ def still_needed(now: Situation, running: Mapping[int, Pod]) -> StoredPlan | Non
     plan = now.published.plan
     if plan is None or any(pod.other_gates for pod in running.values()):
         return plan
-    nodes, pods = plan.nodes, list(running.values())
+    if all(pod.node and pod.member.revision != (plan.revision or "") for pod in running.values()):
+        return None  # It was for a rollout that has been undone.
+    nodes = plan.nodes
     if len(running) < now.gang.size:
         # With a table, no pod is replaced once one has succeeded.
         needed = {} if now.gang.settings.rank_table else running
         nodes = tuple(node if rank in needed else "" for rank, node in enumerate(nodes))
-    revision = (pods[0].member.revision or None) if pods[0].pin else plan.revision
-    return plan.model_copy(update={"nodes": nodes, "deserted_at": None, "revision": revision})
+    return plan.model_copy(update={"nodes": nodes, "deserted_at": None})
 
 
 def unless_deserted(now: Situation) -> StoredPlan | None:
@@ -90,7 +91,11 @@ def _request(now: Situation, pods: list[Pod]) -> Request:
 
 def _ask(now: Situation, pods: list[Pod], asked: Request) -> Decision:
     gang, old = now.gang, now.published
-    waiter = Waiter(Turn(-max(pod.priority for pod in pods), gang.created, gang.namespace, gang.table), asked)
+    waiter = Waiter(
+        Turn(-max(pod.priority for pod in pods), gang.created, gang.namespace, gang.table),
+        asked,
+        pods[0].member.revision,
+    )
     if now.verdict is None or now.verdict.waiter != waiter:
         return Decision(old, waiter=waiter)
     answer = now.verdict.answer
@@ -102,19 +107,22 @@ def _ask(now: Situation, pods: list[Pod], asked: Request) -> Decision:
             old,
             Reason.WAITING_FOR_SCHEDULER,
             f"Planned {answer}",
-            plan=occupancy.to_store(waiter, answer, pods[0].member.revision),
+            plan=occupancy.to_store(waiter, answer),
         )
     )
 
 
-def _hold_to(now: Situation, plan: StoredPlan, ranked: Mapping[int, Pod], outdated: list[Pod]) -> Decision | None:
+def _hold_to(now: Situation, plan: StoredPlan, ranked: Mapping[int, Pod]) -> Decision | None:
     pods = list(ranked.values())
     if len(plan.nodes) != now.gang.size:
         return _abandon(now, plan, pods, f"The {now.gang.kind} now has {counted(now.gang.size, 'pod')}")
     asked = _request(now, pods)
     unbound = [(pod, plan.nodes[rank]) for rank, pod in ranked.items() if pod.node is None]
-    if all(pod.gated for pod in pods) and (change := _outgrown(plan, asked, outdated)):
-        return _abandon(now, plan, pods, change)
+    if pods[0].member.revision != (plan.revision or ""):
+        return _abandon(now, plan, pods, "The pods are of a new revision")
+    larger = asked.needs.npus != plan.npus_per_pod or dict(asked.needs.resources) != plan.resources
+    if all(pod.gated for pod in pods) and len(pods) == now.gang.size and (larger or not _is_ours_to_place(now, pods)):
+        return _abandon(now, plan, pods, "The new pods ask for something else")
     for pod, node in unbound:
         if unfit := _unfit(now, node, asked):
             detail = f": {unfit.detail}" if unfit.detail else ""
@@ -127,15 +135,6 @@ def _hold_to(now: Situation, plan: StoredPlan, ranked: Mapping[int, Pod], outdat
         return _abandon(now, plan, pods, trouble, avoid={node for _, node in late})
     # A replacement would only use up its time to bind while the pod before it holds the node.
     return _await_leavers(now, asked, {node for pod, node in unbound if pod.gated})
-
-
-def _outgrown(plan: StoredPlan, asked: Request, outdated: list[Pod]) -> str | None:
-    """A new revision inherits the plan of the last, if it can."""
-    resources = dict(asked.needs.resources)
-    if asked.needs.npus != plan.npus_per_pod or resources != plan.resources:
-        return "The pods now ask for other resources"
-    before = next((pod for pod in outdated if pod.node and pod.member.revision == plan.revision), None)
-    return f"Pod {before.name}, of an earlier revision, still runs on node {before.node}" if before else None
 
 
 def _patience(now: Situation, pod: Pod) -> int:

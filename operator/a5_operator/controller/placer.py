@@ -98,8 +98,8 @@ class Placer:
         for key, entry in self._line.items():
             if isinstance(entry.answer, Plan):
                 nodes = tuple(spot.node for spot in entry.answer.spots)
-                request = entry.waiter.request
-                promises[key] = Promise(entry.table_uid, entry.waiter.turn, nodes, request.needs, request.labels)
+                turn, request, revision = entry.waiter.turn, entry.waiter.request, entry.waiter.revision
+                promises[key] = Promise(entry.table_uid, turn, nodes, request.needs, request.labels, revision)
         # Copied here, since the books move on while the thread works.
         machines, npu_nodes = list(books.machines.values()), {key.name: view for key, view in books.npu_nodes.items()}
         known = [*books.pods.values(), *(pod for _, seen in self._other_pods.values() for pod in seen)]

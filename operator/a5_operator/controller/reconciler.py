@@ -93,6 +93,9 @@ class Reconciler:
         status, stored = decided.status, job.table.body
         if decided.table is not None:
             status = status.model_copy(update={"chunks": await chunks.store(self.client, stored, decided.table)})
+        writer = PodWriter(self.client, self.books.pods)
+        if status.phase is Phase.FINISHED and job.table.status.phase is not Phase.FINISHED and job.gang.size > 1:
+            await writer.delete_service(stored)
         # Status first: no hold may pass a container that is about to be restarted, and a bad node is on
         # record before the pod that shows it is deleted.
         written = await self._write_status(job, memory, status)
@@ -102,12 +105,10 @@ class Reconciler:
             self.placer.join(key, job.table.uid, decided.waiter)
         if decided.table is not None and job.table.status.digest not in (None, status.digest):
             await chunks.delete_others(self.client, stored, decided.table)
-        if self.fills_config_maps and not job.ref.part and status.phase is not Phase.FINISHED:
+        if self.fills_config_maps and status.phase is not Phase.FINISHED:
             # Before any pod is released, so that none finds the last job's table there.
-            memory.mirror = memory.mirror or Mirror(self.client, self.books.tables, self.bind_seconds / 2)
-            await memory.mirror.update(written, job.gang, job.workload)
-            self.queue.add(key, memory.mirror.every_seconds)
-        await PodWriter(self.client, self.books.pods).carry_out(decided, stored, job.workload)
+            await self._mirror(job._replace(table=written), memory)
+        await writer.carry_out(decided, stored, job.workload)
         if status.phase in (Phase.WAITING, Phase.BLOCKED) and not job.gang.suspended:
             self.queue.add(key, min(_RECHECK_SECONDS, self.bind_seconds / 2))
 
@@ -123,13 +124,23 @@ class Reconciler:
         workload = await self.owners.workload(key.namespace or "", ref, pods)
         if workload is None:
             return None  # The garbage collector takes the table, with its plan, chunks and Service.
-        found = gang.of(adapter, workload, ref.part, ref.name, key.name)
         pods = pods if ref.is_pods else await self.owners.descendants(workload, pods)
+        found = gang.of(adapter, workload, ref, key.name, pods)
         if not found.shape.lasting and all(pod.deleting for pod in pods):
             await self._retire(key)
             return None
         table = await self._records.ensure(key, ref, workload, found, pods)
-        return _Job(key, ref, workload, found, pods, table) if table else None
+        if table is None:
+            return None
+        # A group's earlier runs may have left their pods.
+        pods = [pod for pod in pods if not (ref.is_pods and pod.finished and pod.table_uid != table.uid)]
+        return _Job(key, ref, workload, found, pods, table)
+
+    async def _mirror(self, job: _Job, memory: _Memory) -> None:
+        memory.mirror = memory.mirror or Mirror(self.client, self.books.tables, self.bind_seconds / 2)
+        await memory.mirror.update(job.table, job.gang, job.workload)
+        if not job.ref.part:
+            self.queue.add(job.key, memory.mirror.every_seconds)
 
     async def _retire(self, key: Key) -> None:
         if seconds := await self._records.retire(key):

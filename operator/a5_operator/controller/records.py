@@ -73,7 +73,8 @@ def _is_owned(table: TableView, workload: Json) -> bool:
 
 
 def _is_left_over(table: TableView, ref: Ref, workload: Json, live: list[Pod]) -> bool:
-    """From an earlier workload of this name. One that has adopted its pods takes over the table too."""
-    if any(pod.table_uid == table.uid for pod in live):
-        return False
-    return bool(table.status.pods) if ref.is_pods else not _is_owned(table, workload)
+    """From an earlier workload or group of this name. One that has adopted its pods takes over the table too."""
+    if ref.is_pods:
+        waiting = [pod for pod in live if not pod.finished]
+        return bool(table.status.pods and waiting) and all(pod.table_uid != table.uid for pod in waiting)
+    return not _is_owned(table, workload) and all(pod.table_uid != table.uid for pod in live)

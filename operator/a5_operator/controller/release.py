@@ -28,6 +28,13 @@ class PodWriter:
         await parallel.run(self._release(release, address) for release in decided.release)
         await parallel.run(map(self._restart, decided.restart))
 
+    async def delete_service(self, table: Json) -> None:
+        """A finished workload may be kept for long, and cluster IPs are few."""
+        with ignoring(404):
+            await self.client.request(
+                "DELETE", kinds.SERVICE.path(table["metadata"]["namespace"], _service_name(table))
+            )
+
     async def _leader_address(self, rendezvous: Rendezvous, table: Json, workload: Json) -> str:
         """A cluster IP is known before the pod's own, outlives the pod, and needs no DNS."""
         service = _service(rendezvous, table)
@@ -69,9 +76,13 @@ class PodWriter:
             self.book.put(await self.client.patch(kinds.POD.path(pod.namespace, pod.name), patch, STRATEGIC_PATCH))
 
 
-def _service(rendezvous: Rendezvous, table: Json) -> Json:
+def _service_name(table: Json) -> str:
     metadata = table["metadata"]
-    name = "-".join(["a5", *re.findall("[a-z0-9]+", metadata["name"][:45]), metadata["uid"][:8]])
+    return "-".join(["a5", *re.findall("[a-z0-9]+", metadata["name"][:45]), metadata["uid"][:8]])
+
+
+def _service(rendezvous: Rendezvous, table: Json) -> Json:
+    metadata, name = table["metadata"], _service_name(table)
     return {
         "metadata": {
             "namespace": metadata["namespace"],

@@ -19,6 +19,10 @@ from a5_operator.workloads import mindcluster
 from a5_operator.workloads.gang import Gang
 
 _INITIALIZING = '{"status":"initializing"}'
+_MANY_TABLES = (
+    f"Each replica has a table of its own, at {keys.TABLE_PATH} in its container with NPUs. Read it there, or give "
+    f"the pod template the label {keys.MINDCLUSTER_GANG} to make all replicas one gang."
+)
 _MAX_BYTES = 2**20 - 64
 
 
@@ -51,8 +55,11 @@ class Mirror:
 
     async def _write(self, name: str, view: TableView, gang: Gang) -> str | None:
         """Returns why the table is not there, if it should be."""
+        is_mounted = any(mindcluster.needs_table_volume(role.template["spec"]) for role in gang.shape.roles)
+        if view.ref and view.ref.part:
+            return _MANY_TABLES if is_mounted else None
         found = await self.client.get(kinds.CONFIG_MAP, name, gang.namespace)
-        if found is None and not any(mindcluster.needs_table_volume(r.template["spec"]) for r in gang.shape.roles):
+        if found is None and not is_mounted:
             return None
         identity = {"namespace": gang.namespace, "name": name, "ownerReferences": [meta.owner_reference(view.body)]}
         body = found or {"metadata": identity}

@@ -29,6 +29,7 @@ class Turn(NamedTuple):
 class Waiter:
     turn: Turn
     request: Request
+    revision: str = ""
 
 
 def serve(hosts: Iterable[Host], waiters: Iterable[Waiter]) -> dict[Turn, Plan | Refusal]:

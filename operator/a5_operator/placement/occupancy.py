@@ -33,6 +33,7 @@ class Promise:
     nodes: tuple[str, ...]
     needs: Needs
     labels: Mapping[str, str]
+    revision: str
 
 
 @dataclass(frozen=True)
@@ -67,18 +68,21 @@ def parse_table(body: Json) -> TableView:
     turn = Turn(-plan.priority, plan.submitted, metadata.get("namespace", ""), metadata["name"])
     needs = Needs(plan.npus_per_pod, tuple(sorted(plan.resources.items())), frozenset(plan.host_ports))
     return TableView(
-        body, ref, status, Promise(metadata.get("uid", metadata["name"]), turn, plan.nodes, needs, plan.labels)
+        body,
+        ref,
+        status,
+        Promise(metadata.get("uid", metadata["name"]), turn, plan.nodes, needs, plan.labels, plan.revision or ""),
     )
 
 
-def to_store(waiter: Waiter, plan: Plan, revision: str) -> StoredPlan:
+def to_store(waiter: Waiter, plan: Plan) -> StoredPlan:
     needs = waiter.request.needs
     return StoredPlan(
         nodes=tuple(spot.node for spot in plan.spots),
         racks=plan.racks or None,
         super_pods=plan.super_pods or None,
         summary=str(plan),
-        revision=revision or None,
+        revision=waiter.revision or None,
         priority=-waiter.turn.minus_priority,
         submitted=waiter.turn.created,
         npus_per_pod=needs.npus,
@@ -121,7 +125,7 @@ def survey(
         for uid in sorted(held.keys() - present.keys()):
             tenants.append(Tenant(Needs(len(held[uid])), _LEAVING if uid in departed else None, held[uid]))
         for promise, count in promised.get(machine.name, ()):
-            arrived = sum(pod.table_uid == promise.table_uid for pod in live)
+            arrived = sum((pod.table_uid, pod.member.revision) == (promise.table_uid, promise.revision) for pod in live)
             awaited = Tenant(promise.needs, promise.turn, (), promise.turn.namespace, promise.labels, promised=True)
             tenants += [awaited] * (count - arrived)
         found.append(hosts.host(machine, view.hardware if view else NO_HARDWARE, tenants))

@@ -93,6 +93,13 @@ def manifest(items: Iterable[Json], namespace: str) -> Manifest:
     """From the one workload in a file. Of one with several gangs, one gang."""
     found = list(items)
     workloads = [(adapter, item) for item in found if (adapter := adapters.of_manifest(item))]
+    # Beside the job, a file may hold its helpers. Of a group, any pod will do.
+    workloads = [(adapter, item) for adapter, item in workloads if keys.RESOURCE in str(item)] or workloads
+    workloads = (
+        [(adapter, item) for adapter, item in workloads if adapter.group == "batch"]
+        or [(adapter, item) for adapter, item in workloads if adapter.group]
+        or workloads[:1]
+    )
     if len(workloads) != 1:
         kinds = listed([quoted(item.get("kind")) for item in found]) or "nothing"
         raise UserError(f"should hold one workload, such as a Job or a StatefulSet, found {kinds}")

@@ -28,6 +28,7 @@ def admit(original: Json, workload: Json | None = None) -> Admitted:
     _refuse(mindcluster.unsupported([original], above))
     _check_npus(original["spec"])
     wishes = settings.of([original["metadata"], above])
+    settings.pod_count([original["metadata"], above])
     if facts.member.ref.is_pods and (adapter := adapters.of(facts.member.ref)):
         _refuse(gang.of(adapter, original).problem)
 
@@ -36,9 +37,10 @@ def admit(original: Json, workload: Json | None = None) -> Admitted:
     metadata["labels"].pop(keys.LEADER, None)
     own = metadata.get("annotations") or {}
     metadata["annotations"] = {key: own[key] for key in own if key not in (*facts.stamps, *_OPERATORS_OWN)}
-    # The pod alone must say which gang it is in, and who places it: Kueue may lift its gate before we look.
-    if count := settings.pod_count([metadata, above]):
-        metadata["annotations"][keys.PODS] = str(count)
+    # The pod alone must say which gang it is in and what it asked for, however its workload changes.
+    for field, inherited in settings.written(above).items():
+        metadata[field] |= inherited | settings.written(metadata)[field]
+    # Kueue may lift its gate before we look.
     if pods.KUEUE_TOPOLOGY_GATE in facts.other_gates:
         metadata["annotations"][keys.PLACED_BY] = "kueue"
     spec = pod["spec"] = affinity.without_node_name(pod["spec"])

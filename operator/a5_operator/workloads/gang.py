@@ -1,13 +1,15 @@
 """What a workload asks for, whatever its kind."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import MAX_PODS
 from a5_operator.api.settings import Settings
 from a5_operator.errors import UserError
 from a5_operator.workloads import mindcluster, settings
-from a5_operator.workloads.shape import Adapter, Role, Shape
+from a5_operator.workloads.pods import Pod
+from a5_operator.workloads.shape import Adapter, Ref, Role, Shape
 
 
 @dataclass(frozen=True)
@@ -31,22 +33,29 @@ class Gang:
         return self.shape.suspended or not self.size
 
 
-def of(adapter: Adapter, workload: Json, part: str | None = None, name: str = "", table: str = "") -> Gang:
-    """A malformed workload gives a gang with a problem."""
+def of(adapter: Adapter, workload: Json, ref: Ref | None = None, table: str = "", pods: Sequence[Pod] = ()) -> Gang:
+    """Without `ref`, the gang that a new pod would join. A malformed workload gives a gang with a problem."""
     metadata, shape, wishes = workload["metadata"], Shape(()), Settings()
     try:
-        shape = adapter.shape(workload, part)
-        wishes = settings.of([*(role.template["metadata"] for role in _ranked(shape)), metadata])
-        problem = obstacle(shape, metadata)
+        shape = adapter.shape(workload, ref.part if ref else None)
+        if ref and ref.part and pods:
+            # During a rollout the template describes the next replicas, and must not upset those that run.
+            newest = max(pods, key=lambda pod: (not pod.deleting, pod.created))
+            shape, wishes = _as_made(shape, newest), settings.of([newest.wishes])
+            problem = _too_large(_ranked(shape)) or (shape.problem if newest.gated else None)
+            sizes = {pod.npus for pod in pods if pod.member.revision == newest.member.revision}
+        else:
+            wishes = settings.of([*(role.template["metadata"] for role in _ranked(shape)), metadata])
+            problem, sizes = obstacle(shape, metadata), {role.npus for role in _ranked(shape)}
         if problem is None:
-            _check_blocks(_ranked(shape), wishes)
+            _check_blocks(sum(role.pods for role in _ranked(shape)), sorted(sizes), wishes)
     except UserError as error:
         problem = f"{error}."
     roles = _ranked(shape)
     return Gang(
         kind=adapter.kind,
         namespace=metadata.get("namespace", ""),
-        name=name or metadata.get("name", ""),
+        name=ref.name if ref else metadata.get("name", ""),
         table=table,
         created=metadata.get("creationTimestamp") or "",
         shape=shape,
@@ -59,9 +68,19 @@ def of(adapter: Adapter, workload: Json, part: str | None = None, name: str = ""
 
 def obstacle(shape: Shape, metadata: Json) -> str | None:
     roles = _ranked(shape)
-    if (size := sum(role.pods for role in roles)) > MAX_PODS:
-        return f"It has {size:,} pods with NPUs, and a gang can have {MAX_PODS:,} pods. Give each pod more NPUs."
-    return mindcluster.unsupported([role.template for role in roles], metadata) or shape.problem
+    return _too_large(roles) or mindcluster.unsupported([role.template for role in roles], metadata) or shape.problem
+
+
+def _too_large(roles: tuple[Role, ...]) -> str | None:
+    if (size := sum(role.pods for role in roles)) <= MAX_PODS:
+        return None
+    return f"It has {size:,} pods with NPUs, and a gang can have {MAX_PODS:,} pods. Give each pod more NPUs."
+
+
+def _as_made(shape: Shape, pod: Pod) -> Shape:
+    *leaders, workers = shape.roles
+    size = pod.member.size
+    return replace(shape, roles=(*leaders, replace(workers, pods=size - len(leaders)))) if size else shape
 
 
 def _ranked(shape: Shape) -> tuple[Role, ...]:
@@ -70,12 +89,11 @@ def _ranked(shape: Shape) -> tuple[Role, ...]:
     return tuple(role for role in roles if role.pods)
 
 
-def _check_blocks(roles: tuple[Role, ...], wishes: Settings) -> None:
-    sizes = sorted({role.npus for role in roles})
+def _check_blocks(pods: int, sizes: list[int], wishes: Settings) -> None:
     if len(sizes) > 1 and max(wishes.super_pod_block or 0, wishes.rack_block or 0) > sizes[0]:
         raise UserError(
             f"Blocks are whole pods of one size, and the roles ask for {sizes[0]} and {sizes[-1]} NPUs. "
             "Make them equal, or remove the block sizes"
         )
     if any(sizes):
-        wishes.check_blocks(sum(role.pods for role in roles), sizes[-1])
+        wishes.check_blocks(pods, sizes[-1])

@@ -38,7 +38,7 @@ EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
 
 
 class Part(documents.Lenient):
-    model_config = pydantic.ConfigDict(alias_generator=to_camel, extra="allow")
+    model_config = pydantic.ConfigDict(alias_generator=to_camel)
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -139,10 +139,8 @@ class _SecurityContext(Part):
     privileged: bool = False
 
 
-class _Variable(Part):
+class _Named(Part):
     name: str
-    value: str | None = None
-    value_from: dict[str, Any] | None = None
 
 
 class _Mount(Part):
@@ -152,11 +150,12 @@ class _Mount(Part):
 
 class _Volume(Part):
     name: str
-    config_map: dict[str, Any] | None = None
+    config_map: _Named | None = None
 
 
 class _Container(Part):
-    env: tuple[_Variable, ...] = ()
+    name: str = ""
+    env: tuple[_Named, ...] = ()
     volume_mounts: tuple[_Mount, ...] = ()
     resources: _Resources | None = None
     ports: tuple[_Port, ...] = ()

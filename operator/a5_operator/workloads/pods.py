@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
-from a5_operator.workloads import adapters, environment, needs
+from a5_operator.workloads import adapters, environment, needs, settings
 from a5_operator.workloads.needs import Needs
 from a5_operator.workloads.shape import Marks, Membership, Owner, number
 
@@ -35,6 +35,8 @@ class Pod:
     managed: bool
     needs: Needs
     labels: Mapping[str, str]
+    wishes: Json
+    """Its settings, as they are written."""
     priority: int
     placed_by_another: bool
     """Another scheduler, or Kueue, chooses its node."""
@@ -86,6 +88,7 @@ def parse(body: Json) -> Pod:
         managed=labels.get(keys.MANAGED) == "true",
         needs=needs.of(spec, metadata.get("namespace", ""), pinned_to),
         labels=labels,
+        wishes=settings.written(metadata),
         priority=spec.get("priority") or 0,
         placed_by_another=scheduler != STOCK_SCHEDULER or KUEUE_TOPOLOGY_GATE in gates or keys.PLACED_BY in annotations,
         gated=keys.GATE in gates,

@@ -27,7 +27,7 @@ def call(gang: Gang, pods: Iterable[Pod]) -> Roster:
     newest = max(live, key=lambda pod: (pod.member.attempt, pod.created, pod.gated), default=None)
     by_role, outdated = defaultdict(list), []
     for pod in live:
-        if newest and (pod.member.attempt, pod.member.revision) == (newest.member.attempt, newest.member.revision):
+        if newest and pod.member.run == newest.member.run:
             by_role[pod.member.role].append(pod)
         elif not pod.finished:
             outdated.append(pod)

@@ -11,6 +11,19 @@ from a5_operator.api.settings import Placement, ScaleOut, Settings, parse_scale_
 from a5_operator.errors import UserError, quoted
 
 T = TypeVar("T")
+_KEYS = {
+    "annotations": (
+        *(keys.SCALE_OUT, keys.PLACEMENT, keys.SUPER_POD_BLOCK, keys.RACK_BLOCK, keys.RANK_TABLE, keys.PODS),
+        *(keys.MINDCLUSTER_SUPER_POD_BLOCK, keys.MINDCLUSTER_RACK_BLOCK, keys.MINDCLUSTER_MEMORY_DOMAIN),
+    ),
+    "labels": (keys.MINDCLUSTER_SCALE_OUT, keys.MINDCLUSTER_AFFINITY),
+}
+
+
+def written(metadata: Json) -> Json:
+    """The metadata, less all that is no setting."""
+    present = {field: metadata.get(field) or {} for field in _KEYS}
+    return {field: {key: found[key] for key in _KEYS[field] if found.get(key)} for field, found in present.items()}
 
 
 def of(metadatas: Sequence[Json]) -> Settings:

@@ -65,7 +65,16 @@ class Membership:
     index: int | None = None
     attempt: int = 0
     revision: str = ""
-    """Pods of different attempts or revisions never share a table."""
+    """Of the pod template."""
+    leader: str = ""
+    """The UID of the pod that this one ends with."""
+    size: int | None = None
+    """Of the pod's gang, where the workload's may be newer."""
+
+    @property
+    def run(self) -> tuple[int, str, str]:
+        """Pods of different runs never share a table."""
+        return self.attempt, self.revision, self.leader
 
 
 @dataclass(frozen=True)

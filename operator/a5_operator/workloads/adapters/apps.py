@@ -44,9 +44,10 @@ def _claim_for_stateful_set(pod: Marks) -> Membership | None:
     if (owner := pod.owner_of_kind("apps", "StatefulSet")) is None:
         return None
     ref, index = Ref("apps/v1", "StatefulSet", owner.name), pod.number(_POD_INDEX)
+    revision = pod.text("controller-revision-hash")
     if index is not None and not _in_gang(pod):
-        return Membership(ref._replace(part=str(index)))
-    return Membership(ref, index=index, revision=pod.text("controller-revision-hash"))
+        return Membership(ref._replace(part=str(index)), revision=revision)
+    return Membership(ref, index=index, revision=revision)
 
 
 def _stateful_set(body: Json, part: str | None) -> Shape:

@@ -65,6 +65,7 @@ def _shape(body: Json, _part: str | None) -> Shape:
         outcome=status.outcome(("Complete", "SuccessCriteriaMet"), ("Failed", "FailureTarget")),
         done=_indexes(status.completed_indexes),
         problem=spec.problem("spec") or _lost_index(status),
+        lasting=not any(owner.kind == "JobSet" for owner in job.metadata.owner_references),
     )
 
 

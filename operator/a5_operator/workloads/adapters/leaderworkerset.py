@@ -33,8 +33,10 @@ def _claim(pod: Marks) -> Membership | None:
         return None
     group, index = pod.number(f"{_PREFIX}group-index"), pod.number(_WORKER_INDEX)
     ref = Ref("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", name, "" if group is None else str(group))
+    revision, size = pod.text(f"{_PREFIX}template-revision-hash"), pod.number(f"{_PREFIX}size")
     # A group lasts as long as its leader. A worker's leader is among its owners, which its labels do not show.
-    return Membership(ref, "leader", 0, revision=pod.uid) if index == 0 else Membership(ref, "worker", index)
+    role, leader = ("leader", pod.uid) if index == 0 else ("worker", "")
+    return Membership(ref, role, index, revision=revision, leader=leader, size=size)
 
 
 def _shape(body: Json, part: str | None) -> Shape:
