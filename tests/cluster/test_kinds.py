@@ -323,3 +323,18 @@ async def test_a_replica_that_cannot_bind_is_followed_by_one_on_another_node(lab
     ((pod, _),) = await lab.reports(1, None)
     assert pod.node == second
     await lab.until_described(f"did not bind to {first}", "deployment", "serve")
+
+
+@pytest.mark.parametrize("kind", ["Deployment", "StatefulSet"])
+async def test_orphaned_pods_run_on_and_their_table_passes_to_whoever_adopts_them(lab, kind):
+    await lab.nodes(Product.POD_950, 2)
+    workload, table = deployment_gang() if kind == "Deployment" else load("statefulset"), f"train.{kind.lower()}"
+    await lab.apply(workload)
+    stayer, leaver = await one_gang(lab, table, 2)
+    await lab.kubectl("delete", kind, "train", "--cascade=orphan")
+    await lab.kubectl("delete", "pod", leaver.name)
+    await lab.apply(workload)
+    assert (await one_gang(lab, table, 2, besides=[leaver], generation=2))[0].uid == stayer.uid
+    await lab.kubectl("delete", kind, "train", "--cascade=orphan")
+    await lab.kubectl("delete", "replicasets,pods", "--all")
+    await tables_are(lab, 0)

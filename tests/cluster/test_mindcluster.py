@@ -167,3 +167,13 @@ async def run_published(lab, workload, expected, has_config_map):
             assert (env[own], env[total]) == (str(rank), str(8 * expected))
     if has_config_map:
         await config_map(lab, status.digest, name)
+
+
+async def test_independent_replicas_are_told_that_they_have_no_common_table(lab):
+    await lab.nodes(Product.POD_950, 1, idle=True)
+    workload = examples.load("deployment")
+    spec = workload["spec"]["template"]["spec"]
+    spec["containers"][0]["volumeMounts"] = [{"name": "ranktable", "mountPath": "/job/table"}]
+    spec["volumes"] = [{"name": "ranktable", "emptyDir": {}}]
+    await lab.apply(workload)
+    await lab.until_described("Each replica has a table of its own", "deployment", "serve")

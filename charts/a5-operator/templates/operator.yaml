@@ -34,13 +34,13 @@ spec:
             - --health-port={{ .Values.operator.healthPort }}
             - --bind-seconds={{ .Values.operator.bindSeconds }}
             - --certificates=/etc/a5-operator/tls
-            {{- if .Values.mindcluster.enabled }}
+            {{- if (.Values.mindcluster).enabled }}
             - --mindcluster
             {{- end }}
-            {{- if .Values.mindcluster.replaceVolcano }}
+            {{- if (.Values.mindcluster).replaceVolcano }}
             - --replace-volcano
             {{- end }}
-            {{- if .Values.ascendJob.enabled }}
+            {{- if (.Values.ascendJob).enabled }}
             - --ascend-job
             {{- end }}
           env:

@@ -21,7 +21,7 @@ rules:
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
   - {apiGroups: [kubeflow.org], resources: [pytorchjobs, mpijobs], verbs: [get]}
   - {apiGroups: [mindxdl.gitee.com], resources: [ascendjobs], verbs: [get]}
-  {{- if or .Values.mindcluster.enabled .Values.ascendJob.enabled }}
+  {{- if or (.Values.mindcluster).enabled (.Values.ascendJob).enabled }}
   # For rings-config-<job>. RBAC cannot name a prefix.
   - {apiGroups: [""], resources: [configmaps], verbs: [get, create, update]}
   {{- end }}

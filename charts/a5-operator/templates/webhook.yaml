@@ -33,11 +33,11 @@ metadata:
   name: a5-operator
   labels: {{- include "a5.labels" $us | nindent 4 }}
 webhooks:
-  {{- if .Values.mindcluster.enabled }}
+  {{- if (.Values.mindcluster).enabled }}
   # This one sets our label, so it comes first. MindCluster's label may be on the workload alone, and so
   # every NPU pod of a kind that MindCluster knows is looked at.
   - name: mindcluster.a5-operator.io
-    namespaceSelector: {{- toYaml .Values.mindcluster.namespaceSelector | nindent 6 }}
+    namespaceSelector: {{- toYaml (.Values.mindcluster.namespaceSelector | default dict) | nindent 6 }}
     matchConditions:
       - name: no-older-chip
         expression: >-
@@ -45,7 +45,7 @@ webhooks:
             name.startsWith('huawei.com/Ascend') || name == 'huawei.com/npu-core'))
       - name: habits
         expression: >-
-          {{- if .Values.mindcluster.replaceVolcano }}
+          {{- if (.Values.mindcluster).replaceVolcano }}
           object.spec.?schedulerName.orValue('') == 'volcano' ||
           {{- end }}
           object.spec.?volumes.orValue([]).exists(volume, volume.?name.orValue('') == 'ranktable') ||
@@ -57,7 +57,7 @@ webhooks:
     rules:
       - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
     {{- include "a5.webhookClient" (dict "root" . "tls" $tls "path" "/adopt") | nindent 4 }}
-  {{- else if .Values.mindcluster.replaceVolcano }}
+  {{- else if (.Values.mindcluster).replaceVolcano }}
   {{- fail "mindcluster.replaceVolcano needs mindcluster.enabled: set that to true too" }}
   {{- end }}
   - name: pods.a5-operator.io

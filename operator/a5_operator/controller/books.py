@@ -36,7 +36,7 @@ class Books:
         self._avoiding: dict[Key, TableView] = {}
 
     def pods_of(self, key: Key) -> list[Pod]:
-        """Some may linger from an earlier workload of the same name."""
+        """Some may linger from an earlier workload of the same name, or have lost theirs."""
         return list(self._pods_of.get(key, {}).values())
 
     def avoided_by_siblings(self, key: Key, ref: Ref) -> dict[str, int]:
@@ -99,5 +99,5 @@ def _node_of(pod: Pod) -> str | None:
 def _job_of(pod: Pod) -> Key | None:
     name = adapters.table_name(pod.member.ref)
     # A pod whose workload was deleted with --cascade=orphan runs on with the table that it has.
-    orphaned = pod.owner is None and (pod.stamps.get(keys.TABLE) or name) != name
-    return Key(pod.namespace, name) if pod.npus and not orphaned else None
+    kept = pod.stamps.get(keys.TABLE) if pod.owner is None else None
+    return Key(pod.namespace, kept or name) if pod.npus else None

@@ -114,17 +114,21 @@ class Reconciler:
 
     async def _read(self, key: Key) -> _Job | None:
         """None if there is nothing to decide."""
-        pods, known = self.books.pods_of(key), self.books.tables.get(key)
-        ref = pods[0].member.ref if pods else known.ref if known else None
+        candidates, known = self.books.pods_of(key), self.books.tables.get(key)
+        claims = (pod.member.ref for pod in candidates if adapters.table_name(pod.member.ref) == key.name)
+        ref = next(claims, known.ref if known else None)
         if ref is None or (adapter := adapters.of(ref)) is None:
             return None
-        if ref.is_pods and all(pod.deleting for pod in pods):
-            await self._retire(key)
-            return None
-        workload = await self.owners.workload(key.namespace or "", ref, pods)
+        staying = sum(not pod.deleting for pod in candidates)
+        workload = await self.owners.workload(key.namespace or "", ref, candidates)
+        pods = candidates if ref.is_pods else await self.owners.descendants(workload, candidates) if workload else []
+        if staying > sum(not pod.deleting for pod in pods):
+            self.queue.add(key, _RECHECK_SECONDS)  # A workload may adopt their owner, and no pod would show it.
         if workload is None:
-            return None  # The garbage collector takes the table, with its plan, chunks and Service.
-        pods = pods if ref.is_pods else await self.owners.descendants(workload, pods)
+            # The garbage collector takes a table that has an owner, with its plan, chunks and Service.
+            if known and not staying and not known.body["metadata"].get("ownerReferences"):
+                await self._retire(key)
+            return None
         found = gang.of(adapter, workload, ref, key.name, pods)
         if not found.shape.lasting and all(pod.deleting for pod in pods):
             await self._retire(key)

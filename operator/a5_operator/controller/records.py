@@ -30,6 +30,8 @@ class Records:
         spec = RankTableSpec(workload=described, pods=gang.size, **dataclasses.asdict(gang.settings)).json_object()
         known, live = self.book.get(key), [pod for pod in pods if not pod.deleting]
         if known is not None and _is_left_over(known, ref, workload, live):
+            if not live:
+                return None
             await self.client.delete(kinds.RANK_TABLE.path(*key), known.uid)
             known = None
         if known is None:
