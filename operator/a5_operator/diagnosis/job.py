@@ -1,0 +1,321 @@
+"""Judges a job from all its logs: one failure makes every other rank fail too, so most findings are echoes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from enum import Enum, auto
+
+from a5_operator.diagnosis import codes
+from a5_operator.diagnosis.layout import Layout, Place
+from a5_operator.diagnosis.scan import Evidence, Moment
+from a5_operator.errors import counted
+
+_SKEW_SECONDS = 1.0
+_WAITS = {"EI0002", "EI0006", "EI0015", "MISSION:0x06", "MISSION:0x09/0x02"}
+_WAITS |= {f"ACL:{number}" for number in (507017, 507046, 507048, 507915)}
+_WAITS |= {f"{kind}:{number}" for kind in ("HCCL", "CCU") for number in (9, 11, 13)}
+_OWN_PORT = {"EI0009", "EJ0002", "ACL:507914"}
+# How a failed collective surfaces, whoever caused it.
+_VAGUE = {"EI0012", "ACL:507011", "ACL:507018", "ACL:507055", "ACL:507057", "ACL:507916"}
+_TABLE_CODES = {"EI0004", "EI0014", "EI0017", "EJ0004"}
+_OUR_TABLE = (
+    "a5-operator generated this table, so the fault is a5-operator's and not the job's. "
+    "Please report it, with the output of `a5ctl ranktable get`."
+)
+_NO_ERROR = "If the job failed, set ASCEND_LOG_PRINT_TO_STDOUT=1, so that HCCL's own log reaches the pod's output."
+
+
+@dataclass(frozen=True)
+class Witness:
+    name: str | None
+    """The pod's. Several logs may share it."""
+    evidence: Evidence
+    failed: bool | None = None
+    """None if that is not known, as for a file."""
+    ended_at: float | None = None
+    """Unix seconds, to the second."""
+    exit: str = ""
+    """Such as "exit code 137, OOMKilled"."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    code: str | None = None
+    category: str = codes.NONE
+    remote_rank: int | None = None
+    peer_device: str | None = None
+    pod: str | None = None
+    """Where to look, like the four fields after it."""
+    node: str | None = None
+    rack: int | str | None = None
+    npu: int | None = None
+    rank: int | None = None
+    peer: Place | None = None
+    """The other end that the finding names."""
+    reporter: str | None = None
+    """The pod that printed the evidence."""
+    evidence: str = ""
+    summary: str = "the logs hold no CANN error"
+    advice: str = _NO_ERROR
+    echoes: int = 0
+    weak: bool = False
+    futile: bool = False
+    """A retry would fail in the same way."""
+
+    @property
+    def place(self) -> Place:
+        return Place(self.pod, self.node, self.rack, None, self.npu, self.rank)
+
+    def json_object(self) -> dict[str, object]:
+        answer = {"class" if key == "category" else key: value for key, value in asdict(self).items()}
+        return answer | {"evidence": self.evidence or None}
+
+    def __str__(self) -> str:
+        where = f" at {self.place}" if str(self.place) else ""
+        head = f"{self.code} ({self.category}){where}" if self.code else f"Failure{where}" if where else "No finding"
+        sentences = [f"{head}: {self.summary}."]
+        if self.peer and str(self.peer) != str(self.place):
+            sentences.append(f"The other end is {self.peer}.")
+        if self.echoes:
+            sentences.append(f"{counted(self.echoes, 'other pod')} only echoed it.")
+        sentences.append(self.advice)
+        if self.evidence:
+            sentences.append(f"{f'Pod {self.reporter}' if self.reporter else 'The log'} says: {self.evidence}")
+        return " ".join(sentences)
+
+
+class _Role(Enum):
+    DECISIVE = auto()  # Nothing that a peer does can cause it.
+    OWN = auto()  # A failure of this pod, unless it came after the others'.
+    CRASH = auto()
+    KILLED = auto()
+    VAGUE = auto()
+    LINK = auto()  # A broken link, or a peer that exited.
+    WAIT = auto()
+    SILENT = auto()
+
+
+def judge(witnesses: Sequence[Witness], layout: Layout, generated_table: bool = False) -> Verdict:
+    cast: dict[_Role, list[Witness]] = defaultdict(list)
+    for witness in witnesses:
+        cast[_role(witness)].append(witness)
+    places = _Places(witnesses, layout)
+    cause, blamed = _cause(cast), None
+    if cause is None and cast[_Role.WAIT]:
+        cause, blamed = _awaited(cast[_Role.WAIT], places)
+    cause = cause or _earliest(cast[_Role.VAGUE])
+    if cause is None:
+        cause = _earliest([witness for witness in cast[_Role.KILLED] if witness.failed])
+    if cause is None or (len(witnesses) == 1 and not cause.evidence.finding and not cause.failed):
+        crash = cause and cause.evidence.crash
+        return Verdict(evidence=crash.text, advice="Read the error that ended the process.") if crash else Verdict()
+
+    place = blamed or places.own(cause)
+    echoed = {witness.name for role in (_Role.WAIT, _Role.LINK, _Role.VAGUE) for witness in cast[role]}
+    verdict = Verdict(pod=place.pod, node=place.node, rack=place.rack, npu=place.npu, rank=place.rank)
+    verdict = replace(verdict, reporter=cause.name, echoes=len(echoed - {cause.name, place.pod}))
+    return _worded(verdict, cause, places.far(cause), blamed is not None, generated_table)
+
+
+def _worded(verdict: Verdict, cause: Witness, peer: Place | None, awaited: bool, generated_table: bool) -> Verdict:
+    finding, crash = cause.evidence.finding, cause.evidence.crash
+    if finding is None:
+        return replace(
+            verdict,
+            evidence=crash.text if crash else "",
+            summary=f"it failed with no CANN error{f' ({cause.exit})' if cause.exit else ''}",
+            advice="Read this pod's log: the cause is likely in the job's own code, data or limits.",
+        )
+    meaning = codes.describe(finding.code)
+    advice = meaning.advice
+    if awaited:
+        advice = "The others waited for this rank. Read its pod's log, and check whether it stalled or lost its links."
+    elif generated_table and finding.code in _TABLE_CODES:
+        advice = _OUR_TABLE
+    if finding.weak:
+        advice += " This result has many causes, so trust it only if a second attempt repeats it."
+    certain = finding.category == codes.USER and not finding.weak and not finding.stale_address
+    return replace(
+        verdict,
+        code=finding.code,
+        category=finding.category,
+        remote_rank=finding.remote_rank,
+        peer_device=finding.peer_device,
+        peer=peer,
+        evidence=finding.text,
+        summary=meaning.summary,
+        advice=advice,
+        weak=finding.weak,
+        futile=certain and cause.failed is not False,
+    )
+
+
+def _role(witness: Witness) -> _Role:
+    finding, crash = witness.evidence.finding, witness.evidence.crash
+    if finding is None:
+        if witness.failed is False or not (witness.failed or crash):
+            return _Role.SILENT
+        if "OOMKilled" in witness.exit:
+            return _Role.CRASH
+        signalled = any(f"exit code {status}" in witness.exit for status in (130, 137, 143))
+        return _Role.KILLED if (crash.provoked if crash else signalled or not witness.exit) else _Role.CRASH
+    if finding.category in (codes.HARDWARE, codes.USER) or finding.code in _OWN_PORT:
+        return _Role.DECISIVE
+    if finding.category == codes.NETWORK:
+        return _Role.LINK
+    if finding.code in _WAITS:
+        return _Role.WAIT
+    vague = finding.code in _VAGUE or (finding.weak and finding.category == codes.UNKNOWN)
+    return _Role.VAGUE if vague else _Role.OWN
+
+
+def _cause(cast: dict[_Role, list[Witness]]) -> Witness | None:
+    """The witness that explains the others, if any does better than a timeout."""
+    if cast[_Role.DECISIVE]:
+        return _strongest(cast[_Role.DECISIVE])
+    echo = _earliest(cast[_Role.LINK] + cast[_Role.WAIT] + cast[_Role.VAGUE])
+    first = [each for each in cast[_Role.OWN] + cast[_Role.CRASH] if not echo or _lead(each, echo) >= -_SKEW_SECONDS]
+    if not first and echo:
+        first = [each for each in cast[_Role.KILLED] if _killed_before(each, echo)]
+    if cause := _earliest(first) or _strongest(cast[_Role.LINK]) or _strongest(cast[_Role.OWN]):
+        return cause
+    vague, wait = _earliest(cast[_Role.VAGUE]), _earliest(cast[_Role.WAIT])
+    return vague if vague and wait and _lead(vague, wait) > _SKEW_SECONDS else None
+
+
+def _clocks(witness: Witness) -> tuple[float | None, ...]:
+    """When it failed, by the best clock first."""
+    evidence = witness.evidence
+    time = evidence.time if evidence.finding else evidence.crash.time if evidence.crash else Moment()
+    return time.stamped, time.printed, witness.ended_at, time.stamped or witness.ended_at
+
+
+def _lead(one: Witness, other: Witness) -> float:
+    """How many seconds sooner `one` failed, or 0 if no clock tells."""
+    pairs = zip(_clocks(one), _clocks(other), strict=True)
+    return next((theirs - ours for ours, theirs in pairs if ours is not None and theirs is not None), 0.0)
+
+
+def _killed_before(killed: Witness, echo: Witness) -> bool:
+    # The echo's own end is a poor clock: a pod can hang long after it prints, while the rest are killed.
+    ours, theirs = _clocks(killed)[-1], _clocks(echo)[-1]
+    return ours is not None and theirs is not None and ours + _SKEW_SECONDS < theirs
+
+
+def _weight(witness: Witness) -> tuple[bool, int]:
+    finding = witness.evidence.finding
+    return (finding.weak, codes.CATEGORIES.index(finding.category)) if finding else (True, len(codes.CATEGORIES))
+
+
+def _strongest(witnesses: list[Witness]) -> Witness | None:
+    least = min(map(_weight, witnesses), default=None)
+    return _earliest([witness for witness in witnesses if _weight(witness) == least])
+
+
+def _earliest(witnesses: list[Witness]) -> Witness | None:
+    """By the clock that most of them have. Names settle ties, so that their order does not."""
+    if not witnesses:
+        return None
+    columns = zip(*map(_clocks, witnesses), strict=True)
+    times = min(columns, key=lambda column: column.count(None))
+
+    def order(pair: tuple[float | None, Witness]) -> tuple[object, ...]:
+        time, witness = pair
+        finding = witness.evidence.finding
+        return time is None, time or 0, _weight(witness), witness.name or "", finding.text if finding else ""
+
+    return min(zip(times, witnesses, strict=True), key=order)[1]
+
+
+class _Places:
+    """The layout, and what the logs add to it: a table names no pods, but each log says which rank printed it."""
+
+    def __init__(self, witnesses: Sequence[Witness], layout: Layout) -> None:
+        self._layout = layout
+        self._ranks: dict[int | None, set[Place]] = defaultdict(set)
+        self._devices: dict[str | None, set[Place]] = defaultdict(set)
+        self._nodes: dict[str | None, set[str | None]] = defaultdict(set)
+        for witness in witnesses:
+            place = self.own(witness)
+            self._ranks[place.rank].add(place)
+            self._devices[witness.evidence.local_device].add(place)
+            self._nodes[place.node].add(place.pod)
+
+    def own(self, witness: Witness) -> Place:
+        layout, said, name = self._layout, witness.evidence, witness.name
+        pod = layout.by_pod(name, said.device)
+        named = (layout.by_device(said.local_device), layout.by_eid(said.local_eid))
+        indexed = pod if pod and pod.npu is not None else None
+        for place in (*named, indexed, layout.by_rank(said.rank)):
+            # Whatever a pod prints, it is where Kubernetes says that it is.
+            if place and (pod is None or place.pod == name):
+                return replace(place, pod=place.pod or name)
+        return pod or Place(pod=name, rank=said.rank)
+
+    def far(self, witness: Witness) -> Place | None:
+        layout, said, finding = self._layout, witness.evidence, witness.evidence.finding
+        if finding is None or finding.category not in (codes.NETWORK, codes.TRANSIENT):
+            return None
+        place = layout.by_device(finding.peer_device) or layout.by_eid(said.remote_eid)
+        if place is None and finding.peer_device:
+            place = _only(self._devices[finding.peer_device])
+        # A smaller communicator numbers its ranks afresh.
+        in_world = not (layout.ranks and said.group_size) or said.group_size == len(layout.ranks)
+        if place is None and finding.remote_rank is not None and in_world:
+            place = layout.by_rank(finding.remote_rank) or _only(self._ranks[finding.remote_rank])
+        if place is None or place.pod:
+            return place
+        pods = {known.pod for known in self._ranks[place.rank]} or (self._nodes[place.node] if place.node else set())
+        return replace(place, pod=next(iter(pods))) if len(pods) == 1 else place
+
+
+def _only(places: set[Place]) -> Place | None:
+    return next(iter(places)) if len(places) == 1 else None
+
+
+def _awaited(waiters: list[Witness], places: _Places) -> tuple[Witness | None, Place | None]:
+    """With only timeouts: the place that the others waited for, and a witness that names it."""
+    edges = [(waiter, far) for waiter in waiters if (far := places.far(waiter))]
+    suspects = [waiter for waiter in waiters if waiter.evidence.finding and waiter.evidence.finding.peer_device]
+    if suspects:
+        votes = Counter(waiter.evidence.finding and waiter.evidence.finding.peer_device for waiter in suspects)
+        cause = _most(
+            suspects, lambda waiter: (votes[waiter.evidence.finding and waiter.evidence.finding.peer_device],)
+        )
+        if cause and (far := places.far(cause)):
+            return cause, far
+
+    # A log gives one finding, so waits are followed from pod to pod. Those in a cycle, or leading to one, end nowhere.
+    def home(place: Place) -> object:
+        return place.pod or place.node or place.rank
+
+    waiting = {home(places.own(waiter)) for waiter in waiters}
+    onward = {home(places.own(waiter)) for waiter, far in edges if home(far) != home(places.own(waiter))}
+    behind: dict[object, set[object]] = defaultdict(set)
+    for waiter, far in edges:
+        behind[home(far)].add(home(places.own(waiter)))
+    ends = {id(waiter): home(far) for waiter, far in edges if home(far) not in onward}
+    reach = _reach(sorted(set(ends.values()), key=str), behind)
+    last = [waiter for waiter in waiters if id(waiter) in ends]
+    inner = {id(waiter) for waiter in last if home(places.own(waiter)) == ends[id(waiter)]}
+    cause = _most(last, lambda each: (ends[id(each)] not in waiting, reach[ends[id(each)]], id(each) in inner))
+    return (cause, places.far(cause)) if cause else (_strongest(suspects or waiters), None)
+
+
+def _reach(ends: list[object], behind: dict[object, set[object]]) -> Counter[object]:
+    """How many pods wait for each end, directly or not. Each is counted once, which keeps this linear."""
+    counts: Counter[object] = Counter()
+    seen = set(ends)
+    for end in ends:
+        stack = [end]
+        while stack:
+            found = [pod for pod in behind[stack.pop()] if pod not in seen]
+            seen.update(found)
+            stack += found
+            counts[end] += len(found)
+    return counts
+
+
+def _most(witnesses: list[Witness], score: Callable[[Witness], tuple[int, ...]]) -> Witness | None:
+    best = max(map(score, witnesses), default=None)
+    return _strongest([witness for witness in witnesses if score(witness) == best])
