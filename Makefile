@@ -26,6 +26,7 @@ bench: .venv/.sandbox
 	$(BIN)/python benchmarks/ranktable.py
 	$(BIN)/python benchmarks/planning_speed.py
 	$(BIN)/python benchmarks/placement.py
+	$(BIN)/python benchmarks/diagnose.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: pass PYTHON=python3.11")'

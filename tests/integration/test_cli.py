@@ -29,6 +29,7 @@ def test_simulate_build_and_check_in_a_pipe(topology):
     assert (checked.returncode, json.loads(checked.stdout)) == (
         0,
         {"hccl": "accept", "usable": True, "ranks": 32, "findings": []}
+        | {"topology_kinds_by_layer": {"0": "CUSTOM", "1": "CLOS", "2": "CLOS"}}
         | {"unlinked_pairs": 0, "linked_pairs_by_layer": {"0": 224, "1": 480, "2": 992}},
     )
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from a5_operator import __version__
-from a5_operator.cli import common, demo, plan, processes, ranktable, simulate
+from a5_operator.cli import common, demo, diagnose, explain, plan, processes, ranktable, simulate
 from a5_operator.errors import UserError
 
 app = typer.Typer(
@@ -21,6 +21,8 @@ app.command()(demo.demo)
 app.command()(simulate.simulate)
 app.command()(plan.plan)
 app.add_typer(ranktable.app, name="ranktable")
+app.command()(diagnose.diagnose)
+app.command()(explain.explain)
 app.command()(processes.operator)
 app.command()(processes.agent)
 

@@ -136,11 +136,16 @@ def _node_names(files: list[str]) -> list[str]:
 def _as_json(report: "Report", with_links: bool) -> dict[str, object]:
     answer: dict[str, object] = {"hccl": "accept" if report.accepted else "reject", "usable": report.usable}
     answer |= {"ranks": report.ranks, "findings": report.findings}
+    answer["topology_kinds_by_layer"] = report.kinds and {str(layer): kind for layer, kind in _kinds(report).items()}
     if with_links:
         links = report.links
         answer["unlinked_pairs"] = links and links.unlinked
         answer["linked_pairs_by_layer"] = links and {str(layer): pairs for layer, pairs in links.by_layer.items()}
     return answer
+
+
+def _kinds(report: "Report") -> dict[int, str]:
+    return {layer: "+".join(kinds) for layer, kinds in (report.kinds or {}).items()}
 
 
 def _show(report: "Report") -> None:
@@ -149,6 +154,7 @@ def _show(report: "Report") -> None:
     if not report.accepted:
         common.show("HCCL rejects this table.")
         return
+    common.show("topology kinds: " + ", ".join(f"layer {layer} is {kind}" for layer, kind in _kinds(report).items()))
     for layer, pairs in report.links.by_layer.items() if report.links else ():
         common.show(f"layer {layer} links {counted(pairs, 'ordered pair')}")
     verdicts = {

@@ -96,6 +96,7 @@ _PID = _shape(r"\[PID : (\d{1,10}) \]")
 _RANK_PREFIX = _shape(r"\[rank(\d{1,6})\]")
 _TRAILER = _shape(r"\(PID : (\d{1,10}) , Device : (-?\d{1,10}) , RankID : (-?\d{1,10}) \)")
 _STAMPED = _shape(r"(\d{4}-\d\d-\d\d)T(\d\d:\d\d:\d\d)(\.\d{1,9})?(Z|[+-]\d\d:\d\d)")
+_KUBECTL = re.compile(rf"(?:\[pod/[^\]]{{1,320}}\] )?(?:{_STAMPED.pattern} )?")
 _PRINTED = _shape(r"(\d{4}-\d\d-\d\d)-(\d\d:\d\d:\d\d)(?:(\.\d{3})\.?(\d{3})?)?")
 
 _PEER_RANK = _shape(r"(?:peer rank : \[?|remote rank :? \[|remoteRank(?:Id)? \[) (\d{1,10})(?!\d) (?!, \d)")
@@ -124,8 +125,8 @@ _EXCEPTION = re.compile(r"(?:Error|Exception|Interrupt|Expired)(?::|\s{0,16}$)")
 _EXIT_CODE = _shape(r"exitcode : (-?\d{1,3})")
 _FATAL = re.compile(r"Segmentation fault|Fatal Python error|ERR99999")
 _PROVOKED = re.compile(
-    r"SignalException|KeyboardInterrupt|exitcode\s{0,16}: -(?:15|2)\b|Dist(?:Network|Store)Error|Rendezvous\w{0,20}Error"
-    r"|Connection (?:reset|closed) by peer"
+    r"SignalException|KeyboardInterrupt|exitcode\s{0,16}: -(?:15|2)\b|Dist(?:Network|Store)Error"
+    r"|Rendezvous\w{0,20}Error|Connection (?:reset|closed) by peer"
 )
 _KINDS = ("E", "MISSION", "CQE", "ACL")
 
@@ -165,11 +166,11 @@ class Scanner:
         while True:
             end = data.rfind(b"\n", start, start + _WINDOW) + 1 or data.rfind(b"\r", start, start + _WINDOW - 1) + 1
             if end > start and (end < len(data) or data[-1:] == b"\n"):
-                self._block(_clean(data[start:end]))
+                self._block(clean(data[start:end]))
             elif len(data) - start >= _WINDOW:
                 limit = start + _WINDOW - _OVERLAP
                 end = data.rfind(b" ", limit - _OVERLAP, limit) + 1 or limit
-                self._piece(_clean(data[start:end]), _clean(data[end : start + _WINDOW]))
+                self._piece(clean(data[start:end]), clean(data[end : start + _WINDOW]))
             else:
                 break
             start = end
@@ -345,7 +346,8 @@ def read(data: bytes) -> Evidence:
     return scanner.finish()
 
 
-def _clean(block: bytes) -> bytes:
+def clean(block: bytes) -> bytes:
+    """Without colours and invalid bytes, and with one kind of line end."""
     if b"\x1b" in block:
         block = _COLOUR.sub(b"", block)
     if not block.isascii():
@@ -438,9 +440,9 @@ def _seconds(day: str, clock: str, fraction: str, zone: str) -> float | None:
 
 
 def _excerpt(line: str, at: int) -> str:
-    """The line without the runtime's timestamp, cut so that the place `at` shows."""
-    stamp = _STAMPED.match(line)
-    start = stamp.end() + 1 if stamp else 0
+    """The line without what kubectl adds, cut so that the place `at` shows."""
+    added = _KUBECTL.match(line)
+    start = added.end() if added else 0
     cut = at - start > MAX_TEXT // 2
     text = line[at - MAX_TEXT // 4 if cut else start :][: 2 * MAX_TEXT]
     text = ("..." if cut else "") + _printable(" ".join(text.split()))

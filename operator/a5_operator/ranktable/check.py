@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from a5_operator.errors import counted, quoted
+from a5_operator.fabric import topology_kinds
 from a5_operator.fabric.hccl_json import Finding
 from a5_operator.fabric.topology import Topology
 from a5_operator.ranktable import graph, links, parser
@@ -19,6 +20,8 @@ class Report:
     ranks: int | None = None
     links: Links | None = None
     """Only for an accepted table with a topology."""
+    kinds: dict[int, list[str]] | None = None
+    """For an accepted table: the topology kinds of each layer's instances, which are nearly always one."""
 
 
 def check(data: bytes, topology: Topology | None = None) -> Report:
@@ -43,7 +46,17 @@ def check(data: bytes, topology: Topology | None = None) -> Report:
         silent.append(Finding("RT-112", f"rank_list[{near}]", message + cause))
         silent.append(Finding(rule, f"rank_list[{far}].level_list", cause))
     usable = False if silent else (True if topology else None)
-    return Report(True, usable, _first(silent + warnings), len(parsed.ranks), found if topology else None)
+    findings = _first(silent + warnings)
+    return Report(True, usable, findings, len(parsed.ranks), found if topology else None, _kinds(parsed.ranks))
+
+
+def _kinds(ranks: list[parser.ParsedRank]) -> dict[int, list[str]]:
+    # An instance has its first rank's type (RT-105).
+    types = {(level.layer, level.instance): level.net_type for rank in reversed(ranks) for level in rank.levels}
+    kinds: dict[int, list[str]] = {}
+    for layer, net_type in sorted({(layer, net_type) for (layer, _), net_type in types.items()}):
+        kinds.setdefault(layer, []).append(topology_kinds.of(net_type).name)
+    return kinds
 
 
 def _first(findings: list[Finding]) -> tuple[Finding, ...]:

@@ -1,0 +1,76 @@
+"""Splits what `kubectl logs --prefix` prints into one log for each container."""
+
+import re
+from collections import defaultdict
+
+from a5_operator.diagnosis.job import Witness
+from a5_operator.diagnosis.scan import Evidence, Scanner, clean
+from a5_operator.errors import UserError
+
+MAX_CONTAINERS = 2**14
+_HEAD = 512  # A prefix lies within this many bytes of a line's start.
+_PREFIX = re.compile(rb"\[pod/([\w.-]{1,253})/([\w.-]{1,63})$")
+
+
+class Splitter:
+    """Fed like a Scanner. A line with no prefix continues the log of the line before it."""
+
+    def __init__(self, name: str | None = None) -> None:
+        self._name = name
+        self._plain = self._current = Scanner()
+        self._scanners: dict[tuple[bytes, bytes], Scanner] = {}
+        self._heads: dict[bytes, Scanner] = {}
+        self._rest = b""
+        self._in_line = False
+
+    def feed(self, data: bytes) -> None:
+        data = self._rest + data
+        if b"\r" in data:
+            data = data.replace(b"\r[pod/", b"\n[pod/")
+        if self._in_line and (start := data.find(b"\n") + 1):
+            self._current.feed(data[:start])
+            data, self._in_line = data[start:], False
+        end = data.rfind(b"\n") + 1
+        if end:
+            self._lines(data[:end])
+        self._rest = data[end:]
+        if len(self._rest) > _HEAD:
+            if not self._in_line:
+                self._current = self._owner(self._rest.partition(b"] ")[0]) or self._current
+            self._current.feed(self._rest[:-8])  # What is kept may be the start of a prefix after a bare \r.
+            self._rest, self._in_line = self._rest[-8:], True
+
+    def finish(self) -> list[Witness]:
+        self.feed(b"\n")
+        pods = [Witness(pod.decode(), scanner.finish()) for (pod, _), scanner in self._scanners.items()]
+        plain = self._plain.finish()
+        return pods if pods and plain == Evidence() else [*pods, Witness(self._name, plain)]
+
+    def _lines(self, block: bytes) -> None:
+        prefixed = block.count(b"[pod/")
+        head = block[:_HEAD].partition(b"] ")[0]
+        if prefixed and (owner := self._owner(head)) and block.count(b"\n" + head + b"] ") == prefixed - 1:
+            self._current, prefixed = owner, 0
+        if not prefixed:
+            self._current.feed(block)
+            return
+        shares: dict[Scanner, list[bytes]] = defaultdict(list)
+        current, known = self._current, self._heads.get
+        for line in block[:-1].split(b"\n"):
+            head = line[: line.find(b"] ")]
+            current = known(head) or self._owner(head) or current
+            shares[current].append(line)
+        self._current = current
+        for scanner, lines in shares.items():
+            scanner.feed(b"\n".join([*lines, b""]))
+
+    def _owner(self, head: bytes) -> Scanner | None:
+        if len(head) > _HEAD or not (prefix := _PREFIX.search(clean(head))):
+            return None
+        if (key := (prefix[1], prefix[2])) not in self._scanners:
+            if len(self._scanners) == MAX_CONTAINERS:
+                raise UserError(f"has the logs of more than {MAX_CONTAINERS:,} containers; give one job's logs")
+            self._scanners[key] = Scanner()
+        if len(self._heads) < MAX_CONTAINERS:
+            self._heads[head] = self._scanners[key]
+        return self._scanners[key]
