@@ -16,7 +16,8 @@ def samples() -> dict[str, tuple[str, float]]:
     draw = random.Random(0).random
     steps = [
         f"[2026-09-14 14:05:00] iteration {step:6}/ 50000 | consumed samples: {step * 512} | elapsed time (ms): "
-        f"{900 + 99 * draw():.1f} | learning rate: {draw() / 1e4:.3E} | lm loss: {draw() * 9:.6E} | grad norm: {draw():.3f}\n"
+        f"{900 + 99 * draw():.1f} | learning rate: {draw() / 1e4:.3E} | lm loss: {draw() * 9:.6E} | "
+        f"grad norm: {draw():.3f}\n"
         for step in range(8000)
     ]
     info = [

@@ -22,7 +22,7 @@ app.command()(simulate.simulate)
 app.command()(plan.plan)
 app.add_typer(ranktable.app, name="ranktable")
 app.command()(diagnose.diagnose)
-app.command()(explain.explain)
+app.command(context_settings={"ignore_unknown_options": True})(explain.explain)  # -1 is a code.
 app.command()(processes.operator)
 app.command()(processes.agent)
 

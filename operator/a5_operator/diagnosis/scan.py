@@ -77,8 +77,15 @@ def _shape(pattern: str) -> re.Pattern[str]:
 
 _COLOUR = re.compile(rb"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|\(B)")
 _LOUD = re.compile(rb"E(?:[A-Z0-9][0-9]{4}\)? {0,16}:|RROR\])")
-_KEYWORDS = (b"rror", b"errNo", b"clRet", b"ccuRet", b"ubCqeStatus", b"Traceback (most", b"Segmentation fault")
-_TELLING_ERROR = re.compile(rb"(?:function\s{0,16}e|cqe\s{0,16}e|missionE|FailedE|Python e)rror|rror\s{0,16}code")
+_KEYWORDS = (b"rror", b"errNo", b"Ret", b"ubCqeStatus", b"Traceback (most", b"Segmentation fault")
+# One pass shrinks a block to these few letters. A keyword that is not in that sketch needs no pass of its own.
+_NOT_SKETCHED = bytes(set(range(256)) - set(b"CNRSTbgkoqr>"))
+_SKETCHES = {keyword: keyword.translate(None, _NOT_SKETCHED) for keyword in _KEYWORDS}
+_SKETCHES[b"Ret"] += b">"  # Its arrow: an R alone is everywhere.
+_CONFIRMED_BY = {
+    b"rror": re.compile(rb"rror(?:\s{0,16}(?:code|status|\[)|(?<=FailedError)|(?<=Python error))"),
+    b"Ret": re.compile(rb"Ret\s{0,16}->"),
+}
 
 _PLOG = _shape(r"\[(ERROR|WARNING|WARN|INFO|DEBUG|EVENT|TRACE)\] [A-Z][A-Z0-9_]{0,23} \( (\d{1,10}) ,")
 _FINDING = _shape(
@@ -201,6 +208,12 @@ class Scanner:
             local_eid=facts.get("local_eid", "").replace(":", "").lower() or None,
             remote_eid=facts.get("remote_eid", "").replace(":", "").lower() or None,
         )
+
+    @property
+    def attentive(self) -> bool:
+        """Whether even ordinary lines matter now."""
+        counting = self._crash and self._since_crash < _SURVIVED_LINES
+        return bool(self._open or self._traceback or self._header or self._rest or counting)
 
     def _winner(self) -> _Message | None:
         best, result = self._best, self._result
@@ -346,6 +359,11 @@ def read(data: bytes) -> Evidence:
     return scanner.finish()
 
 
+def is_ordinary(lines: bytes) -> bool:
+    """Whether only an attentive scanner needs these whole lines."""
+    return not _marked(clean(lines))
+
+
 def clean(block: bytes) -> bytes:
     """Without colours and invalid bytes, and with one kind of line end."""
     if b"\x1b" in block:
@@ -362,11 +380,12 @@ def _marked(block: bytes) -> set[int]:
     while loud:
         starts.add(block.rfind(b"\n", 0, loud.start()) + 1)
         loud = _LOUD.search(block, block.find(b"\n", loud.end()) + 1 or len(block))
-    for keyword in _KEYWORDS:
-        at = block.find(keyword)
+    sketch = block.translate(None, _NOT_SKETCHED)
+    for keyword, outline in _SKETCHES.items():
+        at = block.find(keyword) if outline in sketch else -1
         while at >= 0:
             start, end = block.rfind(b"\n", 0, at) + 1, block.find(b"\n", at) + 1 or len(block)
-            if keyword != b"rror" or _TELLING_ERROR.search(block, start, end):
+            if keyword not in _CONFIRMED_BY or _CONFIRMED_BY[keyword].search(block, start, end):
                 starts.add(start)
             at = block.find(keyword, end)
     return starts

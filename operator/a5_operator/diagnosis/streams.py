@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 
 from a5_operator.diagnosis.job import Witness
-from a5_operator.diagnosis.scan import Evidence, Scanner, clean
+from a5_operator.diagnosis.scan import Evidence, Scanner, clean, is_ordinary
 from a5_operator.errors import UserError
 
 MAX_CONTAINERS = 2**14
@@ -47,6 +47,8 @@ class Splitter:
         return pods if pods and plain == Evidence() else [*pods, Witness(self._name, plain)]
 
     def _lines(self, block: bytes) -> None:
+        if len(self._scanners) > 1 and self._skips(block):
+            return
         prefixed = block.count(b"[pod/")
         head = block[:_HEAD].partition(b"] ")[0]
         if prefixed and (owner := self._owner(head)) and block.count(b"\n" + head + b"] ") == prefixed - 1:
@@ -63,6 +65,14 @@ class Splitter:
         self._current = current
         for scanner, lines in shares.items():
             scanner.feed(b"\n".join([*lines, b""]))
+
+    def _skips(self, block: bytes) -> bool:
+        """Sorting lines by pod is the slow part, and most blocks hold nothing for any pod."""
+        if any(scanner.attentive for scanner in self._scanners.values()) or not is_ordinary(block):
+            return False
+        last = self._owner(block[block.rfind(b"\n", 0, -1) + 1 :].partition(b"] ")[0])
+        self._current = last or self._current
+        return last is not None
 
     def _owner(self, head: bytes) -> Scanner | None:
         if len(head) > _HEAD or not (prefix := _PREFIX.search(clean(head))):

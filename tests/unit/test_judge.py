@@ -1,0 +1,117 @@
+import json
+import random
+
+import pytest
+
+from a5_operator.diagnosis import scan
+from a5_operator.diagnosis.job import Witness, judge
+from a5_operator.diagnosis.layout import Layout, PodPlace
+from tests.support.logs import acl, hccl, heartbeat, link_error, message, plog, timeout, traceback, trailer
+
+
+def entry(rank):
+    level = {"net_layer": 0, "net_instance_id": f"r{rank // 16}", "rank_addr_list": [{"addr": f"df{rank:030x}"}]}
+    where = {"server_id": f"n{rank // 2}", "rack_id": rank // 16, "device_id": 4 + rank % 2}
+    return {"rank_id": rank, "local_id": rank % 16, "level_list": [level], **where}
+
+
+TABLE = json.dumps({"rank_list": [entry(rank) for rank in range(32)]}).encode()
+LAYOUT = Layout.of(TABLE, [PodPlace(f"p{n}", f"n{n}", 2 * n, (4, 5)) for n in range(16)])
+
+
+def pod(number, log="", failed=True, ended_at=100, exit="exit code 1"):
+    return Witness(f"p{number}", scan.read(log.encode()), failed, ended_at, exit)
+
+
+def verdict(*special, rest=None, layout=LAYOUT, **options):
+    """Of sixteen pods, which time out unless they are special. Every order must give it."""
+    pods = {each.name: each for each in [*(pod(n, rest or timeout()) for n in range(16)), *special]}.values()
+    (only,) = {judge(random.Random(seed).sample(list(pods), 16), layout, **options) for seed in range(5)}
+    return only
+
+
+def test_a_link_error_is_placed_at_its_reporter():
+    found = verdict(pod(9, link_error("r1/3", "r0/4", clock="10:09:00"), ended_at=200))
+    assert (found.code, found.pod, found.node, found.rack, found.npu, found.rank) == ("EI0018", "p9", "n9", 1, 5, 19)
+    assert (found.peer.pod, found.peer.npu, found.echoes, found.futile) == ("p2", 4, 15, False)
+    assert str(found).startswith("EI0018 (network) at pod p9, node n9, rack 1, NPU 5, rank 19: ")
+
+
+@pytest.mark.parametrize(
+    ("special", "blamed"),
+    [
+        (pod(7, acl(507054), ended_at=900), True),
+        (pod(7, hccl(24), ended_at=900), True),
+        (pod(7, acl(507015)), True),
+        (pod(7, traceback()), True),
+        (pod(7, traceback(), failed=None, ended_at=None, exit=""), True),
+        (pod(7, exit="exit code 137, OOMKilled"), True),
+        (pod(7, exit="exit code 137", ended_at=50), True),
+        (pod(7, exit="exit code 137"), False),
+        (pod(7, traceback(), ended_at=130), False),
+        (pod(7, traceback("SignalException: Process 1 got signal: 15")), False),
+        (pod(7, traceback(), failed=False, ended_at=None), False),
+        (pod(7, acl(507018)), False),
+    ],
+)
+@pytest.mark.parametrize("echo", [timeout(), link_error("x/0", "y/0")])
+def test_what_beats_echoes(special, blamed, echo):
+    assert (verdict(special, rest=echo).pod == "p7") == blamed
+
+
+def test_a_crash_has_no_class():
+    found = verdict(pod(7, traceback()))
+    assert (found.code, found.category, found.evidence, found.echoes) == (None, "none", "KeyError: 'labels'", 15)
+
+
+def test_the_heartbeats_suspect_beats_the_awaited_rank():
+    found = verdict(pod(0, timeout(2, heartbeat("r0/1"))), rest=timeout(2, heartbeat("r1/5")))
+    assert (found.code, found.pod, found.npu) == ("EI0002", "p10", 5)
+
+
+def test_waits_are_followed_to_the_rank_that_waits_for_nobody():
+    found = verdict(pod(1, timeout(6)), pod(3, timeout(11)), pod(5, failed=False), rest=timeout(2))
+    assert (found.pod, found.rank, found.reporter) == ("p5", 11, "p3")
+
+
+def test_a_cycle_of_waits_blames_nobody_else():
+    found = verdict(pod(1, timeout(0)), rest=timeout(2))
+    assert found.pod == found.reporter
+
+
+def test_ranks_of_a_smaller_communicator_are_not_the_tables():
+    assert verdict(rest=plog("rankSize[4], remoteRank[3]") + timeout(3)).peer is None
+
+
+def test_logs_name_the_pods_of_a_bare_table():
+    pods = [pod(n, trailer(0, 2 * n) + timeout(7 if n != 3 else "unknown")) for n in range(16)]
+    found = verdict(*pods, layout=Layout.of(TABLE, ()))
+    assert (found.pod, found.node, found.npu) == ("p3", "n3", 5)
+
+
+def test_an_eid_is_found_in_both_byte_orders():
+    eid = bytes.fromhex(f"df{19:030x}")
+    assert LAYOUT.by_eid(eid.hex()).rank == LAYOUT.by_eid(eid[::-1].hex()).rank == 19
+
+
+def test_a_pod_cannot_place_itself_elsewhere():
+    assert verdict(pod(2, link_error("r1/3", "r0/0") + trailer(1, 30))).place.rank == 5
+
+
+@pytest.mark.parametrize(
+    ("witness", "futile"),
+    [
+        (pod(1, message("EI0001")), True),
+        (pod(1, message("EI0001"), failed=False), False),
+        (pod(1, hccl(1)), False),
+        (pod(1, message("EI0016", "Value 0a for config addr is invalid")), False),
+        (pod(1, message("EI0016", "Value x for config topo_file_path is invalid")), True),
+    ],
+)
+def test_when_a_retry_is_futile(witness, futile):
+    assert verdict(witness).futile == futile
+
+
+def test_a_generated_table_is_our_fault():
+    assert "a5-operator's" in verdict(pod(1, message("EI0014")), generated_table=True).advice
+    assert "a5-operator's" not in verdict(pod(1, message("EI0014"))).advice
