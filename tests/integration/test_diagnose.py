@@ -16,7 +16,7 @@ def diagnose(*arguments, stdin=b""):
 def test_a_folder_of_plog_trees_and_a_table(tmp_path):
     cluster = a5ctl("simulate", "--product", "950-SuperPod-Atlas-8", "--nodes", 2).stdout
     table = a5ctl("ranktable", "build", "-", stdin=cluster).stdout
-    for pod, log in {"w-0": timeout(), "w-1": link_error("0_0/10", "0_0/1")}.items():
+    for pod, log in {"w-0": timeout(), "w-1": link_error("0_1/10", "0_0/1")}.items():
         (folder := tmp_path / pod / "debug/plog").mkdir(parents=True)
         (folder / "plog-71_1.log").write_bytes(gzip.compress(log.encode()))
     os.mkfifo(tmp_path / "pipe")

@@ -114,4 +114,5 @@ def _number(value: object) -> int | None:
 
 
 def _label(value: object) -> int | str | None:
-    return value[:253] if isinstance(value, str) else _number(value)
+    number = _number(value)
+    return value[:253] if isinstance(value, str) and value != str(number) else number

@@ -47,7 +47,7 @@ class Splitter:
         return pods if pods and plain == Evidence() else [*pods, Witness(self._name, plain)]
 
     def _lines(self, block: bytes) -> None:
-        if len(self._scanners) > 1 and self._skips(block):
+        if self._skips(block):
             return
         prefixed = block.count(b"[pod/")
         head = block[:_HEAD].partition(b"] ")[0]
@@ -68,11 +68,17 @@ class Splitter:
 
     def _skips(self, block: bytes) -> bool:
         """Sorting lines by pod is the slow part, and most blocks hold nothing for any pod."""
-        if any(scanner.attentive for scanner in self._scanners.values()) or not is_ordinary(block):
+        if len(self._scanners) == 1:  # Whether there is a second pod matters, even a silent one.
             return False
-        last = self._owner(block[block.rfind(b"\n", 0, -1) + 1 :].partition(b"] ")[0])
-        self._current = last or self._current
-        return last is not None
+        if any(scanner.attentive for scanner in (self._plain, *self._scanners.values())):
+            return False
+        last = block[block.rfind(b"\n", 0, -1) + 1 :].partition(b"] ")[0]
+        if not self._scanners:
+            return b"[pod/" not in block[:_HEAD] + last and is_ordinary(block)
+        if (owner := self._owner(last)) is None or not is_ordinary(block):
+            return False
+        self._current = owner
+        return True
 
     def _owner(self, head: bytes) -> Scanner | None:
         if len(head) > _HEAD or not (prefix := _PREFIX.search(clean(head))):
