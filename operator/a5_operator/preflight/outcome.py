@@ -1,0 +1,31 @@
+"""What a preflight finds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Failure(Exception):
+    """`message` is ours. `log` is CANN's own account, in the shapes that the diagnosis reads."""
+
+    step: str
+    message: str
+    log: str = ""
+    device: int | None = None
+    rank: int | None = None
+    pid: int | None = None
+
+
+class BadUsage(Exception):
+    pass
+
+
+@dataclass
+class Outcome:
+    source: str
+    soc: str | None = None
+    ranks: list[int] = field(default_factory=list)
+    rank_count: int | None = None
+    skipped: dict[str, str] = field(default_factory=dict)
+    failures: list[Failure] = field(default_factory=list)

@@ -1,0 +1,70 @@
+"""An outcome in words. Whoever scans them must reach the verdict that they state, and no other."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from a5_operator.diagnosis import codes, scan
+from a5_operator.preflight.outcome import Failure, Outcome
+
+
+def as_text(outcome: Outcome) -> str:
+    if not outcome.failures:
+        lines = [
+            f"preflight passed: ranks {outcome.ranks[0]} to {outcome.ranks[-1]} of {outcome.rank_count} "
+            f"on {outcome.soc or 'an unnamed chip'}, from {outcome.source}; every sum is right",
+            *(f"preflight skipped {step}: {why}" for step, why in sorted(outcome.skipped.items())),
+        ]
+    else:
+        lines = [_account(failure) for failure in outcome.failures]
+        verdict = _verdict(outcome)
+        if verdict["code"]:
+            peer = "" if verdict["remote_rank"] is None else f" The other end is rank {verdict['remote_rank']}."
+            # No colon after the code, which would make it a finding of its own.
+            lines.append(f"preflight verdict {verdict['code']}, class {verdict['class']}. {verdict['summary']}{peer}")
+            lines.append(verdict["advice"])
+    text = "\n".join(lines)
+    return "".join(char if char.isprintable() or char in "\n\t" else " " for char in text) + "\n"
+
+
+def as_json(outcome: Outcome) -> str:
+    document = {
+        "passed": not outcome.failures,
+        "source": outcome.source,
+        "soc": outcome.soc,
+        "ranks": outcome.ranks,
+        "rank_count": outcome.rank_count,
+        "skipped": dict(sorted(outcome.skipped.items())),
+        "failures": [
+            {name: getattr(failure, name) for name in ("step", "device", "rank", "message", "log")}
+            for failure in outcome.failures
+        ],
+        **_verdict(outcome),
+    }
+    return json.dumps(document, indent=2) + "\n"
+
+
+def _account(failure: Failure) -> str:
+    where = "" if failure.rank is None else f" on device {failure.device}, rank {failure.rank}"
+    lines = [f"preflight failed at {failure.step}{where}. {failure.message}"]
+    if failure.log:
+        lines.append(failure.log)
+    if failure.log and failure.rank is not None:
+        lines.append(f"[ERROR] (PID:{failure.pid}, Device:{failure.device}, RankID:{failure.rank}) ERR02200 preflight")
+    return "\n".join(lines)
+
+
+def _verdict(outcome: Outcome) -> dict[str, Any]:
+    finding = scan.read("\n".join(map(_account, outcome.failures)).encode(errors="replace")).finding
+    if finding is None:
+        return dict.fromkeys(("code", "class", "remote_rank", "peer_device", "summary", "advice"))
+    meaning = codes.describe(finding.code)
+    return {
+        "code": finding.code,
+        "class": finding.category,
+        "remote_rank": finding.remote_rank,
+        "peer_device": finding.peer_device,
+        "summary": meaning.summary,
+        "advice": meaning.advice,
+    }

@@ -1,0 +1,154 @@
+"""One preflight: the files, then a child that counts the NPUs, then a child for each, under one deadline."""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from a5_operator.preflight import files, handover, plan
+from a5_operator.preflight.child import Child
+from a5_operator.preflight.options import Options
+from a5_operator.preflight.outcome import Failure, Outcome
+
+_GRACE_SECONDS = 0.25  # The first rank to fail may be an echo of the next.
+_REAP_SECONDS = 10.0
+
+
+class Run:
+    def __init__(self, options: Options, environment: Mapping[str, str]) -> None:
+        self._options = options
+        self._environment = environment
+        self._deadline = time.monotonic() + options.timeout
+        self._outcome = Outcome("rank table" if options.table else "root info")
+        self._events: queue.SimpleQueue[tuple[Child, str, Any]] = queue.SimpleQueue()
+        self._children: list[Child] = []
+        self._reported: dict[Child, list[str]] = {}
+        self._devices = 0
+        self._offer_at: tuple[str, int] | None = None
+        self._offer: handover.Offer | None = None
+        self._fetch: handover.Fetch | None = None
+
+    def run(self) -> Outcome:
+        """No child outlives it, however it ends."""
+        try:
+            self._check()
+        except Failure as failure:
+            self._outcome.failures.append(failure)
+        finally:
+            self._stop()
+        return self._outcome
+
+    def _check(self) -> None:
+        options, outcome = self._options, self._outcome
+        table = files.read_table(Path(options.table)) if options.table else None
+        if not files.check_topology(self._environment):
+            outcome.skipped["topology file"] = f"neither {files.ROOT_INFO} nor HCCL_TOPO_FILE_PATH names it"
+        self._start(None)
+        self._supervise()
+        if outcome.failures:
+            return
+        own, count = plan.ranks(options, table, self._devices)
+        outcome.ranks, outcome.rank_count = list(own), count
+        rendezvous = options.rendezvous() if not table and count > len(own) else None
+        layers = plan.layers(table, own) if table else None
+        # Unlike monotonic() in older Pythons, this clock is promised to be the same in every process.
+        deadline = time.clock_gettime(time.CLOCK_MONOTONIC) + self._deadline - time.monotonic()
+        shared = {"ranks": count, "table": options.table, "deadline": deadline}
+        for device, rank in enumerate(own):
+            self._start({**shared, "device": device, "rank": rank, "layers": layers[device] if layers else None})
+        if 0 in own:
+            self._offer_at = rendezvous
+        elif rendezvous:
+            self._fetch = handover.Fetch(*rendezvous)
+            threading.Thread(target=self._ask, args=(self._fetch, self._children[0]), daemon=True).start()
+        self._supervise()
+
+    def _start(self, orders: dict[str, Any] | None) -> None:
+        self._children.append(Child(self._environment, orders, lambda *event: self._events.put(event)))
+
+    def _ask(self, fetch: handover.Fetch, child: Child) -> None:
+        root = fetch.run(self._deadline)
+        if root:
+            self._events.put((child, "root", root.hex()))
+
+    def _supervise(self) -> None:
+        deadline = self._deadline
+        while self._children:
+            try:
+                # In slices: a signal that another thread receives does not wake this one.
+                child, kind, value = self._events.get(timeout=min(0.2, max(0, deadline - time.monotonic())))
+            except queue.Empty:
+                if time.monotonic() < deadline:
+                    continue
+                if not self._outcome.failures:
+                    self._outcome.failures += self._overdue()
+                return
+            if kind == "ended":
+                self._bury(child)
+            else:
+                self._note(child, kind, value)
+            if self._outcome.failures:
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+
+    def _note(self, child: Child, kind: str, value: Any) -> None:
+        if kind == "step":
+            child.step = value
+        elif kind == "devices":
+            self._devices = value
+        elif kind == "soc":
+            self._outcome.soc = value
+        elif kind == "skipped":
+            child.skipped_a_step = True
+            self._outcome.skipped[value[0]] = value[1]
+        elif kind == "root":
+            self._share(value)
+        elif kind == "joined" and child.rank == 0 and self._offer:
+            self._offer.close()  # Every rank has come, and other pods may soon start torchrun.
+        elif kind in ("passed", "failed"):
+            self._reported[child] = value or []
+
+    def _share(self, root: str) -> None:
+        self._fetch = None
+        if self._offer_at:
+            self._offer = handover.Offer(bytes.fromhex(root), *self._offer_at, self._options.listen)
+        for child in self._children:
+            child.send(root)
+
+    def _bury(self, child: Child) -> None:
+        gone = child.reap(time.monotonic() + _REAP_SECONDS)
+        self._children.remove(child)
+        report = self._reported.get(child)
+        if report:
+            self._outcome.failures.append(child.failure(*report))
+        elif not gone:
+            message = "The process is stuck in the driver and still holds its NPU. Check the node's kernel log."
+            self._outcome.failures.append(child.failure(child.step, message))
+        elif report is None:
+            message = f"The process {child.ending()}. Check the pod's memory limit, and that CANN suits the driver."
+            self._outcome.failures.append(child.failure(child.step, message))
+
+    def _overdue(self) -> list[Failure]:
+        late = f"No answer within the preflight's {self._options.timeout:g} s."
+        fix = "Check that every pod of the job has started and read their logs, or raise A5_PREFLIGHT_TIMEOUT."
+        if self._fetch:
+            leader, port = self._fetch.address
+            return [Failure("fetching root info", f"{late} Port {port} of {leader}: {self._fetch.obstacle}. {fix}")]
+        # A rank that is alone in its step is the likelier cause: the others wait for it together.
+        steps = [child.step for child in self._children]
+        return [
+            child.failure(*(self._reported.get(child) or [child.step, f"{late} {fix}"]))
+            for child in sorted(self._children, key=lambda child: steps.count(child.step))
+        ]
+
+    def _stop(self) -> None:
+        if self._offer:
+            self._offer.close()
+        for child in self._children:
+            child.kill()
+        deadline = time.monotonic() + _REAP_SECONDS
+        for child in self._children:
+            child.reap(deadline)
