@@ -11,7 +11,10 @@ def build(directory: Path, optional: bool = True) -> Path:
     root = directory / "cann"
     (root / "lib64").mkdir(parents=True)
     compile_ = ["cc", "-shared", "-fPIC", "-O1", "-Wall", "-Werror", f"-L{root / 'lib64'}"]
-    for name, flags in (("libascendcl", []), ("libhccl", ["-lascendcl", *([] if optional else ["-DWITHOUT_OPTIONAL"])])):
+    for name, flags in (
+        ("libascendcl", []),
+        ("libhccl", ["-lascendcl", *([] if optional else ["-DWITHOUT_OPTIONAL"])]),
+    ):
         source = Path(__file__).with_name(f"{name}.c")
         subprocess.run([*compile_, "-o", root / f"lib64/{name}.so", source, *flags], check=True)
     return root

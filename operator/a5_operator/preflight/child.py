@@ -29,7 +29,8 @@ class Child:
     def __init__(
         self, environment: Mapping[str, str], orders: dict[str, Any] | None, post: Callable[[Child, str, Any], None]
     ) -> None:
-        self.device, self.rank = (orders["device"], orders["rank"]) if orders else (None, None)
+        self.device: int | None = orders["device"] if orders else None
+        self.rank: int | None = orders["rank"] if orders else None
         self.step = "starting"
         self.skipped_a_step = False
         self._gone = False

@@ -22,7 +22,9 @@ class Offer:
         both = listen is None and socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if both or ":" in (listen or leader) else socket.AF_INET
         try:
-            self._listener = socket.create_server((listen or "", port), family=family, backlog=4096, dualstack_ipv6=both)
+            self._listener = socket.create_server(
+                (listen or "", port), family=family, backlog=4096, dualstack_ipv6=both
+            )
         except OSError as error:
             message = f"Port {port} cannot be opened: {error.strerror}. Free it, or set another PET_MASTER_PORT."
             raise Failure("offering root info", message) from None

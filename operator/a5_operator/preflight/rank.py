@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import json
 import os
 import signal
 import socket
 import time
+from collections.abc import Iterator
 from ctypes import POINTER, byref, c_int32, c_uint32, c_void_p
 from typing import Any
 
@@ -64,25 +66,29 @@ def _prove(cann: Cann, parent: _Parent, orders: dict[str, Any]) -> None:
         found = cann.get(c_uint32, name, comm)
         if found != wanted:
             raise Failure(name, f"HCCL answers {found}, not {wanted}. Check that all pods are of one job and table.")
-    try:
-        if orders["layers"] is not None:
+    if orders["layers"] is not None:
+        with _optional(parent, "layers"):
             _compare_layers(cann, comm, orders["layers"])
-    except Unsupported as error:
-        parent.tell("skipped", ["layers", f"{error.step} is not supported"])
     stream = cann.get(c_void_p, "aclrtCreateStream")
     send, receive = c_void_p(), c_void_p()
     for buffer in (send, receive):
         cann.call("aclrtMalloc", byref(buffer), 4 * sums.ELEMENTS, _HUGE_FIRST)
     _all_reduce(cann, comm, stream, send, receive, orders)
-    try:
-        _mc2(cann, comm)
-    except Unsupported as error:
-        parent.tell("skipped", ["MC2", f"{error.step} is not supported"])
+    with _optional(parent, "MC2"):
+        _mc2(cann, parent, comm)
     cann.call("aclrtFree", send)
     cann.call("aclrtFree", receive)
     cann.call("aclrtDestroyStream", stream)
     cann.call("HcclCommDestroy", comm)
     cann.call("aclrtResetDevice", orders["device"])
+
+
+@contextlib.contextmanager
+def _optional(parent: _Parent, step: str) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as error:
+        parent.tell("skipped", [step, f"{error.step} is not supported"])
 
 
 def _join(cann: Cann, parent: _Parent, orders: dict[str, Any]) -> Any:
@@ -138,9 +144,9 @@ def _all_reduce(cann: Cann, comm: int, stream: int, send: c_void_p, receive: c_v
         )
 
 
-def _mc2(cann: Cann, comm: int) -> None:
+def _mc2(cann: Cann, parent: _Parent, comm: int) -> None:
     arguments = cann.get(c_void_p, "HcclKfcAllocOpArgs")
-    try:
+    with _optional(parent, "MC2"):
         cann.call("HcclKfcOpArgsSetSrcDataType", arguments, _FP16)
         cann.call("HcclKfcOpArgsSetDstDataType", arguments, _FP16)
         cann.call("HcclKfcOpArgsSetReduceType", arguments, _SUM)
@@ -148,7 +154,4 @@ def _mc2(cann: Cann, comm: int) -> None:
         cann.call("HcclKfcOpArgsSetAlgConfig", arguments, b"AllReduce=level0:fullmesh")
         cann.call("HcclKfcOpArgsSetCommEngine", arguments, _AICPU)
         cann.get(c_void_p, "HcclCreateOpResCtx", comm, _ALL_REDUCE, arguments)
-    except Unsupported:
-        cann.call("HcclKfcFreeOpArgs", arguments)
-        raise
     cann.call("HcclKfcFreeOpArgs", arguments)

@@ -21,9 +21,9 @@ def as_text(outcome: Outcome) -> str:
         verdict = _verdict(outcome)
         if verdict["code"]:
             peer = "" if verdict["remote_rank"] is None else f" The other end is rank {verdict['remote_rank']}."
-            # No colon after the code, which would make it a finding of its own.
-            lines.append(f"preflight verdict {verdict['code']}, class {verdict['class']}. {verdict['summary']}{peer}")
-            lines.append(verdict["advice"])
+            # A colon after the code would make it a finding. CANN's two headings tell a scanner that advice follows.
+            lines.append(f"preflight verdict {verdict['code']}, class {verdict['class']}.{peer}")
+            lines += [f"  Possible Cause: {verdict['summary']}.", f"  Solution: {verdict['advice']}"]
     text = "\n".join(lines)
     return "".join(char if char.isprintable() or char in "\n\t" else " " for char in text) + "\n"
 

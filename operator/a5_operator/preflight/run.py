@@ -84,8 +84,7 @@ class Run:
             except queue.Empty:
                 if time.monotonic() < deadline:
                     continue
-                if not self._outcome.failures:
-                    self._outcome.failures += self._overdue()
+                self._outcome.failures += self._unfinished()
                 return
             if kind == "ended":
                 self._bury(child)
@@ -131,10 +130,12 @@ class Run:
             message = f"The process {child.ending()}. Check the pod's memory limit, and that CANN suits the driver."
             self._outcome.failures.append(child.failure(child.step, message))
 
-    def _overdue(self) -> list[Failure]:
+    def _unfinished(self) -> list[Failure]:
         late = f"No answer within the preflight's {self._options.timeout:g} s."
         fix = "Check that every pod of the job has started and read their logs, or raise A5_PREFLIGHT_TIMEOUT."
-        if self._fetch:
+        if self._outcome.failures:  # Still named: the failure may be a wait for one of these.
+            late, fix = "It was still there when another rank failed,", "and was ended."
+        elif self._fetch:
             leader, port = self._fetch.address
             return [Failure("fetching root info", f"{late} Port {port} of {leader}: {self._fetch.obstacle}. {fix}")]
         # A rank that is alone in its step is the likelier cause: the others wait for it together.

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Mapping
+from pathlib import Path
 
-_USUAL = ("/usr/local/Ascend", "~/Ascend")
+_USUAL = ("cann", "ascend-toolkit/latest")
 # The script must not see, or shift, the command's words.
 _SOURCE = 'a5_script=$1; a5_command=("${@:2}"); set --; . "$a5_script"; exec "${a5_command[@]}"'
 
@@ -16,15 +17,14 @@ def prepare(environment: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
     search = [path for path in environment.get("LD_LIBRARY_PATH", "").split(":") if path]
     roots = [
         *(environment[name] for name in ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME") if environment.get(name)),
-        *(os.path.dirname(path.rstrip("/")) for path in search),
-        *(os.path.expanduser(f"{base}/{name}") for base in _USUAL for name in ("cann", "ascend-toolkit/latest")),
+        *(str(Path(path).parent) for path in search),
+        *(f"{base}/Ascend/{name}" for base in ("/usr/local", environment.get("HOME")) if base for name in _USUAL),
     ]
-    # Unlike pathlib, os.path takes a directory that this user may not enter for a missing one.
-    root = next((root for root in roots if os.path.isfile(f"{root}/lib64/libascendcl.so")), None)
+    root = next((root for root in roots if os.access(f"{root}/lib64/libascendcl.so", os.R_OK)), None)
     if root is None:
         return [], dict(environment)  # The loader's cache may still know it.
     own = {**environment, "ASCEND_HOME_PATH": root, "LD_LIBRARY_PATH": ":".join([*search, f"{root}/lib64"])}
-    scripts = (f"{root}/set_env.sh", f"{os.path.dirname(root.rstrip('/'))}/set_env.sh")
+    scripts = (f"{root}/set_env.sh", f"{Path(root).parent}/set_env.sh")
     script = next(filter(os.path.isfile, scripts), None)
     bash = shutil.which("bash") or shutil.which("bash", path=os.defpath)
     # --norc: bash may otherwise take itself for a remote shell and read ~/.bashrc.

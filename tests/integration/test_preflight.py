@@ -1,0 +1,302 @@
+"""The bundle as a container runs it, on a real Python 3.8, against C stand-ins for CANN."""
+
+import fcntl
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import rattler
+
+from a5_operator.diagnosis import scan
+from a5_operator.preflight import bundle, cann, handover
+from tests.support import fake_cann
+from tests.support.cli import a5ctl
+
+STEPS = [name for name in cann.ARGUMENTS if name not in cann.TEXTS]
+
+
+@pytest.fixture(scope="session")
+async def python38():
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "a5-operator"
+    prefix = cache / "python-3.8"
+    cache.mkdir(parents=True, exist_ok=True)
+    with (cache / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (prefix / "complete").exists():
+            records = await rattler.solve(
+                ["conda-forge"],
+                ["python 3.8.* *_cpython"],
+                gateway=rattler.Gateway(cache_dir=cache / "packages/index"),
+                virtual_packages=rattler.VirtualPackage.detect(),
+            )
+            await rattler.install(records, target_prefix=prefix, cache_dir=cache / "packages", show_progress=False)
+            (prefix / "complete").touch()
+    return prefix / "bin/python3"
+
+
+@pytest.fixture(scope="session")
+def image(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("image")
+    (directory / "a5-preflight").write_bytes(bundle.build())
+    (directory / "a5-preflight").chmod(0o755)
+    return directory / "a5-preflight", fake_cann.build(directory)
+
+
+class Job:
+    """Pods of two NPUs each."""
+
+    def __init__(self, python, image, directory):
+        self.python, (self.program, self.root), self.directory = python, image, directory
+        self.table, self.shared, self.started = directory / "hccl.json", directory / "shared", []
+        (directory / "topology.json").write_text("{}")
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.resize(1)
+
+    def resize(self, pods):
+        def entry(rank):
+            levels = [
+                {"net_layer": 0, "net_instance_id": f"node-{rank // 2}", "net_type": "TOPO_FILE_DESC"},
+                {"net_layer": 3, "net_instance_id": "cluster", "net_type": "CLOS"},
+            ]
+            return {"rank_id": rank, "server_id": f"node-{rank // 2}", "level_list": levels}
+
+        self.ranks = 2 * pods
+        self.table.write_text(json.dumps({"version": "2.0", "rank_list": list(map(entry, range(self.ranks)))}))
+
+    def environment(self, pod=0, env=None, **faults):
+        variables = fake_cann.environment(self.root, self.shared, **faults) | {
+            "PATH": f"{self.python.parent}:{os.defpath}",
+            "RANK_TABLE_FILE": self.table,
+            "HCCL_TOPO_FILE_PATH": self.directory / "topology.json",
+            "ASCEND_VISIBLE_DEVICES": "4,6",
+            "A5_FIRST_RANK": 2 * pod,
+            "A5_RANK_COUNT": self.ranks,
+            "PET_MASTER_ADDR": "127.0.0.1",
+            "PET_MASTER_PORT": self.port,
+        }
+        return {name: str(value) for name, value in (variables | (env or {})).items() if value is not None}
+
+    def start(self, *arguments, **options):
+        command, pipe = [self.program, "--listen", "127.0.0.1", *arguments], subprocess.PIPE
+        process = subprocess.Popen(command, env=self.environment(**options), stdout=pipe, stderr=pipe)
+        self.started.append(process)
+        return process
+
+    def run(self, *arguments, **options):
+        return finish(self.start(*arguments, **options))
+
+    def failure(self, *arguments, **options):
+        status, out, _ = self.run("-o", "json", *arguments, **options)
+        assert status == 1
+        return json.loads(out)["failures"][0]
+
+    def survivors(self):
+        return [pid for pid in fake_cann.calls(self.shared) if alive(pid)]
+
+    def entered(self, function):
+        return sum(function in calls for calls in fake_cann.calls(self.shared).values())
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def finish(process):
+    out, err = (data.decode() for data in process.communicate())
+    assert "Traceback" not in out + err, out + err
+    return process.returncode, out, err
+
+
+def until(condition):
+    while not condition():
+        time.sleep(0.01)
+
+
+@pytest.fixture
+def job(python38, image, tmp_path):
+    job = Job(python38, image, tmp_path)
+    yield job
+    for process in job.started:
+        process.kill()
+        process.wait()
+    assert job.survivors() == []
+
+
+@pytest.mark.parametrize(("flags", "source"), [([], "rank table"), (["--root-info"], "root info")])
+def test_two_pods_pass(job, flags, source):
+    job.resize(2)
+    for pod, process in [(pod, job.start("-o", "json", *flags, pod=pod)) for pod in (1, 0)]:
+        status, out, _ = finish(process)
+        found = json.loads(out)
+        assert (status, found["source"], found["ranks"]) == (0, source, [2 * pod, 2 * pod + 1]), out
+        assert (found["soc"], list(found["skipped"])) == ("Ascend950PR_9599", ["MC2"])
+    assert job.entered("HcclKfcFreeOpArgs") == job.entered("aclrtResetDevice") == 4
+    with socket.socket() as torchrun:  # Even without SO_REUSEADDR.
+        torchrun.bind(("127.0.0.1", job.port))
+
+
+def test_a_pod_asks_again_until_the_leader_answers(job):
+    job.resize(2)
+    with socket.create_server(("127.0.0.1", job.port)) as service:
+        follower = job.start("--root-info", pod=1)
+        for reply in (b"", handover.GREETING + b"cut short", b"x" * 9000):
+            with service.accept()[0] as connection:
+                connection.recv(100)
+                connection.sendall(reply)
+    assert (job.run("--root-info")[0], finish(follower)[0]) == (0, 0)
+
+
+def test_a_leader_that_never_comes_is_named(job):
+    job.resize(2)
+    failure = job.failure("--root-info", "--timeout", "2", pod=1)
+    assert failure["step"] == "fetching root info" and f"Port {job.port} of 127.0.0.1" in failure["message"]
+
+
+def test_a_taken_port_is_named(job):
+    job.resize(2)
+    with socket.create_server(("127.0.0.1", job.port)):
+        assert f"Port {job.port} cannot be opened" in job.failure("--root-info")["message"]
+
+
+def test_each_steps_error_fails_and_the_command_never_starts(job):
+    def check(step):
+        kind, code = ("HCCL", 19) if "Hccl" in step else ("ACL", 507054)
+        own = fake_cann.environment(job.root, job.directory / step, fail=step, code=code)
+        status, out, err = job.run(*["--root-info"] * ("RootInfo" in step), "--", "echo", "started", env=own)
+        assert (status, out) == (1, ""), step
+        assert f"failed at {step}" in err and f"verdict {kind}:{code}," in err
+        assert scan.read(err.encode()).finding.code == f"{kind}:{code}"
+        assert not any(map(alive, fake_cann.calls(job.directory / step)))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(check, STEPS))
+
+
+def test_the_operator_reads_canns_message_and_who_printed_it(job):
+    job.resize(2)
+    job.start(pod=0)
+    message = "[PID: 7] 2026-08-01-10:00:00.123.456 Wait(EI0002): Waiting peer rank: 1;"
+    _, _, err = job.run("--", "true", pod=1, fail="HcclAllReduce", code=9, device=1, message=message)
+    found = scan.read(err.encode())
+    assert (found.finding.code, found.finding.remote_rank) == ("EI0002", 1)
+    assert "on device 1, rank 3" in err and "The other end is rank 1" in err
+    job.started[0].terminate()
+    job.started[0].wait()
+
+
+def test_a_failed_ranks_own_output_is_evidence(job):
+    plog = "[ERROR] HCCL(7,python3):2026-08-01-10:00:00.123.456 [a.cc:1] call trace: ccuRet -> 4097"
+    _, out, _ = job.run(fail="HcclAllReduce", device=1, print=plog)
+    assert "verdict CCU:4097, class hardware" in out
+
+
+def test_the_scanner_learns_the_device_and_rank(job):
+    found = scan.read(job.run(fail="aclrtMalloc", code=507054, device=1)[1].encode())
+    assert (found.device, found.rank) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "step", "words"),
+    [
+        ("HcclAllReduce", "sums", "1 of 4096 sums are wrong: element 4095 is 8192, not 8191"),
+        ("HcclGetRankSize", "HcclGetRankSize", "answers 3, not 2"),
+        ("HcclGetRankId", "HcclGetRankId", "answers 2, not 1"),
+        ("HcclRankGraphGetLayers", "layers", "built layer 0 of kind 5 with 2 ranks. The"),
+        ("HcclRankGraphGetTopoTypeByLayer", "layers", "built layer 0 of kind 6"),
+        ("HcclRankGraphGetRankSizeByLayer", "layers", "built layer 0 of kind 5 with 3"),
+    ],
+)
+def test_a_wrong_answer_fails(job, function, step, words):
+    failure = job.failure(wrong=function, device=1)
+    assert (failure["step"], failure["rank"]) == (step, 1) and words in failure["message"]
+
+
+def test_a_hung_rank_is_ended_and_named(job):
+    failure = job.failure(hang="HcclCommDestroy", device=1, env={"A5_PREFLIGHT_TIMEOUT": 3})
+    assert (failure["step"], failure["rank"]) == ("HcclCommDestroy", 1) and "within" in failure["message"]
+
+
+def test_a_hung_rank_is_named_beside_the_one_that_gave_up_on_it(job):
+    status, out, _ = job.run("--timeout", "3", hang="HcclAllReduce", device=1)
+    assert status == 1 and "failed at HcclAllReduce on device 1, rank 1" in out
+
+
+def test_a_crash_is_named_and_ends_the_ranks_that_wait(job):
+    failure = job.failure(crash="HcclCommInitClusterInfo", device=1)
+    assert (failure["step"], failure["rank"]) == ("HcclCommInitClusterInfo", 1) and "signal 11" in failure["message"]
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_a_signal_leaves_no_process(job, number, status):
+    process = job.start("--", "echo", "started", hang="HcclAllReduce")
+    until(lambda: job.entered("HcclAllReduce") == 2)
+    process.send_signal(number)
+    assert finish(process)[:2] == (status, "")
+    until(lambda: number == signal.SIGTERM or not job.survivors())
+
+
+def test_optional_calls_may_be_missing_or_work(job, tmp_path):
+    assert "skipped" not in job.run(mc2=1)[1]
+    job.root, job.shared = fake_cann.build(tmp_path, optional=False), tmp_path / "again"
+    status, out, _ = job.run("-o", "json")
+    assert (status, list(json.loads(out)["skipped"])) == (0, ["MC2", "layers"])
+
+
+def test_the_command_starts_as_if_nothing_had_run(job, tmp_path):
+    (tmp_path / "own/a5_operator").mkdir(parents=True)
+    for name in ("a5_operator/__init__.py", "json.py"):
+        (tmp_path / "own" / name).write_text("raise SystemExit('the wrong module')")
+    env = {"PYTHONPATH": tmp_path / "own", "ODD": "a=b\nc"}
+    process = job.start("--", "cat", "/proc/self/environ", "/proc/self/status", env=env)
+    status, out, err = finish(process)
+    *variables, facts = out.split("\0")
+    facts = dict(line.partition(":")[::2] for line in facts.splitlines())
+    assert (status, int(facts["Pid"])) == (0, process.pid)
+    assert dict(entry.split("=", 1) for entry in variables) == job.environment(env=env)
+    assert not int(facts.get("SigIgn", "0"), 16) & (1 << signal.SIGPIPE - 1 | 1 << signal.SIGXFSZ - 1)
+    assert "preflight passed" in err and scan.read(err.encode()).finding is None
+
+
+def test_only_the_children_get_set_env(job, tmp_path):
+    (tmp_path / "toolkit/latest").mkdir(parents=True)
+    (tmp_path / "toolkit/latest/lib64").symlink_to(job.root / "lib64")
+    (tmp_path / "toolkit/set_env.sh").write_text("shift; echo noise; export FAKE_CANN_MC2=1; false")
+    env = {"ASCEND_HOME_PATH": None, "LD_LIBRARY_PATH": tmp_path / "toolkit/latest/lib64"}
+    status, out, err = job.run("--", "sh", "-c", "echo ${FAKE_CANN_MC2-unset}; exit 7", env=env)
+    assert (status, out, "skipped" in err) == (7, "unset\n", False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "status", "words"),
+    [
+        ([], {"env": {"ASCEND_HOME_PATH": None}}, 1, "failed at loading libascendcl.so"),
+        ([], {"devices": 1}, 1, "ACL finds 1 NPUs, and ASCEND_VISIBLE_DEVICES lists 2"),
+        ([], {"env": {"HCCL_TOPO_FILE_PATH": "/absent"}}, 1, "/absent, which HCCL_TOPO_FILE_PATH names"),
+        ([], {"fail": "HcclAllReduce", "code": 5}, 1, "verdict HCCL:5"),
+        ([], {"fail": "aclInit", "code": 100002}, 0, "passed"),
+        ([], {"env": dict.fromkeys(["RANK_TABLE_FILE", "A5_FIRST_RANK", "A5_RANK_COUNT"])}, 0, "0 to 1 of 2"),
+        (["--root-info", "--rank-count", "4"], {"env": {"PET_MASTER_ADDR": ""}}, 2, "PET_MASTER_ADDR is empty"),
+        (["--timeout", "soon"], {}, 2, "--timeout is 'soon'"),
+        (["--", "no-such-command"], {}, 127, "'no-such-command' cannot be run"),
+    ],
+)
+def test_surroundings(job, arguments, options, status, words):
+    found, out, err = job.run(*arguments, **options)
+    assert found == status and words in out + err, out + err
+
+
+def test_a5ctl_takes_the_same_flags(job):
+    done = a5ctl("preflight", "--root-info", "--", "echo", "-o", "--", "-h", env=os.environ | job.environment())
+    assert (done.returncode, done.stdout) == (0, b"-o -- -h\n") and "from root info" in done.stderr
+    assert b"--root-info" in a5ctl("preflight", "--help").stdout
