@@ -26,7 +26,7 @@ async def test_every_field_crosses_the_c_boundary(node, driver):
     node.write("/sys/devices/system/node/node3/cpulist", "48-95\n")
     hardware = (await driver.read()).hardware
     assert (hardware.mainboard, hardware.driver_version) == (0x07, "26.1.0 (stand-in)")
-    assert (hardware.chip, hardware.position) == (Chip("Ascend950DT", 36, 131072), Position(1, 1, 3))
+    assert (hardware.chip, hardware.position) == (Chip("Ascend950DT", 36, 131072, "9591"), Position(1, 1, 3))
     for npu, device in enumerate(hardware.devices):
         assert (device.physical_id, device.logical_id) == (npu, logical_id(npu))
         assert list(device.eids) == [eid for urma in boards.urma_devices(boards.FOR_950, npu) for eid in urma]

@@ -44,7 +44,7 @@ class Machine:
     """Size, id, server index, chassis and type."""
     npus: int = 8
     server: int = 0
-    chip: str = "Ascend950DT"
+    chip: str = "Ascend950DT 9591"
     health: dict = field(default_factory=dict)
     absent: tuple = ()
     no_eids: tuple = ()

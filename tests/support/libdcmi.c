@@ -33,7 +33,7 @@ _Static_assert(sizeof(struct pcie_info) == 64, "pcie_info");
 
 static struct node {
     unsigned mainboard, expected, in_super_pod;
-    char chip[32];
+    char chip[32], variant[32];
     struct spod_info super_pod;
     struct device {
         unsigned present, physical, health, urma_count, eid_count[MAX_EIDS];
@@ -66,7 +66,7 @@ static int load(const char *function) {
         else if (sscanf(line, "fail %63s %d", word, &wanted) == 2 && !strcmp(word, function)) code = wanted;
         else if (sscanf(line, "hang %63s", word) == 1 && !strcmp(word, function)) for (;;) pause();
         else if (sscanf(line, "crash %63s", word) == 1 && !strcmp(word, function)) raise(SIGKILL);
-        else sscanf(line, "board %x %u %31s", &node.mainboard, &node.expected, node.chip);
+        else sscanf(line, "board %x %u %31s %31s", &node.mainboard, &node.expected, node.chip, node.variant);
     }
     fclose(file);
     return code;
@@ -119,6 +119,7 @@ int dcmiv2_get_device_chip_info(int dev, struct chip_info *info) {
     memset(info, 0, sizeof *info);
     memset(info->type, 'x', sizeof info->type); /* Text need not end in NUL. */
     strcpy(info->name, node.chip);
+    strcpy(info->npu_name, node.variant);
     info->cores = 36;
     return 0;
 }

@@ -4,6 +4,8 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch, patch, delete]
+  # A failed job is diagnosed from its pods' logs.
+  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
@@ -14,8 +16,10 @@ rules:
   - apiGroups: [""]
     resources: [services]
     verbs: [create, patch, delete]
-  # Workloads are read by name, and never watched or changed. A rule for a kind that is absent does nothing.
-  - {apiGroups: [batch, batch.volcano.sh], resources: [jobs], verbs: [get]}
+  # Workloads are read by name, and never watched. A rule for a kind that is absent does nothing.
+  # Patch takes away a Job's retries after an error that would only repeat.
+  - {apiGroups: [batch], resources: [jobs], verbs: [get, patch]}
+  - {apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [get]}
   - {apiGroups: [apps], resources: [statefulsets, deployments, replicasets], verbs: [get]}
   - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}

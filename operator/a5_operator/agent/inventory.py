@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 import socket
 from collections.abc import Mapping
@@ -18,8 +19,8 @@ from a5_operator.drivers.base import Driver, DriverError, Reading
 from a5_operator.drivers.host import Host
 from a5_operator.drivers.rootinfo_file import read_root_info
 from a5_operator.errors import UserError, quoted
-from a5_operator.fabric import nics, products, rootinfo, survey, topology
-from a5_operator.fabric.hardware import Hardware
+from a5_operator.fabric import chips, nics, products, rootinfo, survey, topology
+from a5_operator.fabric.hardware import Chip, Hardware
 from a5_operator.fabric.ids import LogicalId, PhysicalId
 from a5_operator.fabric.levels import NodeFabric
 from a5_operator.fabric.rootinfo import RootInfo
@@ -27,6 +28,8 @@ from a5_operator.kube.pulse import Pulse
 
 _log = logging.getLogger(__name__)
 _parse_topology = functools.lru_cache(maxsize=1)(topology.parse)
+_parse_platform_file = functools.lru_cache(maxsize=1)(chips.parse_platform_file)
+_TOOLKITS = ("cann", "ascend-toolkit/latest")
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,7 @@ class Inventory:
         own = None
         if reading.source != "simulated":
             own = self._own_root_info(hardware, ignored)
+            hardware = dataclasses.replace(hardware, chip=hardware.chip and self._with_design(hardware.chip, ignored))
             if mapping := self._nic_mapping(ignored):
                 mapped = {device.physical_id: mapping.nics_of(device.physical_id) for device in hardware.devices}
                 hardware = _with_nic_addresses(hardware, mapped)
@@ -117,6 +121,17 @@ class Inventory:
             ignored.append((error.reason, f"{error} Addresses come from the driver instead."))
             return None
         return own
+
+    def _with_design(self, chip: Chip, ignored: list[tuple[Reason, str]]) -> Chip:
+        """The platform files come with CANN's toolkit, which most hosts lack."""
+        for toolkit, machine in itertools.product(_TOOLKITS, ("aarch64", "x86_64") if chip.soc else ()):
+            path = f"{self._host.install_root()}/{toolkit}/{machine}-linux/data/platform_config/{chip.soc}.ini"
+            try:
+                if data := self._host.read(path):
+                    return dataclasses.replace(chip, from_platform_file=_parse_platform_file(data))
+            except UserError as error:
+                ignored.append((Reason.BAD_SETTING, f"{path} {error}. Install CANN again, or delete the file."))
+        return chip
 
     def _nic_mapping(self, ignored: list[tuple[Reason, str]]) -> nics.NicMapping | None:
         if self._config.roce and self._config.roce.entries:

@@ -29,6 +29,7 @@ _NPU_NODE_COLUMNS = [
     _column("Problem", '.status.conditions[?(@.status=="False")].reason'),
     _AGE,
     _column("Chip", ".status.chip.name", wide=True),
+    _column("SoC", ".status.chip.soc", wide=True),
     _column("Driver", ".status.driver.version", wide=True),
     _column("Message", '.status.conditions[?(@.status=="False")].message', wide=True),
 ]
@@ -42,6 +43,7 @@ _RANK_TABLE_COLUMNS = [
     _column("Scale-out", ".status.scaleOut"),
     _column("Generation", ".status.generation", "integer"),
     _AGE,
+    _column("Failure", ".status.diagnosis.class", wide=True),
     _column("Bytes", ".status.size", "integer", wide=True),
     _column("Message", _of_condition("Ready", "message"), wide=True),
 ]

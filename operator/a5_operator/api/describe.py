@@ -10,7 +10,7 @@ from a5_operator.api.npunode import Health, NPUNodeStatus
 from a5_operator.api.reasons import Reason
 from a5_operator.errors import UserError, counted
 from a5_operator.fabric import products, survey
-from a5_operator.fabric.hardware import Hardware
+from a5_operator.fabric.hardware import Chip, Hardware
 from a5_operator.fabric.levels import Network, NodeFabric
 
 _HOST_ARCHITECTURES = {"arm64": "huawei-arm", "amd64": "huawei-x86"}
@@ -34,7 +34,7 @@ def status(hardware: Hardware, node: NodeFabric, topology_path: str, source: str
         {
             "product": survey.product_of(hardware, node, topology_path),
             "mainboard": None if hardware.mainboard is None else f"0x{hardware.mainboard:02X}",
-            "chip": vars(hardware.chip) if hardware.chip else None,
+            "chip": _chip(hardware.chip) if hardware.chip else None,
             "driver": {"source": source, "version": hardware.driver_version},
             "topology": {"path": topology_path, "digest": node.topology_digest},
             "super_pod_id": node.super_pod_id,
@@ -48,6 +48,18 @@ def status(hardware: Hardware, node: NodeFabric, topology_path: str, source: str
             },
         }
     )
+
+
+def _chip(chip: Chip) -> dict[str, object]:
+    """The driver has counted, so its cores and memory win over the nominal ones."""
+    found: dict[str, object] = {"name": chip.name, "soc": chip.soc, "ai_cores": chip.ai_cores}
+    found["memory_mib"] = chip.memory_mib
+    if design := chip.design:
+        found["ai_cores"] = chip.ai_cores or design.ai_cores
+        found["memory_mib"] = chip.memory_mib or (design.memory_gib and design.memory_gib * 1024)
+        found |= {"architecture": design.architecture, "vector_cores": design.vector_cores, "l2_mib": design.l2_mib}
+        found |= {"buffers_kib": design.buffers._asdict(), "source": design.source}
+    return found
 
 
 def serving(found: NPUNodeStatus) -> Condition:
@@ -97,6 +109,11 @@ def node_keys(found: NPUNodeStatus, labels: Mapping[str, str], annotations: Mapp
             keys.CHIP_NAME: _label_value(chip.name),
             keys.SERVER_TYPE: f"npu-{chip.ai_cores}" if chip.ai_cores else None,
             keys.CHIP_MEMORY: f"{chip.memory_mib // 1024}G" if chip.memory_mib else None,
+            keys.SOC: _label_value(chip.soc),
+            keys.ARCHITECTURE: _label_value(chip.architecture),
+            keys.AI_CORES: _label_value(chip.ai_cores),
+            keys.MEMORY_GIB: _label_value(chip.memory_mib and round(chip.memory_mib / 1024)),
+            keys.UNIFIED_BUFFER_KIB: _label_value(chip.buffers_kib and chip.buffers_kib.ub),
             keys.DRIVER_VERSION: _label_value(found.driver.version if found.driver else None),
             keys.SUPER_POD_LABEL: _label_value(found.super_pod_id),
             keys.SERVER_LABEL: _label_value(found.server_index),

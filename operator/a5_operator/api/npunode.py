@@ -137,12 +137,31 @@ class Allocation(Model):
     """Physical ids."""
 
 
+class BufferSizes(Model):
+    """The on-chip buffers of each core, in KiB. UB here is the Unified Buffer."""
+
+    ub: int
+    l1: int
+    l0a: int = Field(alias="l0a")
+    l0b: int = Field(alias="l0b")
+    l0c: int = Field(alias="l0c")
+
+
 class ChipStatus(Model):
     """The chip of every NPU of the node."""
 
     name: str
     ai_cores: int | None = None
     memory_mib: int | None = Field(None, alias="memoryMiB")
+    soc: str | None = None
+    """CANN's name for the variant, such as Ascend950PR_9599."""
+    architecture: int | None = None
+    """CANN's NpuArch, which is 3510 on A5."""
+    vector_cores: int | None = None
+    l2_mib: int | None = Field(None, alias="l2MiB")
+    buffers_kib: BufferSizes | None = Field(None, alias="buffersKiB")
+    source: str | None = None
+    """Of what the driver does not say: platform-file for CANN's own, else table."""
 
 
 class DriverStatus(Model):

@@ -52,6 +52,10 @@ class RankTableSpec(Model):
     one_memory_domain: bool = False
     rank_table: bool = True
     """False for placement alone."""
+    preflight: bool = False
+    hccl_logs: bool = False
+    """HCCL writes its log to the container's output."""
+    retry_user_errors: bool = False
 
 
 class StoredPlan(Model):
@@ -103,6 +107,42 @@ class AddressSummary(Model):
     digest: str
 
 
+class Place(Model):
+    """An NPU. A field is absent where the logs do not tell."""
+
+    pod: Name | None = None
+    node: Name | None = None
+    rack: int | None = None
+    npu: int | None = None
+    """The physical id."""
+    rank: int | None = None
+
+
+class Diagnosis(Place):
+    """The first cause of the job's latest failure. It rests on text that the job wrote."""
+
+    code: str | None = Field(None, max_length=64)
+    category: str = Field(alias="class", max_length=16)
+    """user, transient, network, hardware, unknown, or none when there is no CANN error."""
+    remote_rank: int | None = None
+    peer_device: str | None = Field(None, max_length=meta.MAX_MESSAGE)
+    peer: Place | None = None
+    """The other end."""
+    advice: str = Field(max_length=meta.MAX_MESSAGE)
+    message: str = Field(max_length=meta.MAX_MESSAGE)
+    """All of it in words."""
+    generation: int
+    """Of the table that the pods had."""
+    restarts: int = 0
+    """Of the container that had restarted most."""
+    failed_at: int
+    """The Unix time of the last failure that it covers."""
+    repeats: int = 1
+    """How many attempts in a row ended with this code."""
+    final: bool = False
+    """True if a retry would fail in the same way, so that none is spent."""
+
+
 class RankTableStatus(Model):
     """Generation and the fields after it describe the table that was last published."""
 
@@ -118,6 +158,7 @@ class RankTableStatus(Model):
     """After several such plans, the Unix time before which there is no next one."""
     avoided: dict[str, int] = Field(default_factory=dict)
     """Nodes on which a pod did not bind in time, and the Unix time until which plans leave them out."""
+    diagnosis: Diagnosis | None = None
     generation: int = 0
     """Rises whenever the pods or the bytes change. 0 until the first table."""
     pods: tuple[Seat, ...] = Field((), max_length=MAX_PODS)

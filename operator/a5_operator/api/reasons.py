@@ -31,6 +31,8 @@ class Reason(StrEnum):
     ADDRESS_LOST = "AddressLost"
 
     # Events alone.
+    DIAGNOSED = "Diagnosed"
+    RETRIES_STOPPED = "RetriesStopped"
     NO_LEADER_ADDRESS = "NoLeaderAddress"
     CONFIG_MAP_NOT_FILLED = "ConfigMapNotFilled"
 

@@ -39,6 +39,9 @@ class Settings:
     rack_block: int | None = None
     one_memory_domain: bool = False
     rank_table: bool = True
+    preflight: bool = False
+    hccl_logs: bool = False
+    retry_user_errors: bool = False
 
     def check_blocks(self, pods: int, npus_per_pod: int) -> None:
         """Raises UserError for blocks that no cluster could give."""

@@ -5,15 +5,19 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from a5_operator.api.ranktable import RankTableStatus
 from a5_operator.ascendjob import names, retries, status
 from a5_operator.ascendjob.members import Member
 from a5_operator.ascendjob.model import Job, Slot
 from a5_operator.ascendjob.status import Counts, News, Reason, State, Status
 from a5_operator.errors import listed
+from a5_operator.workloads import failure
 
 _CLEANED = {"Running": ("Running", "Unknown"), "All": ("Running", "Unknown", "Succeeded", "Failed")}
 _LONGEST_PAUSE_SECONDS = 60
 _EVICTION_PAUSE_SECONDS = 3
+_DIAGNOSIS_SECONDS = 60
+_DIAGNOSIS_POLL_SECONDS = 0.2
 _SUCCESS = News(State.SUCCEEDED, Reason.SUCCEEDED, "The job has succeeded.")
 
 
@@ -38,7 +42,7 @@ class Step:
         return status.updated(old, self.news, refusal or self.obstacle, self.counts, moment)
 
 
-def decide(job: Job, namesakes: Sequence[Member], now: float) -> Step:
+def decide(job: Job, namesakes: Sequence[Member], now: float, table: RankTableStatus | None = None) -> Step:
     """`namesakes` are the pods of this job and of earlier ones of its name."""
     own = sorted((pod for pod in namesakes if pod.job_uid == job.uid), key=lambda pod: pod.name)
     pods = [pod for pod in own if not pod.deleting]
@@ -54,6 +58,8 @@ def decide(job: Job, namesakes: Sequence[Member], now: float) -> Step:
     # The pods' labels carry the count over from MindCluster. A new job may be a copy of an old one, annotation and all.
     attempt = max([job.retries, *(pod.attempt for pod in own)]) if started else 0
     step = _follow(job, pods, attempt) if job.problem else _advance(job, pods, namesakes, attempt, now)
+    if table is not None and step.news and step.news.state in (State.RESTARTING, State.FAILED):
+        step = _with_diagnosis(step, pods, table, now)
     return replace(_with_deadline(job, step, now), counts=_counts(job, pods))
 
 
@@ -88,6 +94,21 @@ def _advance(job: Job, pods: list[Member], namesakes: Sequence[Member], attempt:
         message = f"Pods of an earlier job of this name are in the way: {listed(old)}. Delete them if they stay."
         return replace(step, obstacle=News(State.CREATED, Reason.OLD_PODS, message))
     return step if in_the_way else replace(step, create=missing)
+
+
+def _with_diagnosis(step: Step, pods: list[Member], table: RankTableStatus, now: float) -> Step:
+    """A retry or the end may delete the logs, so both wait a little for the verdict on them."""
+    seated = {seat.uid for seat in table.pods}
+    ends = [pod.ended_at for pod in pods if pod.phase == "Failed" and pod.ended_at and pod.uid in seated and not pod.evicted]
+    if not ends or step.news is None:
+        return step
+    found = table.diagnosis
+    if found is None or found.generation != table.generation or found.failed_at < min(ends):
+        return Step(wake_at=now + _DIAGNOSIS_POLL_SECONDS) if abs(now - min(ends)) < _DIAGNOSIS_SECONDS else step
+    if found.final and step.news.state is State.RESTARTING:
+        return Step(news=News(State.FAILED, Reason.FAILED, f"{failure.why_final(found)} {found.message}"))
+    failed = step.news.state is State.FAILED and found.code
+    return replace(step, news=News(State.FAILED, Reason.FAILED, f"{step.news.message} {found.message}")) if failed else step
 
 
 def _follow(job: Job, pods: list[Member], attempt: int) -> Step:

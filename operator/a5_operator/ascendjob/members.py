@@ -8,7 +8,7 @@ from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.ascendjob import names
 from a5_operator.ascendjob.model import whole_number
-from a5_operator.workloads import needs
+from a5_operator.workloads import failure, needs
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +31,8 @@ class Member:
     """It has failed through no fault of its own."""
     exit_code: int | None
     cause: str
+    ended_at: int | None = None
+    """When a container failed, in Unix seconds."""
 
     @property
     def job_size(self) -> int:
@@ -62,6 +64,7 @@ def parse(body: Json) -> Member:
         evicted=status.get("phase") == "Failed" and _disrupted(status),
         exit_code=code,
         cause=", ".join(filter(None, words)) or f"not in container {names.CONTAINER}",
+        ended_at=found.ended_at if (found := failure.latest(status, names.CONTAINER)) else None,
     )
 
 

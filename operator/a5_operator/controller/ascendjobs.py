@@ -19,6 +19,9 @@ from a5_operator.kube import events, kinds
 from a5_operator.kube.book import Book, Key
 from a5_operator.kube.client import ApiError, Client, Query
 from a5_operator.kube.kinds import Kind
+from a5_operator.placement.occupancy import TableView
+from a5_operator.workloads import adapters
+from a5_operator.workloads.shape import Ref
 
 ASCEND_JOB = Kind(names.API_VERSION, "ascendjobs")
 _log = logging.getLogger(__name__)
@@ -27,8 +30,8 @@ _RIVAL_LABELS = "app=controller-manager"
 _RIVAL_PREFIX = "ascend-operator-manager"
 
 
-async def run(client: Client) -> None:
-    controller = _Controller(client)
+async def run(client: Client, tables: Book[TableView]) -> None:
+    controller = _Controller(client, tables)
     books: list[Book[Any]] = [controller.rivals, controller.jobs, controller.pods]
     async with asyncio.TaskGroup() as tasks:
         for book in books:
@@ -46,8 +49,9 @@ def _rival_name(pod: Json) -> str:
 
 
 class _Controller:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, tables: Book[TableView]) -> None:
         self.client = client
+        self.tables = tables
         self.queue = Queue[Key]()
         self.jobs = Book(Query(ASCEND_JOB), validation.read, self._on_job)
         ours = Query(kinds.POD, labels=f"{names.OPERATOR}={names.OPERATOR_NAME}")
@@ -92,7 +96,8 @@ class _Controller:
             words = f"a5-operator leaves AscendJobs to MindCluster's operator until its pod {self._rival} is gone."
             return await self._warn(job, "StandingDown", "" if job.status.conditions else words)
         now = time.time()
-        step = lifecycle.decide(job, list(self._pods_of.get(key, {}).values()), now)
+        table = self.tables.get(Key(key.namespace, adapters.table_name(Ref(names.API_VERSION, "AscendJob", key.name))))
+        step = lifecycle.decide(job, list(self._pods_of.get(key, {}).values()), now, table.status if table else None)
         if step.wake_at is not None:
             self.queue.add(key, step.wake_at - now)
         if (step.create or step.delete or step.delete_job) and not await self._is_current(key, job):

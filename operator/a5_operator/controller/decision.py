@@ -189,7 +189,8 @@ def _publish(now: Situation, members: list[Member], seats: tuple[Seat, ...], bui
                 f"but holds {len(share.npus)}. Ask for the whole node, or drop securityContext.privileged.",
             )
     table = build(shares, now.gang.settings.scale_out)
-    if table.digest != old.digest:
+    # A new pod's preflight needs all the others to take part.
+    if table.digest != old.digest or now.gang.settings.preflight:
         decision = _restart(old, members, "The gang's pods or NPUs have changed")
         if decision.restart:
             return decision

@@ -13,6 +13,7 @@ from a5_operator.api import keys
 from a5_operator.api.ranktable import Phase
 from a5_operator.controller import ascendjobs, handlers, parallel
 from a5_operator.controller.books import Books
+from a5_operator.controller.examiner import Examiner
 from a5_operator.controller.owners import Owners
 from a5_operator.controller.placer import Placer
 from a5_operator.controller.queue import Queue
@@ -63,11 +64,12 @@ async def run(client: Client, listener: Listener, options: Options) -> None:
         for book in followed:
             await book.listed.wait()
         placer = Placer(client, books, queue.add)
+        examiner = Examiner(client, queue.add)
         fills_config_maps = options.mindcluster or options.ascend_job
-        reconciler = Reconciler(client, books, queue, placer, owners, options.bind_seconds, fills_config_maps)
+        reconciler = Reconciler(client, books, queue, placer, owners, examiner, options.bind_seconds, fills_config_maps)
         ours.append(tasks.create_task(_work(reconciler)))
         if options.ascend_job:
-            ours.append(tasks.create_task(ascendjobs.run(client)))
+            ours.append(tasks.create_task(ascendjobs.run(client, books.tables)))
         _log.info("Found %d Nodes, %d NPUNodes, %d RankTables and %d labelled pods.", *map(len, followed))
         host = f"[{listener.address}]" if ":" in listener.address else listener.address
         await kopf.operator(

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from a5_operator.api import meta, ranktable
 from a5_operator.api.meta import Json
-from a5_operator.api.ranktable import Phase, RankTableStatus
+from a5_operator.api.ranktable import Diagnosis, Phase, RankTableStatus
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import ScaleOut
 from a5_operator.controller import chunks, decision
 from a5_operator.controller.books import Books
+from a5_operator.controller.examiner import Examiner
 from a5_operator.controller.owners import Owners
 from a5_operator.controller.placer import Placer
 from a5_operator.controller.queue import Queue
@@ -20,12 +21,12 @@ from a5_operator.controller.records import Records
 from a5_operator.controller.release import PodWriter
 from a5_operator.controller.rings import Mirror
 from a5_operator.controller.situation import Situation
-from a5_operator.kube import events
+from a5_operator.kube import events, kinds
 from a5_operator.kube.book import Key
 from a5_operator.kube.client import Client, now
 from a5_operator.placement.occupancy import TableView
 from a5_operator.ranktable import build
-from a5_operator.workloads import adapters, gang
+from a5_operator.workloads import adapters, failure, gang
 from a5_operator.workloads.gang import Gang
 from a5_operator.workloads.pods import Pod
 from a5_operator.workloads.shape import Ref
@@ -72,6 +73,7 @@ class Reconciler:
     queue: Queue[Key]
     placer: Placer
     owners: Owners
+    examiner: Examiner
     bind_seconds: int
     fills_config_maps: bool
     _memories: dict[Key, _Memory] = field(default_factory=dict)
@@ -84,11 +86,15 @@ class Reconciler:
         memory = self._memories.pop(key, None) or _Memory()
         job = await self._read(key)
         if job is None:
+            self.examiner.forget(key)
             return self.placer.leave(key)
+        diagnosis = self.examiner.latest(key, job.table, job.pods, job.gang.settings)
         # A large table takes long enough to build that the webhook would feel it.
-        decided = await asyncio.to_thread(decision.decide, self._situation(job), memory.build)
+        decided = await asyncio.to_thread(decision.decide, self._situation(job, diagnosis), memory.build)
         if decided.status.phase is not Phase.FINISHED:
             self._memories[key] = memory
+        if decided.restart and self.examiner.is_busy(key):
+            return None  # A pod's log goes with it. The examiner queues the job again.
 
         status, stored = decided.status, job.table.body
         if decided.table is not None:
@@ -99,6 +105,7 @@ class Reconciler:
         # Status first: no hold may pass a container that is about to be restarted, and a bad node is on
         # record before the pod that shows it is deleted.
         written = await self._write_status(job, memory, status)
+        await self._act_on_diagnosis(job, written.status.diagnosis)
         if decided.waiter is None:
             self.placer.leave(key)
         else:
@@ -140,6 +147,17 @@ class Reconciler:
         pods = [pod for pod in pods if not (ref.is_pods and pod.finished and pod.table_uid != table.uid)]
         return _Job(key, ref, workload, found, pods, table)
 
+    async def _act_on_diagnosis(self, job: _Job, diagnosis: Diagnosis | None) -> None:
+        if diagnosis is None:
+            return
+        if failure.is_news(diagnosis, job.table.status.diagnosis):
+            await events.record(self.client, job.workload, Reason.DIAGNOSED, diagnosis.message, warning=True)
+        if diagnosis.final and job.gang.shape.retries_can_stop:
+            patch = {"metadata": {"uid": job.workload["metadata"]["uid"]}, "spec": {"backoffLimit": 0}}
+            await self.client.patch(kinds.JOB.path(job.key.namespace, job.ref.name), patch)
+            message = f"spec.backoffLimit is now 0. {failure.why_final(diagnosis)}"
+            await events.record(self.client, job.workload, Reason.RETRIES_STOPPED, message, warning=True)
+
     async def _mirror(self, job: _Job, memory: _Memory) -> None:
         memory.mirror = memory.mirror or Mirror(self.client, self.books.tables, self.bind_seconds / 2)
         await memory.mirror.update(job.table, job.gang, job.workload)
@@ -150,8 +168,8 @@ class Reconciler:
         if seconds := await self._records.retire(key):
             self.queue.add(key, seconds)
 
-    def _situation(self, job: _Job) -> Situation:
-        status = job.table.status
+    def _situation(self, job: _Job, diagnosis: Diagnosis | None) -> Situation:
+        status = job.table.status.model_copy(update={"diagnosis": diagnosis})
         names = {pod.node or "" for pod in job.pods} | {seat.node for seat in status.pods}
         names |= set(status.plan.nodes if status.plan else ())
         return Situation(

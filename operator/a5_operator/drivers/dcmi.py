@@ -75,7 +75,7 @@ class DcmiDriver:
             raise DriverError(Reason.DRIVER_ERROR, "The driver lists no NPU. Check `npu-smi info` on the node.")
         # A dropped card answers nothing, so the node's facts come from a healthy one.
         witness = min(devices, key=lambda device: not device.healthy).logical_id
-        name, cores = await dcmi.call("chip", witness)
+        name, variant, cores = await dcmi.call("chip", witness)
         if not name.startswith("Ascend950"):
             raise DriverError(Reason.UNSUPPORTED_HARDWARE, f"The chip is {quoted(name)}, and A5 is Ascend950.")
         mainboard = await _mainboard(dcmi, devices)
@@ -84,7 +84,7 @@ class DcmiDriver:
             tuple(sorted(devices, key=lambda device: device.physical_id)),
             max(await dcmi.optional("expected_devices") or 0, len(logical_ids)),
             await _position(dcmi, witness, mainboard),
-            Chip(name, cores or None, await dcmi.optional("memory_mib", witness)),
+            Chip(name, cores or None, await dcmi.optional("memory_mib", witness), variant.strip() or None),
             await dcmi.optional("version", "driver") or await dcmi.optional("version", "dcmi"),
         )
 

@@ -138,10 +138,10 @@ class Library:
         self._call("get_eid_list_by_urma_dev_index", device, urma_index, found, byref(count))
         return [bytes(info.eid.raw).hex() for info in found[: count.value]]
 
-    def chip(self, device: int) -> tuple[str, int]:
+    def chip(self, device: int) -> tuple[str, str, int]:
         info = _ChipInfo()
         self._call("get_device_chip_info", device, byref(info))
-        return info.chip_name.decode(errors="replace"), info.aicore_cnt
+        return info.chip_name.decode(errors="replace"), info.npu_name.decode(errors="replace"), info.aicore_cnt
 
     def memory_mib(self, device: int) -> int:
         info = _HbmInfo()

@@ -103,7 +103,8 @@ def parse_platform_file(data: bytes) -> Design:
     sections = {name.strip().casefold(): section for name, section in ini.items()}
 
     def text(section: str, key: str) -> str:
-        return (sections.get(section.casefold(), {}).get(key) or "").strip("\"' ")
+        found = sections.get(section.casefold())
+        return ((found.get(key) if found else None) or "").strip("\"' ")
 
     def number(section: str, key: str, unit: int = 1) -> int | None:
         if text(section, key) and not re.fullmatch("[0-9]{1,15}", text(section, key)):

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from a5_operator.fabric import chips
+from a5_operator.fabric.chips import Design
 from a5_operator.fabric.ids import LogicalId, PhysicalId
 
 
@@ -31,6 +33,17 @@ class Chip:
     name: str
     ai_cores: int | None = None
     memory_mib: int | None = None
+    variant: str | None = None
+    from_platform_file: Design | None = None
+
+    @property
+    def soc(self) -> str | None:
+        """The driver splits CANN's name at the underscore."""
+        return f"{self.name}_{self.variant}" if self.variant else None
+
+    @property
+    def design(self) -> Design | None:
+        return self.from_platform_file or chips.lookup(self.soc or self.name)
 
 
 @dataclass(frozen=True)

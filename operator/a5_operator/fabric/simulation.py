@@ -10,6 +10,7 @@ import pydantic
 from a5_operator import documents
 from a5_operator.fabric import eid, products, wiring
 from a5_operator.fabric.derive import FABRIC_ENTITY
+from a5_operator.fabric import chips
 from a5_operator.fabric.hardware import Chip, Device, Hardware, Position
 from a5_operator.fabric.ids import LocalId, LogicalId, PhysicalId
 from a5_operator.fabric.levels import Network
@@ -45,6 +46,8 @@ class SimulatedNode(documents.Lenient):
     rack_nodes: int = pydantic.Field(8, ge=1)
     super_pod_nodes: int = pydantic.Field(128, ge=1)
     seed: int = 0
+    variant: str | None = None
+    """Of the chip, such as 9599."""
     without: dict[PhysicalId, tuple[Network, ...]] = pydantic.Field(default_factory=dict)
     """The networks on which an NPU has no address yet."""
 
@@ -77,7 +80,10 @@ class SimulatedNode(documents.Lenient):
         # Logical ids differ from physical ones, so that a mix-up shows.
         logical_ids = random.Random(f"{self.seed}/{self.index}").sample(range(count), count)
         devices = tuple(self._device(PhysicalId(npu), LogicalId(logical_ids[npu])) for npu in range(count))
-        chip = Chip("Ascend950PR" if self.family in products.CARDS else "Ascend950DT", 32, 128 * 1024)
+        name, variant = ("Ascend950PR", "9589") if self.family in products.CARDS else ("Ascend950DT", "9581")
+        design = chips.lookup(f"{name}_{self.variant or variant}")
+        cores, memory = (design.ai_cores, design.memory_gib) if design else (None, None)
+        chip = Chip(name, cores, memory and memory * 1024, self.variant or variant)
         return Hardware(_MAINBOARDS[self.product], devices, count, self.position, chip, "simulated")
 
     def _device(self, physical_id: PhysicalId, logical_id: LogicalId) -> Device:

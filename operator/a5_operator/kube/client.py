@@ -2,7 +2,7 @@
 
 import contextlib
 import datetime
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import NamedTuple
 
 import aiohttp
@@ -125,6 +125,11 @@ class Client:
     async def text(self, path: str) -> str:
         async with self._open("GET", path) as response:
             return await response.text(errors="replace")
+
+    async def stream(self, path: str, parameters: Mapping[str, str]) -> AsyncGenerator[bytes, None]:
+        async with self._open("GET", path, parameters) as response:
+            async for data in response.content.iter_any():
+                yield data
 
     async def request(
         self,

@@ -34,7 +34,7 @@ class Hardware:
     lacks: Mapping[Network, str] = field(default_factory=dict)
     """For each other network, an NPU that is not on it."""
     kind: tuple[str, ...] = ()
-    """Nodes of one job must agree on it: the topology file and the driver's version."""
+    """Nodes of one job must agree on it: the topology file, the driver's version and the chip's variant."""
     unfit: Unfit | None = None
 
 

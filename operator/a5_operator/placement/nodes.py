@@ -66,9 +66,14 @@ def _hardware(status: npunode.NPUNodeStatus, fabric: NodeFabric) -> Hardware:
         stack=usable[0].on[Network.MESH].instance if usable and status.product == Product.STACKING_850 else None,
         networks=frozenset(Network) - lacks.keys(),
         lacks=lacks,
-        kind=(fabric.topology_digest or "", (status.driver and status.driver.version) or ""),
+        kind=(fabric.topology_digest or "", (status.driver and status.driver.version) or "", _variant(status.chip)),
         unfit=unfit,
     )
+
+
+def _variant(chip: npunode.ChipStatus | None) -> str:
+    """Where the driver gives no name for it, the cores tell most variants apart."""
+    return (chip.soc or f"{chip.name} {chip.ai_cores}") if chip else ""
 
 
 def _lack(npus: list[Npu], network: Network) -> str | None:

@@ -100,7 +100,7 @@ class Refusal:
         if self.room > self.best_fit:
             text += (
                 f" There is room for {self.room:,}, but not in whole blocks on nodes that share a network level, "
-                "a topology file and a driver version."
+                "a topology file, a driver version and a chip variant."
             )
         ranked = sorted(self.excluded.items(), key=lambda item: (-item[1].nodes, item[0]))
         counts = [f"{found.nodes:,} {reason} ({found.example})" for reason, found in ranked]

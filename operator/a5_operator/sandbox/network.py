@@ -20,7 +20,7 @@ Workers = Callable[[], Iterable[PodWorker]]
 
 @contextlib.asynccontextmanager
 async def serve_logs(authority: Authority, runtime: Runtime, workers: Workers) -> AsyncIterator[int]:
-    """Yields the port. It gives a container's output so far, and does not follow."""
+    """Yields the port. It gives a container's output so far, of all its starts, and does not follow."""
 
     async def logs(request: web.Request) -> web.Response:
         wanted = request.match_info
@@ -28,7 +28,8 @@ async def serve_logs(authority: Authority, runtime: Runtime, workers: Workers) -
             log = runtime.log_of(worker.uid, wanted["container"])
             is_pod = all(worker.pod["metadata"][key] == wanted[key] for key in ("namespace", "name"))
             if is_pod and wanted["container"] in worker.children:
-                return web.Response(body=log.read_bytes())
+                lines = log.read_bytes().splitlines(keepends=True)
+                return web.Response(body=b"".join(lines[-int(request.query.get("tailLines", 0)) :]))
         raise web.HTTPBadRequest(text="the container has not started")
 
     application = web.Application()

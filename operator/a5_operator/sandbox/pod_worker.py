@@ -18,6 +18,7 @@ from a5_operator.sandbox.processes import Child
 
 _RETRY_SECONDS = 0.4
 _PROBE_SECONDS = 0.1
+_RESTARTING = {"waiting": {"reason": "CrashLoopBackOff"}}
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ class PodWorker:
             }
             if policy == "Never" or self._deleted.is_set() or (code == 0 and (until_success or policy == "OnFailure")):
                 return code == 0
-            status["restartCount"] += 1
+            status |= {"restartCount": status["restartCount"] + 1, "lastState": status["state"], "state": _RESTARTING}
             await self._report()
             await asyncio.sleep(_RETRY_SECONDS)
         return False

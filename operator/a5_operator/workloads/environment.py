@@ -2,6 +2,7 @@
 
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
+from a5_operator.api.settings import Settings
 from a5_operator.errors import quoted
 from a5_operator.workloads import needs
 from a5_operator.workloads.shape import number
@@ -9,6 +10,8 @@ from a5_operator.workloads.shape import number
 _ADDRESS = "PET_MASTER_ADDR"
 _PORT = "PET_MASTER_PORT"
 _DEFAULT_PORT = 29500
+_LOG_TO_STDOUT = ("ASCEND_LOG_PRINT_TO_STDOUT", "ASCEND_SLOG_PRINT_TO_STDOUT")
+"""CANN 9.2 reads the first, and earlier releases the second."""
 # The operator writes these annotations when it releases the pod, which is before any container starts.
 _FROM_ANNOTATIONS = {
     "A5_POD_RANK": keys.POD_RANK,
@@ -20,7 +23,7 @@ _FROM_ANNOTATIONS = {
 }
 
 
-def equip(container: Json, has_table: bool, host_network: bool) -> list[str]:
+def equip(container: Json, wishes: Settings, host_network: bool) -> list[str]:
     """Adds what the container does not set itself, and returns warnings."""
     warnings = []
     own = [variable for variable in container.get("env") or () if variable.get("name") != keys.VISIBLE_DEVICES]
@@ -28,14 +31,16 @@ def equip(container: Json, has_table: bool, host_network: bool) -> list[str]:
         warnings.append(f"dropped {keys.VISIBLE_DEVICES}, which the device plugin sets")
     taken = {variable.get("name"): variable for variable in own}
     table = {"name": keys.TABLE_VARIABLE, "value": keys.TABLE_PATH}
-    ours: list[Json] = [table] if has_table else []
+    ours: list[Json] = [table] if wishes.rank_table else []
     ours += (_from_annotation(variable) for variable in _FROM_ANNOTATIONS)
     ours.append({"name": _PORT, "value": str(_DEFAULT_PORT)})
     ours.append({"name": "PET_NPROC_PER_NODE", "value": str(needs.npus_of(container))})
+    if wishes.hccl_logs:
+        ours += ({"name": variable, "value": "1"} for variable in _LOG_TO_STDOUT)
     # The address would win over the user's choice of interface.
     if host_network and "HCCL_SOCKET_IFNAME" not in taken:
         ours.append(_from_field("HCCL_IF_IP", "status.hostIP"))
-    if has_table and taken.get(keys.TABLE_VARIABLE, table) != table:
+    if wishes.rank_table and taken.get(keys.TABLE_VARIABLE, table) != table:
         warnings.append(f"kept its own {keys.TABLE_VARIABLE}; the checked table is at {keys.TABLE_PATH}")
     if _PORT in taken and _ADDRESS not in taken and not _port(taken[_PORT]):
         warnings.append(f"{_PORT} is not a plain port number, so {_ADDRESS} leads to port {_DEFAULT_PORT} alone")

@@ -155,6 +155,7 @@ class _Volume(Part):
 
 class _Container(Part):
     name: str = ""
+    command: tuple[str, ...] = ()
     env: tuple[_Named, ...] = ()
     volume_mounts: tuple[_Mount, ...] = ()
     resources: _Resources | None = None

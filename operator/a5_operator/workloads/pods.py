@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
-from a5_operator.workloads import adapters, environment, needs, settings
+from a5_operator.workloads import adapters, environment, failure, needs, settings
+from a5_operator.workloads.failure import Failure
 from a5_operator.workloads.needs import Needs
 from a5_operator.workloads.shape import Marks, Membership, Owner, number
 
@@ -48,6 +49,9 @@ class Pod:
     rendezvous_port: int | None
     node: str | None
     phase: str
+    container: str
+    """The one with the NPUs."""
+    failure: Failure | None
     deleting: bool
     unschedulable: str
     """What the scheduler says, while it cannot bind the pod."""
@@ -77,6 +81,7 @@ def parse(body: Json) -> Pod:
     gates = frozenset(gate.get("name", "") for gate in spec.get("schedulingGates") or ())
     pinned_to = annotations.get(keys.PINNED_TO)
     scheduler = spec.get("schedulerName") or STOCK_SCHEDULER
+    container = next((found.get("name", "") for found in spec.get("containers") or () if needs.npus_of(found)), "")
     return Pod(
         namespace=metadata.get("namespace", ""),
         name=marks.name,
@@ -99,6 +104,8 @@ def parse(body: Json) -> Pod:
         rendezvous_port=environment.rendezvous_port(spec),
         node=spec.get("nodeName") or None,
         phase=status.get("phase", "Pending"),
+        container=container,
+        failure=failure.latest(status, container),
         deleting=bool(metadata.get("deletionTimestamp")),
         unschedulable="".join(refusals),
     )

@@ -11,9 +11,11 @@ from a5_operator.api.settings import Placement, ScaleOut, Settings, parse_scale_
 from a5_operator.errors import UserError, quoted
 
 T = TypeVar("T")
+_SWITCH = {"on": True, "true": True, "off": False, "false": False}
 _KEYS = {
     "annotations": (
         *(keys.SCALE_OUT, keys.PLACEMENT, keys.SUPER_POD_BLOCK, keys.RACK_BLOCK, keys.RANK_TABLE, keys.PODS),
+        *(keys.PREFLIGHT, keys.HCCL_LOGS, keys.RETRY_USER_ERRORS),
         *(keys.MINDCLUSTER_SUPER_POD_BLOCK, keys.MINDCLUSTER_RACK_BLOCK, keys.MINDCLUSTER_MEMORY_DOMAIN),
     ),
     "labels": (keys.MINDCLUSTER_SCALE_OUT, keys.MINDCLUSTER_AFFINITY),
@@ -47,6 +49,7 @@ def of(metadatas: Sequence[Json]) -> Settings:
         annotations.size(keys.RACK_BLOCK) or annotations.size(keys.MINDCLUSTER_RACK_BLOCK),
         annotations.choice(keys.MINDCLUSTER_MEMORY_DOMAIN, {"true": True, "false": False}, False),
         annotations.choice(keys.RANK_TABLE, {"on": True, "off": False}, True),
+        *(annotations.choice(key, _SWITCH, False) for key in (keys.PREFLIGHT, keys.HCCL_LOGS, keys.RETRY_USER_ERRORS)),
     )
 
 

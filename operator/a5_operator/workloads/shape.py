@@ -110,6 +110,8 @@ class Shape:
     """Why this workload can never form a gang, and the fix."""
     rollout_advice: str | None = None
     """What to do when pods of two revisions wait for each other."""
+    retries_can_stop: bool = False
+    """True for a Job that would retry, and has no policy of its own on when."""
     lasting: bool = True
     """False for a gang that ends with its pods, though the workload goes on."""
 

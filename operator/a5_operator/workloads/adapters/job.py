@@ -20,6 +20,8 @@ class Spec(Part):
     completions: Count | None = None
     parallelism: Count = 1
     suspend: bool = False
+    backoff_limit: Count = 6
+    pod_failure_policy: Part | None = None
 
     @property
     def pods(self) -> int:
@@ -59,10 +61,12 @@ def _shape(body: Json, _part: str | None) -> Shape:
     spec, status = job.spec, job.status
     index_key = COMPLETION_INDEX if spec.completion_mode == "Indexed" else None
     labels = dict.fromkeys(("job-name", "batch.kubernetes.io/job-name"), job.metadata.name)
+    outcome = status.outcome(("Complete", "SuccessCriteriaMet"), ("Failed", "FailureTarget"))
     return Shape(
         (Role("", spec.pods, spec.template.json_object(), index_key, labels=labels),),
         suspended=spec.suspend,
-        outcome=status.outcome(("Complete", "SuccessCriteriaMet"), ("Failed", "FailureTarget")),
+        outcome=outcome,
+        retries_can_stop=bool(spec.backoff_limit) and spec.pod_failure_policy is None and outcome is None,
         done=_indexes(status.completed_indexes),
         problem=spec.problem("spec") or _lost_index(status),
         lasting=not any(owner.kind == "JobSet" for owner in job.metadata.owner_references),

@@ -1,0 +1,120 @@
+"""Diagnoses failed jobs in the background, so that a slow kubelet holds up no other job."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from a5_operator import documents
+from a5_operator.api import meta
+from a5_operator.api.ranktable import Diagnosis, RankTable
+from a5_operator.api.settings import Settings
+from a5_operator.diagnosis.job import Verdict, Witness
+from a5_operator.kube import logs
+from a5_operator.kube.book import Key
+from a5_operator.kube.client import Client
+from a5_operator.placement.occupancy import TableView
+from a5_operator.workloads.pods import Pod
+
+_log = logging.getLogger(__name__)
+_MAX_PAUSE_SECONDS = 15
+
+
+@dataclass
+class _Case:
+    """The failures under one generation. Each pod is read when the first fails, and again when it does itself."""
+
+    table_uid: str
+    generation: int
+    diagnosis: Diagnosis | None
+    seen: set[tuple[str, int]] = field(default_factory=set)
+    heard: dict[str, tuple[Pod, Witness, int]] = field(default_factory=dict)
+    """By pod UID, with the time of the failure that it was read for. A pod may be gone by the next round."""
+    rounds: int = 0
+    task: asyncio.Task[None] | None = None
+
+
+class Examiner:
+    def __init__(self, client: Client, on_result: Callable[[Key], None]) -> None:
+        self._reader = logs.Reader(client)
+        self._on_result = on_result
+        self._cases: dict[Key, _Case] = {}
+
+    def latest(self, key: Key, table: TableView, pods: list[Pod], settings: Settings) -> Diagnosis | None:
+        """Starts to read logs if a pod of the table has newly failed."""
+        status, case = table.status, self._cases.get(key)
+        if case is not None and case.table_uid != table.uid:
+            self.forget(key)
+            case = None
+        diagnosis = case.diagnosis if case else status.diagnosis
+        if case is not None and case.task is not None:
+            return diagnosis
+        if case is None or case.generation != status.generation:
+            case = _Case(table.uid, status.generation, diagnosis)
+        seated = {seat.uid for seat in status.pods}
+        members = [pod for pod in pods if pod.uid in seated]
+        if fresh := [pod for pod in members if _is_fresh(pod, case)]:
+            self._cases[key] = case
+            case.task = asyncio.create_task(self._round(key, case, table, members, fresh, settings))
+        elif diagnosis == status.diagnosis and all(pod.finished for pod in members):
+            self.forget(key)
+        return diagnosis
+
+    def is_busy(self, key: Key) -> bool:
+        return key in self._cases and self._cases[key].task is not None
+
+    def forget(self, key: Key) -> None:
+        if (case := self._cases.pop(key, None)) and case.task:
+            case.task.cancel()
+
+    async def _round(
+        self, key: Key, case: _Case, view: TableView, members: list[Pod], fresh: list[Pod], settings: Settings
+    ) -> None:
+        failures = {pod.uid: pod.failure for pod in fresh if pod.failure}
+        case.seen |= {(uid, failure.ended_at) for uid, failure in failures.items()}
+        last = max(failure.ended_at for failure in failures.values())
+        since = last - logs.INCIDENT_SECONDS
+        case.heard = {uid: heard for uid, heard in case.heard.items() if heard[2] >= since}
+        case.rounds = case.rounds + 1 if case.heard else 0
+
+        async def hear(pod: Pod) -> None:
+            witness, trouble = await self._reader.witness(pod, since)
+            if not (trouble and pod.uid in case.heard):
+                case.heard[pod.uid] = pod, witness, last
+
+        try:
+            unread = [pod for pod in members if pod.uid not in case.heard and pod.uid not in failures]
+            await asyncio.gather(*map(hear, [*fresh, *(pod for pod in unread if pod.phase != "Pending")]))
+            pods, witnesses, _ = zip(*case.heard.values(), strict=True)
+            verdict = await self._reader.judge(documents.validate(RankTable, view.body), pods, witnesses)
+            restarts = max(pod.failure.restarts if pod.failure else 0 for pod in pods)
+            case.diagnosis = record(verdict, case.diagnosis, (case.generation, restarts), last, settings)
+            self._on_result(key)
+            # A large job fails pod by pod, and each round parses its table.
+            await asyncio.sleep(min(case.rounds * len(members) / 100, _MAX_PAUSE_SECONDS))
+        except Exception:
+            _log.exception("%s: diagnosing failed", key)
+        case.task = None
+        self._on_result(key)
+
+
+def _is_fresh(pod: Pod, case: _Case) -> bool:
+    failure, known = pod.failure, case.diagnosis
+    if failure is None or pod.deleting or (pod.uid, failure.ended_at) in case.seen:
+        return False
+    # What is on record stands after a restart of the operator, when some of the logs may be gone.
+    on_record = known and not case.seen and (failure.restarted or known.generation == case.generation)
+    return not (known and on_record and failure.ended_at <= known.failed_at)
+
+
+def record(
+    verdict: Verdict, old: Diagnosis | None, attempt: tuple[int, int], failed_at: int, settings: Settings
+) -> Diagnosis:
+    repeats = 1
+    if old is not None and old.code == verdict.code:
+        repeats = old.repeats + ((old.generation, old.restarts) != attempt)
+    # A bare result code is weak evidence, and so is acted on only when a second attempt repeats it.
+    futile = verdict.futile or (verdict.category == "user" and repeats > 1)
+    ours = {"message": str(verdict)[: meta.MAX_MESSAGE], "generation": attempt[0], "restarts": attempt[1]}
+    ours |= {"failed_at": failed_at, "repeats": repeats, "final": futile and not settings.retry_user_errors}
+    return Diagnosis.model_validate(verdict.json_object() | ours)

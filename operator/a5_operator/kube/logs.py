@@ -1,0 +1,84 @@
+"""Reads the logs of a job's pods, and what is needed to place their findings."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+
+from a5_operator.api import keys
+from a5_operator.api.ranktable import RankTable
+from a5_operator.diagnosis import job, scan
+from a5_operator.diagnosis.job import Verdict, Witness
+from a5_operator.diagnosis.layout import Layout, PodPlace
+from a5_operator.errors import UserError
+from a5_operator.kube import kinds, tables
+from a5_operator.kube.client import ApiError, Client, Query
+from a5_operator.kube.tables import JobName
+from a5_operator.ranktable import pack
+from a5_operator.workloads import pods
+from a5_operator.workloads.pods import Pod
+
+INCIDENT_SECONDS = 3600
+"""Failures further apart are not one. An echo may come half an hour after its cause."""
+_TAIL_LINES = 5000
+_MAX_BYTES = 32 * 2**20
+_SECONDS = 10
+_AT_ONCE = 32
+
+
+class Reader:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._slots = asyncio.Semaphore(_AT_ONCE)
+
+    async def witness(self, pod: Pod, since: float) -> tuple[Witness, str | None]:
+        """With why the log could not be read, if so. A restart before `since` is past, and does not count."""
+        failure = pod.failure if pod.failure and pod.failure.ended_at >= since else None
+        parameters = {"container": failure.container if failure else pod.container, "timestamps": "true"}
+        parameters |= {"tailLines": str(_TAIL_LINES), "limitBytes": str(_MAX_BYTES)}
+        parameters["previous"] = str(bool(failure and failure.restarted)).lower()
+        scanner, trouble = scan.Scanner(), None
+        try:
+            stream = self._client.stream(kinds.POD.path(pod.namespace, pod.name, "log"), parameters)
+            async with self._slots, asyncio.timeout(_SECONDS), contextlib.aclosing(stream):
+                async for data in stream:
+                    await asyncio.to_thread(scanner.feed, data)
+        except (ApiError, TimeoutError) as error:
+            trouble = str(error) or f"The log of pod {pod.name} took over {_SECONDS} s"
+        # A pod that is told to end has not failed, whatever it exits with.
+        if failure is None or (pod.deleting and not failure.restarted):
+            return Witness(pod.name, scanner.finish(), failed=False), trouble
+        return Witness(pod.name, scanner.finish(), True, failure.ended_at, failure.exit), trouble
+
+    async def judge(self, table: RankTable, members: Sequence[Pod], witnesses: Sequence[Witness]) -> Verdict:
+        status, data = table.status, None
+        by_rank = {pod.stamps.get(keys.POD_RANK): pod for pod in members}
+        places, first = [], 0
+        for rank, seat in enumerate(status.pods):
+            if (pod := by_rank.get(str(rank))) and pod.node == seat.node:
+                places.append(PodPlace(pod.name, seat.node, first, seat.physical_ids))
+            first += len(seat.physical_ids)
+        # Without the table a verdict still names the pod and its node.
+        with contextlib.suppress(UserError):
+            if status.digest is not None:
+                chunks = await tables.fetch_chunks(self._client, table)
+                data = await asyncio.to_thread(b"".join, pack.unpack(chunks, status.size, status.digest))
+        return await asyncio.to_thread(lambda: job.judge(witnesses, Layout.of(data, places), bool(status.digest)))
+
+
+async def diagnose(client: Client, name: JobName, namespace: str) -> Verdict:
+    table = await tables.find(client, name, namespace)
+    if table is None:
+        raise UserError(f"namespace {namespace} has no RankTable {name.name}. Pass its pods' logs as files instead")
+    labelled = map(pods.parse, await client.items(Query(kinds.POD, namespace, keys.MANAGED_SELECTOR)))
+    started = [pod for pod in labelled if pod.table_uid == table.metadata.uid and pod.phase != "Pending"]
+    since = max((pod.failure.ended_at for pod in started if pod.failure), default=0) - INCIDENT_SECONDS
+    # Of a rank's pods the last that failed, since its replacement has nothing to tell.
+    started.sort(key=lambda pod: (bool(pod.failure and pod.failure.ended_at >= since), pod.created))
+    members = list({pod.stamps.get(keys.POD_RANK): pod for pod in started}.values())
+    reader = Reader(client)
+    read = await asyncio.gather(*(reader.witness(pod, since) for pod in members))
+    if all(trouble for _, trouble in read):
+        stored = table.status.diagnosis
+        cause = read[0][1] if read else f"no pod of RankTable {table.metadata.name} has started, or is left"
+        raise UserError(f"{cause}. The operator's last verdict: {stored.message}" if stored else str(cause))
+    return await reader.judge(table, members, [witness for witness, _ in read])
