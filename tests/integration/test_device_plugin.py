@@ -82,6 +82,7 @@ async def test_allocate_gives_a_plain_runtime_all_it_needs(node, rig):
     mounts = {mount.container_path: node.host.path(mount.host_path) for mount in edits.mounts}
     libraries = ("libascend_hal.so", "libdcmi.so", "liburma.so", "liburma.so.0")
     assert set(mounts) == {
+        keys.PREFLIGHT_PATH,
         *(
             keys.TABLE_DIRECTORY,
             rootinfo.PATH,

@@ -14,7 +14,7 @@ from a5_operator.fabric import nics, rootinfo, topology
 from a5_operator.fabric.levels import Network
 from a5_operator.ranktable import build, check
 from tests.support import boards, nodes, reference
-from tests.support.fake_host import DRIVER, NONE, Machine
+from tests.support.fake_host import DRIVER, NONE, PLATFORM_FILE, Machine
 
 MAPPING = {"npuNics": [{"npuId": npu, "nicNames": ["down0", f"roce{npu}"]} for npu in range(8)]}
 NOWHERE = (NONE, NONE, NONE, NONE, 0)
@@ -218,3 +218,19 @@ async def test_an_administrators_rack_counts_where_the_driver_has_none(node, mai
     node.install_driver().plug(Machine(mainboard, super_pod=(128, 1, 1, 3, pod_type)))
     assert (await node.survey(annotations={keys.RACK_ID: " 12"})).facts.fabric.rack_id == rack
     assert "must be a whole number" in (await node.survey(annotations={keys.RACK_ID: "A3"})).ignored[0][1]
+
+
+async def test_chip_facts_come_from_the_platform_file_and_else_from_our_table(node):
+    async def chip():
+        inventory = await node.survey()
+        found = inventory.facts.status.chip
+        assert (found.soc, found.architecture, found.ai_cores, found.memory_mib) == ("Ascend950DT_9591", 3510, 36, 2**17)
+        return found.source, found.buffers_kib.ub, len(inventory.ignored)
+
+    node.install_driver().plug(Machine(0x68, [], None))
+    assert await chip() == ("table", 248, 0)
+    path = "/usr/local/Ascend/ascend-toolkit/latest/aarch64-linux/data/platform_config/Ascend950DT_9591.ini"
+    node.write(path, PLATFORM_FILE)
+    assert await chip() == ("platform-file", 256, 0)
+    node.write(path, "nonsense")
+    assert await chip() == ("table", 248, 1)

@@ -17,6 +17,26 @@ from tests.support import boards
 
 NONE = 0xFFFFFFFF
 DRIVER = "/usr/local/Ascend/driver"
+# Made up, in the form of CANN's, with sizes that are not those of our table.
+PLATFORM_FILE = """\
+[version]
+SoC_version=Ascend950DT_9591
+Short_SoC_version=Ascend950
+NpuArch=3510
+[SoCInfo]
+ai_core_cnt=36
+vector_core_cnt=72
+memory_size=154618822656
+l2_size=
+[VectorCoreSpec]
+ub_size=1024
+[AICoreSpec]
+ub_size=262144
+l1_size=524288
+l0_a_size=65536
+l0_b_size=32768
+l0_c_size=131072
+"""
 
 
 @functools.cache

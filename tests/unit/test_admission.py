@@ -137,3 +137,11 @@ def test_blocks_are_judged_at_submission(size, npus, annotations, words):
     workload = manifests.job(pods=size, containers=[container(npus)], annotations=annotations)
     with pytest.raises(UserError, match=words) if words else contextlib.nullcontext():
         admission.check_workload(workload)
+
+
+def test_the_preflight_goes_once_before_the_command_of_the_container_with_npus():
+    containers = [container(0, "logs"), container(command=["run"], args=["it"])]
+    admitted, _ = admission.admit(pod(containers=containers, annotations={keys.PREFLIGHT: " True"}))
+    logs, train = admission.admit(admitted).pod["spec"]["containers"]
+    assert (logs["command"], train["args"]) == (["true"], ["it"])
+    assert train["command"] == ["python3", keys.PREFLIGHT_PATH, "--", "run"]

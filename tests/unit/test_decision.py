@@ -154,3 +154,8 @@ def test_the_hold_passes_only_a_listed_pod_with_its_own_npus(status, uid, npus, 
     spec = {"workload": {"kind": "Job", "name": "train"}, "pods": 2}
     found = hold.obstacle(RankTable(metadata={"name": "train"}, spec=spec, status=status), "train", uid, tuple(npus))
     assert found is None if words is None else words in found
+
+
+def test_with_a_preflight_a_replacement_needs_the_others_to_start_again():
+    decided = decide([pod(0), pod(1, uid="new")], FIRST, annotations={keys.PREFLIGHT: "true"})
+    assert [stale.uid for stale in decided.restart] == ["uid-0"]

@@ -24,6 +24,7 @@ def for_container(npus: store.Npus, facts: Facts, config: Config, host: Host) ->
     mounts = {
         keys.TABLE_DIRECTORY: f"{directory}/{store.CONFIG}",
         rootinfo.PATH: f"{directory}/{store.ROOT_INFO}",
+        keys.PREFLIGHT_PATH: f"{directory}/{store.PREFLIGHT}",
         facts.topology_path: f"{directory}/{store.TOPOLOGY}",
     }
     devices = []

@@ -4,6 +4,7 @@ allocations/<ids>/config/hccl.json    the table; a container mounts config/
 allocations/<ids>/config/version      its generation, for MindCluster's scripts
 allocations/<ids>/hccl_rootinfo.json  mounted as /etc/hccl_rootinfo.json
 allocations/<ids>/topology.json       the very bytes that reach was resolved against
+allocations/<ids>/preflight           mounted as /usr/local/bin/a5-preflight
 allocations/<ids>/logical-ids         the device nodes that Allocate handed out
 allocations/<ids>/holder.json         the pod that has these NPUs
 tables/<digest>                       one copy for the node, linked into allocations
@@ -11,6 +12,7 @@ retired/<time>-<ids>/                 earlier allocations, which a dying contain
 """
 
 import contextlib
+import functools
 import os
 import shutil
 import tempfile
@@ -23,15 +25,18 @@ import pydantic
 
 from a5_operator.api import keys
 from a5_operator.fabric.ids import PhysicalId
+from a5_operator.preflight import bundle
 
 Npus = tuple[PhysicalId, ...]
 
 CONFIG = "config"
 ROOT_INFO = "hccl_rootinfo.json"
 TOPOLOGY = "topology.json"
+PREFLIGHT = "preflight"
 _LOGICAL_IDS = "logical-ids"
 _HOLDER = "holder.json"
 _KEEP_SECONDS = 600
+_preflight = functools.cache(bundle.build)
 
 
 class Holder(pydantic.BaseModel, frozen=True):
@@ -69,13 +74,13 @@ class Store:
     def furnish(self, npus: Npus, root_info: bytes, topology: bytes) -> None:
         directory = self._directory(relative_path(npus))
         self._directory(f"{relative_path(npus)}/{CONFIG}").chmod(0o755)
-        for name, data in ((ROOT_INFO, root_info), (TOPOLOGY, topology)):
+        for name, data in ((ROOT_INFO, root_info), (TOPOLOGY, topology), (PREFLIGHT, _preflight())):
             path = directory / name
             if path.is_dir():
                 # containerd makes a directory of a mount source that is missing, and HCCL dies on it (RI-003).
                 shutil.rmtree(path)
             if not path.exists() or path.read_bytes() != data:
-                _write(path, [data])
+                _write(path, [data], mode=0o755 if name == PREFLIGHT else 0o644)
 
     def holder(self, npus: Npus) -> Holder | None:
         try:
@@ -123,12 +128,12 @@ class Store:
         return self._root / relative
 
 
-def _write(path: Path, blocks: Iterable[bytes], durable: bool = False) -> None:
+def _write(path: Path, blocks: Iterable[bytes], durable: bool = False, mode: int = 0o644) -> None:
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".")
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.writelines(blocks)
-            os.fchmod(descriptor, 0o644)
+            os.fchmod(descriptor, mode)
             if durable:
                 file.flush()
                 os.fsync(descriptor)
