@@ -224,7 +224,12 @@ async def test_chip_facts_come_from_the_platform_file_and_else_from_our_table(no
     async def chip():
         inventory = await node.survey()
         found = inventory.facts.status.chip
-        assert (found.soc, found.architecture, found.ai_cores, found.memory_mib) == ("Ascend950DT_9591", 3510, 36, 2**17)
+        assert (found.soc, found.architecture, found.ai_cores, found.memory_mib) == (
+            "Ascend950DT_9591",
+            3510,
+            36,
+            2**17,
+        )
         return found.source, found.buffers_kib.ub, len(inventory.ignored)
 
     node.install_driver().plug(Machine(0x68, [], None))

@@ -51,6 +51,10 @@ spec:
       type: string
       jsonPath: .status.chip.name
       priority: 1
+    - name: SoC
+      type: string
+      jsonPath: .status.chip.soc
+      priority: 1
     - name: Driver
       type: string
       jsonPath: .status.driver.version
@@ -85,6 +89,39 @@ spec:
                     type: integer
                   memoryMiB:
                     type: integer
+                  soc:
+                    type: string
+                    description: CANN's name for the variant, such as Ascend950PR_9599.
+                  architecture:
+                    type: integer
+                    description: CANN's NpuArch, which is 3510 on A5.
+                  vectorCores:
+                    type: integer
+                  l2MiB:
+                    type: integer
+                  buffersKiB:
+                    description: The on-chip buffers of each core, in KiB. UB here is the Unified Buffer.
+                    properties:
+                      ub:
+                        type: integer
+                      l1:
+                        type: integer
+                      l0a:
+                        type: integer
+                      l0b:
+                        type: integer
+                      l0c:
+                        type: integer
+                    required:
+                    - ub
+                    - l1
+                    - l0a
+                    - l0b
+                    - l0c
+                    type: object
+                  source:
+                    type: string
+                    description: 'Of what the driver does not say: platform-file for CANN''s own, else table.'
                 required:
                 - name
                 type: object
@@ -377,6 +414,10 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: Failure
+      type: string
+      jsonPath: .status.diagnosis.class
+      priority: 1
     - name: Bytes
       type: integer
       jsonPath: .status.size
@@ -441,6 +482,13 @@ spec:
                 type: boolean
               rankTable:
                 description: False for placement alone.
+                type: boolean
+              preflight:
+                type: boolean
+              hcclLogs:
+                description: HCCL writes its log to the container's output.
+                type: boolean
+              retryUserErrors:
                 type: boolean
             required:
             - workload
@@ -561,6 +609,80 @@ spec:
                   type: integer
                 description: Nodes on which a pod did not bind in time, and the Unix time until which plans leave
                   them out.
+                type: object
+              diagnosis:
+                description: The first cause of the job's latest failure. It rests on text that the job wrote.
+                properties:
+                  pod:
+                    maxLength: 253
+                    type: string
+                  node:
+                    maxLength: 253
+                    type: string
+                  rack:
+                    type: integer
+                  npu:
+                    type: integer
+                    description: The physical id.
+                  rank:
+                    type: integer
+                  code:
+                    maxLength: 64
+                    type: string
+                  class:
+                    description: user, transient, network, hardware, unknown, or none when there is no CANN error.
+                    maxLength: 16
+                    type: string
+                  remoteRank:
+                    type: integer
+                  peerDevice:
+                    maxLength: 4096
+                    type: string
+                  peer:
+                    description: The other end.
+                    properties:
+                      pod:
+                        maxLength: 253
+                        type: string
+                      node:
+                        maxLength: 253
+                        type: string
+                      rack:
+                        type: integer
+                      npu:
+                        type: integer
+                        description: The physical id.
+                      rank:
+                        type: integer
+                    type: object
+                  advice:
+                    maxLength: 4096
+                    type: string
+                  message:
+                    description: All of it in words.
+                    maxLength: 4096
+                    type: string
+                  generation:
+                    description: Of the table that the pods had.
+                    type: integer
+                  restarts:
+                    description: Of the container that had restarted most.
+                    type: integer
+                  failedAt:
+                    description: The Unix time of the last failure that it covers.
+                    type: integer
+                  repeats:
+                    description: How many attempts in a row ended with this code.
+                    type: integer
+                  final:
+                    description: True if a retry would fail in the same way, so that none is spent.
+                    type: boolean
+                required:
+                - class
+                - advice
+                - message
+                - generation
+                - failedAt
                 type: object
               generation:
                 description: Rises whenever the pods or the bytes change. 0 until the first table.

@@ -99,7 +99,9 @@ def _advance(job: Job, pods: list[Member], namesakes: Sequence[Member], attempt:
 def _with_diagnosis(step: Step, pods: list[Member], table: RankTableStatus, now: float) -> Step:
     """A retry or the end may delete the logs, so both wait a little for the verdict on them."""
     seated = {seat.uid for seat in table.pods}
-    ends = [pod.ended_at for pod in pods if pod.phase == "Failed" and pod.ended_at and pod.uid in seated and not pod.evicted]
+    ends = [
+        pod.ended_at for pod in pods if pod.phase == "Failed" and pod.ended_at and pod.uid in seated and not pod.evicted
+    ]
     if not ends or step.news is None:
         return step
     found = table.diagnosis
@@ -108,7 +110,11 @@ def _with_diagnosis(step: Step, pods: list[Member], table: RankTableStatus, now:
     if found.final and step.news.state is State.RESTARTING:
         return Step(news=News(State.FAILED, Reason.FAILED, f"{failure.why_final(found)} {found.message}"))
     failed = step.news.state is State.FAILED and found.code
-    return replace(step, news=News(State.FAILED, Reason.FAILED, f"{step.news.message} {found.message}")) if failed else step
+    return (
+        replace(step, news=News(State.FAILED, Reason.FAILED, f"{step.news.message} {found.message}"))
+        if failed
+        else step
+    )
 
 
 def _follow(job: Job, pods: list[Member], attempt: int) -> Step:

@@ -88,7 +88,9 @@ class Examiner:
             pods, witnesses, _ = zip(*case.heard.values(), strict=True)
             verdict = await self._reader.judge(documents.validate(RankTable, view.body), pods, witnesses)
             restarts = max(pod.failure.restarts if pod.failure else 0 for pod in pods)
-            case.diagnosis = record(verdict, case.diagnosis, (case.generation, restarts), last, settings)
+            fatal = any(witness.failed and witness.name == verdict.reporter for witness in witnesses)
+            may_end = fatal and not settings.retry_user_errors
+            case.diagnosis = _record(verdict, case.diagnosis, (case.generation, restarts), last, may_end)
             self._on_result(key)
             # A large job fails pod by pod, and each round parses its table.
             await asyncio.sleep(min(case.rounds * len(members) / 100, _MAX_PAUSE_SECONDS))
@@ -107,8 +109,8 @@ def _is_fresh(pod: Pod, case: _Case) -> bool:
     return not (known and on_record and failure.ended_at <= known.failed_at)
 
 
-def record(
-    verdict: Verdict, old: Diagnosis | None, attempt: tuple[int, int], failed_at: int, settings: Settings
+def _record(
+    verdict: Verdict, old: Diagnosis | None, attempt: tuple[int, int], failed_at: int, may_end: bool
 ) -> Diagnosis:
     repeats = 1
     if old is not None and old.code == verdict.code:
@@ -116,5 +118,5 @@ def record(
     # A bare result code is weak evidence, and so is acted on only when a second attempt repeats it.
     futile = verdict.futile or (verdict.category == "user" and repeats > 1)
     ours = {"message": str(verdict)[: meta.MAX_MESSAGE], "generation": attempt[0], "restarts": attempt[1]}
-    ours |= {"failed_at": failed_at, "repeats": repeats, "final": futile and not settings.retry_user_errors}
+    ours |= {"failed_at": failed_at, "repeats": repeats, "final": futile and may_end}
     return Diagnosis.model_validate(verdict.json_object() | ours)

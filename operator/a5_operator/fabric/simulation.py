@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import pydantic
 
 from a5_operator import documents
-from a5_operator.fabric import eid, products, wiring
+from a5_operator.fabric import chips, eid, products, wiring
 from a5_operator.fabric.derive import FABRIC_ENTITY
-from a5_operator.fabric import chips
 from a5_operator.fabric.hardware import Chip, Device, Hardware, Position
 from a5_operator.fabric.ids import LocalId, LogicalId, PhysicalId
 from a5_operator.fabric.levels import Network
