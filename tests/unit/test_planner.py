@@ -200,7 +200,7 @@ def test_a_refusal_gives_the_need_the_best_fit_and_the_excluded_nodes():
     hosts = [*cluster([3, 1]), node("y", busy=[0]), node("x", busy=[0]), node("z", unfit=Unfit("faulty", "no driver"))]
     assert str(plan(hosts, request(4, rack_block=16))) == (
         "Needs 4 pods of 8 NPUs in rack blocks of 16 NPUs; the best fit is 2 pods. There is room for 4, but not in "
-        "whole blocks on nodes that share a network level, a topology file and a driver version. "
+        "whole blocks on nodes that share a network level, a topology file, a driver version and a chip variant. "
         "Excluded nodes: 2 with too few free NPUs (such as x); 1 faulty (z: no driver)."
     )
     assert str(plan([], request(1))) == "Needs 1 pod of 8 NPUs; the best fit is 0 pods."
