@@ -12,6 +12,12 @@ operator:
   healthPort: 8080
   # A pinned pod that has not bound after this long makes its job plan again without that node.
   bindSeconds: 60
+  # A node that has been NotReady for this long is lost, and jobs that consent to repair leave it.
+  nodeLostSeconds: 30
+  # Nothing is evicted while more than this percentage of the NPU nodes, and more than two, have failed together.
+  maxFailedPercent: 10
+  # So many idle nodes in each rack are kept for repairs, and given to no new job.
+  spareNodesPerRack: 0
   nodeSelector: {}
   tolerations: []
   resources:
@@ -66,6 +72,12 @@ agent:
     - /usr/lib64/libummu*
     - /usr/lib64/liburma*
     - /usr/lib64/libnl*
+
+# Agents probe their NPUs' links, and the planner avoids what the operator then suspects. See docs/network.md.
+networkProbes:
+  enabled: false
+  # How often results are gathered.
+  periodSeconds: 10
 
 # Manifests that were written for MindCluster. docs/mindcluster.md has the steps for moving over.
 mindcluster:

@@ -30,6 +30,12 @@ spec:
       hostNetwork: true
       imagePullSecrets: {{- toYaml .Values.imagePullSecrets | nindent 8 }}
       nodeSelector: {{- toYaml .Values.agent.nodeSelector | nindent 8 }}
+      # This label stops the agent on a node, so that the driver can be replaced.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions: [{key: a5-operator.io/paused, operator: NotIn, values: ["true"]}]
       tolerations: {{- toYaml .Values.agent.tolerations | nindent 8 }}
       containers:
         - name: agent

@@ -193,7 +193,7 @@ spec:
                         description: An NPU on one network.
                         properties:
                           network:
-                            enum:
+                            enum: &id001
                             - Mesh
                             - UB
                             - UBG
@@ -311,6 +311,44 @@ spec:
                   - pod
                   - npus
                   type: object
+                type: array
+              faults:
+                items:
+                  description: Something that is wrong with an NPU, or with the node's driver.
+                  properties:
+                    npu:
+                      maximum: 64
+                      minimum: 0
+                      type: integer
+                      description: The physical id. Absent if it concerns all, or an NPU that was never seen.
+                    code:
+                      description: The driver's, in hexadecimal, or a word for what the agent found.
+                      maxLength: 32
+                      type: string
+                    level:
+                      description: How it is handled.
+                      maxLength: 32
+                      type: string
+                    disrupts:
+                      description: The driver has reported a fault that a running job does not survive. Nothing
+                        else leads to an eviction.
+                      type: boolean
+                    network:
+                      enum: *id001
+                      type: string
+                      description: 'For a port''s fault: the network that the NPU has lost, wholly or in part.'
+                    message:
+                      maxLength: 512
+                      type: string
+                    since:
+                      description: Unix seconds.
+                      type: integer
+                  required:
+                  - code
+                  - level
+                  - since
+                  type: object
+                maxItems: 1024
                 type: array
               summary:
                 description: Figures for the columns of kubectl get.

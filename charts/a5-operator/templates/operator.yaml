@@ -33,6 +33,15 @@ spec:
             - --webhook-port={{ .Values.operator.webhookPort }}
             - --health-port={{ .Values.operator.healthPort }}
             - --bind-seconds={{ .Values.operator.bindSeconds }}
+            {{- /* An upgrade with --reuse-values lacks these, and the flags have the same defaults. */}}
+            {{- range $value, $flag := dict "nodeLostSeconds" "node-lost-seconds" "maxFailedPercent" "max-failed-percent" "spareNodesPerRack" "spare-nodes" }}
+            {{- if hasKey $.Values.operator $value }}
+            - --{{ $flag }}={{ get $.Values.operator $value }}
+            {{- end }}
+            {{- end }}
+            {{- if (.Values.networkProbes).enabled }}
+            - --probe-seconds={{ .Values.networkProbes.periodSeconds | default 10 }}
+            {{- end }}
             - --certificates=/etc/a5-operator/tls
             {{- if (.Values.mindcluster).enabled }}
             - --mindcluster

@@ -19,4 +19,5 @@ class Config(documents.Lenient):
     hold_seconds: float = pydantic.Field(20, gt=0, le=28)
     driver_mounts: tuple[str, ...] = ()
     driver_libraries: tuple[str, ...] = ()
+    network_probes: bool = False
     roce: NicMapping | None = None

@@ -127,6 +127,24 @@ class NpuStatus(Model):
             raise UserError(f"npu-{self.physical_id}: {error}") from None
 
 
+class Fault(Model):
+    """Something that is wrong with an NPU, or with the node's driver."""
+
+    npu: PhysicalId | None = Field(None, ge=0, le=MAX_DEVICE_ID)
+    """The physical id. Absent if it concerns all, or an NPU that was never seen."""
+    code: str = Field(max_length=32)
+    """The driver's, in hexadecimal, or a word for what the agent found."""
+    level: str = Field(max_length=32)
+    """How it is handled."""
+    disrupts: bool = False
+    """The driver has reported a fault that a running job does not survive. Nothing else leads to an eviction."""
+    network: Network | None = None
+    """For a port's fault: the network that the NPU has lost, wholly or in part."""
+    message: str = Field("", max_length=512)
+    since: int
+    """Unix seconds."""
+
+
 class Allocation(Model):
     """The NPUs that kubelet gave to one pod."""
 
@@ -203,6 +221,7 @@ class NPUNodeStatus(Model):
     server_index: Place | None = None
     npus: tuple[NpuStatus, ...] = Field((), max_length=MAX_NPUS)
     allocations: tuple[Allocation, ...] = ()
+    faults: tuple[Fault, ...] = Field((), max_length=1024)
     summary: Summary = Summary()
     conditions: tuple[Condition, ...] = ()
 

@@ -11,6 +11,7 @@ class Reason(StrEnum):
     WAITING_FOR_SCHEDULER = "WaitingForScheduler"
     WAITING_FOR_NPUS = "WaitingForNPUs"
     REPLANNING = "Replanning"
+    REPAIRING = "Repairing"
     RESTARTING = "Restarting"
     SUSPENDED = "Suspended"
     INVALID_WORKLOAD = "InvalidWorkload"
@@ -29,6 +30,8 @@ class Reason(StrEnum):
     # A RankTable's Degraded condition.
     TABLE_WARNING = "TableWarning"
     ADDRESS_LOST = "AddressLost"
+    HARDWARE_FAULT = "HardwareFault"
+    REPAIR_PAUSED = "RepairPaused"
 
     # Events alone.
     DIAGNOSED = "Diagnosed"

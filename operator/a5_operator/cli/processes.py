@@ -16,6 +16,10 @@ def operator(
     webhook_port: Annotated[int, typer.Option(min=1, max=65535)] = 9443,
     health_port: Annotated[int, typer.Option(min=1, max=65535)] = 8080,
     bind_seconds: Annotated[int, typer.Option(min=1, help="How long a pinned pod may take to bind.")] = 60,
+    node_lost_seconds: Annotated[int, typer.Option(min=0, help="How long a node may be NotReady.")] = 30,
+    max_failed_percent: Annotated[int, typer.Option(min=0, max=100, help="Of nodes, before repairs pause.")] = 10,
+    spare_nodes: Annotated[int, typer.Option(min=0, help="Kept for repairs in each rack.")] = 0,
+    probe_seconds: Annotated[float, typer.Option(min=0, help="The period of network probes. 0 for none.")] = 0,
     mindcluster: Annotated[bool, typer.Option(help="Fill MindCluster's rings-config ConfigMaps.")] = False,
     replace_volcano: Annotated[bool, typer.Option(help="Give Volcano's pods to the default scheduler.")] = False,
     ascend_job: Annotated[bool, typer.Option(help="Run AscendJobs.")] = False,
@@ -25,13 +29,16 @@ def operator(
     """Run the operator and its webhook."""
     from a5_operator.cli import running
     from a5_operator.controller import main
+    from a5_operator.controller.situation import Limits
     from a5_operator.kube import login
     from a5_operator.kube.client import Client
 
     async def run() -> None:
         async with Client(await login.find(kubeconfig, context)) as client:
             listener = main.Listener(address, webhook_port, health_port, certificates)
-            await main.run(client, listener, main.Options(bind_seconds, mindcluster, replace_volcano, ascend_job))
+            limits = Limits(bind_seconds, node_lost_seconds, max_failed_percent)
+            options = main.Options(limits, spare_nodes, probe_seconds, mindcluster, replace_volcano, ascend_job)
+            await main.run(client, listener, options)
 
     _start_logging()
     running.until_signalled(run())

@@ -18,6 +18,7 @@ from a5_operator.controller.owners import Owners
 from a5_operator.controller.placer import Placer
 from a5_operator.controller.queue import Queue
 from a5_operator.controller.reconciler import Reconciler
+from a5_operator.controller.situation import Limits
 from a5_operator.kube import kinds
 from a5_operator.kube.book import Book, Key
 from a5_operator.kube.client import ApiError, Client
@@ -38,7 +39,9 @@ class Listener:
 
 @dataclass(frozen=True)
 class Options:
-    bind_seconds: int
+    limits: Limits
+    spare_nodes: int
+    probe_seconds: float
     mindcluster: bool
     replace_volcano: bool
     ascend_job: bool
@@ -66,7 +69,7 @@ async def run(client: Client, listener: Listener, options: Options) -> None:
         placer = Placer(client, books, queue.add)
         examiner = Examiner(client, queue.add)
         fills_config_maps = options.mindcluster or options.ascend_job
-        reconciler = Reconciler(client, books, queue, placer, owners, examiner, options.bind_seconds, fills_config_maps)
+        reconciler = Reconciler(client, books, queue, placer, owners, examiner, options.limits, fills_config_maps)
         ours.append(tasks.create_task(_work(reconciler)))
         if options.ascend_job:
             ours.append(tasks.create_task(ascendjobs.run(client, books.tables)))

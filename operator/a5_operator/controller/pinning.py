@@ -138,7 +138,7 @@ def _hold_to(now: Situation, plan: StoredPlan, ranked: Mapping[int, Pod]) -> Dec
 
 
 def _patience(now: Situation, pod: Pod) -> int:
-    return now.bind_seconds * (1 if pod.unschedulable else _UNTRIED_PATIENCE)
+    return now.limits.bind_seconds * (1 if pod.unschedulable else _UNTRIED_PATIENCE)
 
 
 def _unfit(now: Situation, node: str, asked: Request) -> Unfit | None:
@@ -155,7 +155,7 @@ def _abandon(
     """The plan keeps its nodes until there is a new answer, so the job does not lose them to one behind it."""
     old = now.published
     timeouts = old.bind_timeouts + bool(avoid)
-    pause = min(now.bind_seconds << min(max(timeouts - _TIMEOUTS_BEFORE_PAUSE, 0), 16), _MAX_PAUSE_SECONDS)
+    pause = min(now.limits.bind_seconds << min(max(timeouts - _TIMEOUTS_BEFORE_PAUSE, 0), 16), _MAX_PAUSE_SECONDS)
     status = not_ready(
         old,
         Reason.REPLANNING,

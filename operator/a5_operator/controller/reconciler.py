@@ -20,7 +20,7 @@ from a5_operator.controller.queue import Queue
 from a5_operator.controller.records import Records
 from a5_operator.controller.release import PodWriter
 from a5_operator.controller.rings import Mirror
-from a5_operator.controller.situation import Situation
+from a5_operator.controller.situation import Limits, Situation
 from a5_operator.kube import events, kinds
 from a5_operator.kube.book import Key
 from a5_operator.kube.client import Client, now
@@ -74,7 +74,7 @@ class Reconciler:
     placer: Placer
     owners: Owners
     examiner: Examiner
-    bind_seconds: int
+    limits: Limits
     fills_config_maps: bool
     _memories: dict[Key, _Memory] = field(default_factory=dict)
 
@@ -117,7 +117,7 @@ class Reconciler:
             await self._mirror(job._replace(table=written), memory)
         await writer.carry_out(decided, stored, job.workload)
         if status.phase in (Phase.WAITING, Phase.BLOCKED) and not job.gang.suspended:
-            self.queue.add(key, min(_RECHECK_SECONDS, self.bind_seconds / 2))
+            self.queue.add(key, min(_RECHECK_SECONDS, self.limits.bind_seconds / 2))
 
     async def _read(self, key: Key) -> _Job | None:
         """None if there is nothing to decide."""
@@ -159,7 +159,7 @@ class Reconciler:
             await events.record(self.client, job.workload, Reason.RETRIES_STOPPED, message, warning=True)
 
     async def _mirror(self, job: _Job, memory: _Memory) -> None:
-        memory.mirror = memory.mirror or Mirror(self.client, self.books.tables, self.bind_seconds / 2)
+        memory.mirror = memory.mirror or Mirror(self.client, self.books.tables, self.limits.bind_seconds / 2)
         await memory.mirror.update(job.table, job.gang, job.workload)
         if not job.ref.part:
             self.queue.add(job.key, memory.mirror.every_seconds)
@@ -181,7 +181,7 @@ class Reconciler:
             job.table.uid,
             self.placer.verdict(job.key, job.table.uid),
             int(time.time()),
-            self.bind_seconds,
+            self.limits,
             self.books.avoided_by_siblings(job.key, job.ref),
         )
 

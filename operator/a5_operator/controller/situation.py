@@ -23,9 +23,18 @@ _WAITS = (
     Reason.WAITING_FOR_NPUS,
     Reason.NODE_NOT_READY,
     Reason.REPLANNING,
+    Reason.REPAIRING,
     Reason.RESTARTING,
     Reason.SUSPENDED,
 )
+
+
+class Limits(NamedTuple):
+    """The administrator's settings."""
+
+    bind_seconds: int = 60
+    node_lost_seconds: int = 30
+    max_failed_percent: int = 10
 
 
 class Verdict(NamedTuple):
@@ -45,7 +54,7 @@ class Situation:
     """The placer's latest answer for this job."""
     clock: int
     """Unix seconds."""
-    bind_seconds: int
+    limits: Limits
     avoided_by_siblings: Mapping[str, int] = field(default_factory=dict)
     """Like `RankTableStatus.avoided`, from the workload's other gangs. A Deployment's new replica is one."""
 

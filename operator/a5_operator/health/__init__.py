@@ -1,0 +1,1 @@
+"""Which NPUs are in service: fault levels, quarantine and resets. Pure."""

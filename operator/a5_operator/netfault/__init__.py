@@ -1,0 +1,1 @@
+"""Who probes whom, and what lost or slow probes point to. Pure."""
