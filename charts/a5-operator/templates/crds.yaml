@@ -850,3 +850,250 @@ spec:
         - metadata
         - spec
         type: object
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: npuprobes.a5-operator.io
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: a5-operator.io
+  scope: Cluster
+  names:
+    kind: NPUProbe
+    singular: npuprobe
+    plural: npuprobes
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Status
+      type: string
+      jsonPath: .status.summary
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    subresources:
+      status: {}
+    schema:
+      openAPIV3Schema:
+        description: The network probes of the node of the same name.
+        properties:
+          metadata:
+            type: object
+          spec:
+            description: Written by the operator.
+            properties:
+              periodSeconds:
+                exclusiveMinimum: 0
+                type: number
+              targets:
+                items:
+                  description: One address of an NPU of this node probes one of a peer.
+                  properties:
+                    network:
+                      enum: &id001
+                      - Mesh
+                      - UB
+                      - UBG
+                      - UBoE
+                      - RoCE
+                      type: string
+                    npu:
+                      maximum: 64
+                      minimum: 0
+                      type: integer
+                    plane:
+                      description: 'For a direct wire, # and its position in the topology file''s edge_list.'
+                      type: string
+                    peerNode:
+                      maxLength: 253
+                      type: string
+                    peerNpu:
+                      maximum: 64
+                      minimum: 0
+                      type: integer
+                    address:
+                      description: The peer's. Empty for a direct wire, whose ports only the node's topology file
+                        knows.
+                      maxLength: 64
+                      type: string
+                  required:
+                  - network
+                  - npu
+                  - plane
+                  - peerNode
+                  - peerNpu
+                  type: object
+                maxItems: 6240
+                type: array
+              wiredAddresses:
+                additionalProperties:
+                  type: string
+                description: Of the NPUs of other nodes that are wired directly to this one's, by local id/die/port.
+                type: object
+            type: object
+          status:
+            description: Written by the node's agent alone, and only when a state changes.
+            properties:
+              observedGeneration:
+                type: integer
+              summary:
+                type: string
+              levels:
+                items:
+                  description: Whether a network is probed. In any state but Probing, nothing is known of it.
+                  properties:
+                    network:
+                      enum: *id001
+                      type: string
+                    state:
+                      enum:
+                      - Probing
+                      - NoPeers
+                      - NotSupported
+                      - Failed
+                      - Refused
+                      type: string
+                    message:
+                      maxLength: 4096
+                      type: string
+                  required:
+                  - network
+                  - state
+                  type: object
+                maxItems: 5
+                type: array
+              failing:
+                items:
+                  description: A target that fails, with the figures of the period in which that was found.
+                  properties:
+                    pair:
+                      description: Written network npu plane peerNode peerNpu.
+                      type: string
+                    symptom:
+                      enum:
+                      - Dead
+                      - Lossy
+                      - Slow
+                      type: string
+                    lossPercent:
+                      maximum: 100
+                      minimum: 0
+                      type: integer
+                    delayMicroseconds:
+                      type: integer
+                      description: The round trip.
+                  required:
+                  - pair
+                  - symptom
+                  - lossPercent
+                  type: object
+                maxItems: 6240
+                type: array
+              unproven:
+                description: The pairs on probed networks that have no result. All others that are not failing have
+                  answered.
+                items:
+                  type: string
+                maxItems: 6240
+                type: array
+              uboeEids:
+                additionalProperties:
+                  type: string
+                description: By IP address. The driver probes by EID, and a rank table has only the address.
+                type: object
+            type: object
+          apiVersion:
+            type: string
+          kind:
+            type: string
+        required:
+        - metadata
+        type: object
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: networkfaults.a5-operator.io
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: a5-operator.io
+  scope: Cluster
+  names:
+    kind: NetworkFault
+    singular: networkfault
+    plural: networkfaults
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Network
+      type: string
+      jsonPath: .spec.network
+    - name: Scope
+      type: string
+      jsonPath: .spec.scope
+    - name: Suspect
+      type: string
+      jsonPath: .spec.suspect
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Message
+      type: string
+      jsonPath: .spec.message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        description: A part of a network that failing probes point to. It is deleted when they pass again.
+        properties:
+          metadata:
+            type: object
+          spec:
+            description: Written by the operator.
+            properties:
+              network:
+                enum:
+                - Mesh
+                - UB
+                - UBG
+                - UBoE
+                - RoCE
+                type: string
+              nodes:
+                description: The nodes that new jobs avoid if they need this network.
+                items:
+                  maxLength: 253
+                  type: string
+                type: array
+              message:
+                maxLength: 4096
+                type: string
+              scope:
+                enum:
+                - Port
+                - NPU
+                - Node
+                - Rack
+                - SuperPod
+                type: string
+              suspect:
+                description: 'The part in words, such as: plane 0 of npu-3 of node-7.'
+                type: string
+            required:
+            - network
+            - nodes
+            type: object
+          apiVersion:
+            type: string
+          kind:
+            type: string
+        required:
+        - metadata
+        - spec
+        type: object

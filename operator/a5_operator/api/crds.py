@@ -4,6 +4,7 @@ import yaml
 
 from a5_operator.api import keys
 from a5_operator.api.meta import Json, Model
+from a5_operator.api.network import NetworkFault, NPUProbe
 from a5_operator.api.npunode import NPUNode
 from a5_operator.api.ranktable import RankTable, RankTableChunk
 
@@ -46,6 +47,14 @@ _RANK_TABLE_COLUMNS = [
     _column("Failure", ".status.diagnosis.class", wide=True),
     _column("Bytes", ".status.size", "integer", wide=True),
     _column("Message", _of_condition("Ready", "message"), wide=True),
+]
+_PROBE_COLUMNS = [_column("Status", ".status.summary"), dict(_AGE)]
+_FAULT_COLUMNS = [
+    _column("Network", ".spec.network"),
+    _column("Scope", ".spec.scope"),
+    _column("Suspect", ".spec.suspect"),
+    dict(_AGE),
+    _column("Message", ".spec.message", wide=True),
 ]
 
 
@@ -94,6 +103,8 @@ def render() -> str:
         _definition(NPUNode, "Cluster", _NPU_NODE_COLUMNS),
         _definition(RankTable, "Namespaced", _RANK_TABLE_COLUMNS),
         _definition(RankTableChunk, "Namespaced", [dict(_AGE)]),
+        _definition(NPUProbe, "Cluster", _PROBE_COLUMNS),
+        _definition(NetworkFault, "Cluster", _FAULT_COLUMNS),
     ]
     header = "# Written by `make generate` from the models in a5_operator.api. Do not edit.\n"
     return header + yaml.safe_dump_all(definitions, sort_keys=False, width=110)
