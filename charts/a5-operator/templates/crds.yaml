@@ -528,6 +528,9 @@ spec:
                 type: boolean
               retryUserErrors:
                 type: boolean
+              repair:
+                description: The job consents to being evicted from faulty hardware.
+                type: boolean
             required:
             - workload
             - pods
@@ -600,6 +603,10 @@ spec:
                   abandoned:
                     description: True while the job's pods are being removed, before it is planned again.
                     type: boolean
+                  repairSince:
+                    type: integer
+                    description: If so, the Unix time since which it keeps its nodes for a plan that changes as
+                      few as it can.
                   desertedAt:
                     type: integer
                     description: The Unix time since which none of the job's pods has been on its nodes, while some
@@ -648,6 +655,47 @@ spec:
                 description: Nodes on which a pod did not bind in time, and the Unix time until which plans leave
                   them out.
                 type: object
+              faults:
+                description: Those under the job now, or those that it is being repaired for.
+                items:
+                  description: A fault of one of the job's NPUs, or of a whole node.
+                  properties:
+                    pod:
+                      maxLength: 253
+                      type: string
+                    podRank:
+                      type: integer
+                    rank:
+                      type: integer
+                    node:
+                      maxLength: 253
+                      type: string
+                    npu:
+                      type: integer
+                      description: The physical id.
+                    code:
+                      type: string
+                    message:
+                      type: string
+                    disrupts:
+                      description: The job does not survive it.
+                      type: boolean
+                    since:
+                      description: Unix seconds.
+                      type: integer
+                  required:
+                  - pod
+                  - podRank
+                  - node
+                  - code
+                  - disrupts
+                  - since
+                  type: object
+                maxItems: 32
+                type: array
+              repairs:
+                description: How often its pods were restarted to leave a faulty or drained node.
+                type: integer
               diagnosis:
                 description: The first cause of the job's latest failure. It rests on text that the job wrote.
                 properties:

@@ -30,7 +30,7 @@ rules:
   - {apiGroups: [""], resources: [configmaps], verbs: [get, create, update]}
   {{- end }}
   - apiGroups: [a5-operator.io]
-    resources: [npunodes]
+    resources: [npunodes, networkfaults]
     verbs: [list, watch]
   - apiGroups: [a5-operator.io]
     resources: [ranktables]

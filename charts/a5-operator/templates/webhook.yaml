@@ -69,6 +69,27 @@ webhooks:
     rules:
       - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
     {{- include "a5.webhookClient" (dict "root" . "tls" $tls "path" "/gate") | nindent 4 }}
+  # These two keep a Job from spending retries on a pod that was drained, or that kubelet failed to admit.
+  - name: policy.a5-operator.io
+    matchConditions:
+      - name: labelled
+        expression: object.?spec.?template.?metadata.?labels[?'a5-operator.io/managed'].orValue('') == 'true'
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    rules:
+      - {operations: [CREATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs]}
+    {{- include "a5.webhookClient" (dict "root" . "tls" $tls "path" "/policy") | nindent 4 }}
+  - name: excuse.a5-operator.io
+    objectSelector:
+      matchLabels: {a5-operator.io/managed: "true"}
+    matchConditions:
+      - name: not-admitted
+        expression: object.?status.?reason.orValue('') == 'UnexpectedAdmissionError'
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    rules:
+      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods/status]}
+    {{- include "a5.webhookClient" (dict "root" . "tls" $tls "path" "/excuse") | nindent 4 }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration

@@ -1,5 +1,6 @@
 """What the custom resources have in common."""
 
+import datetime
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
@@ -76,6 +77,11 @@ def stamped(
         )
         for found in new
     )
+
+
+def unix_time(text: str | None) -> int:
+    """Of one of the API server's timestamps. 0 if there is none."""
+    return int(datetime.datetime.fromisoformat(text).timestamp()) if text else 0
 
 
 def owner_reference(owner: Json) -> Json:

@@ -16,6 +16,7 @@ DEGRADED = "Degraded"
 
 MAX_PODS = 8192
 """The list of pods must fit in one object."""
+MAX_FAULTS = 32
 MAX_TABLE_BYTES = 2**30
 _MAX_CHUNK_TEXT = 699052
 
@@ -56,6 +57,8 @@ class RankTableSpec(Model):
     hccl_logs: bool = False
     """HCCL writes its log to the container's output."""
     retry_user_errors: bool = False
+    repair: bool = False
+    """The job consents to being evicted from faulty hardware."""
 
 
 class StoredPlan(Model):
@@ -70,6 +73,8 @@ class StoredPlan(Model):
     """Of the pods that it is for, where the workload has revisions."""
     abandoned: bool = False
     """True while the job's pods are being removed, before it is planned again."""
+    repair_since: int | None = None
+    """If so, the Unix time since which it keeps its nodes for a plan that changes as few as it can."""
     deserted_at: int | None = None
     """The Unix time since which none of the job's pods has been on its nodes, while some are missing."""
     priority: int
@@ -105,6 +110,28 @@ class AddressSummary(Model):
 
     count: int
     digest: str
+
+
+class JobFault(Model):
+    """A fault of one of the job's NPUs, or of a whole node."""
+
+    pod: Name
+    pod_rank: int
+    rank: int | None = None
+    node: Name
+    npu: int | None = None
+    """The physical id."""
+    code: str
+    message: str = ""
+    disrupts: bool
+    """The job does not survive it."""
+    since: int
+    """Unix seconds."""
+
+    def __str__(self) -> str:
+        who = f"Pod {self.pod}" if self.rank is None else f"Rank {self.rank}, in pod {self.pod},"
+        where = f"node {self.node}" if self.npu is None else f"node {self.node}, npu-{self.npu}"
+        return f"{who} has fault {self.code} on {where}{self.message and ': '}{self.message.rstrip('.')}."
 
 
 class Place(Model):
@@ -158,6 +185,10 @@ class RankTableStatus(Model):
     """After several such plans, the Unix time before which there is no next one."""
     avoided: dict[str, int] = Field(default_factory=dict)
     """Nodes on which a pod did not bind in time, and the Unix time until which plans leave them out."""
+    faults: tuple[JobFault, ...] = Field((), max_length=MAX_FAULTS)
+    """Those under the job now, or those that it is being repaired for."""
+    repairs: int = 0
+    """How often its pods were restarted to leave a faulty or drained node."""
     diagnosis: Diagnosis | None = None
     generation: int = 0
     """Rises whenever the pods or the bytes change. 0 until the first table."""

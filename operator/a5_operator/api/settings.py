@@ -42,6 +42,7 @@ class Settings:
     preflight: bool = False
     hccl_logs: bool = False
     retry_user_errors: bool = False
+    repair: bool = False
 
     def check_blocks(self, pods: int, npus_per_pod: int) -> None:
         """Raises UserError for blocks that no cluster could give."""

@@ -8,7 +8,7 @@ from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.ascendjob import names
 from a5_operator.ascendjob.model import whole_number
-from a5_operator.workloads import failure, needs
+from a5_operator.workloads import failure, needs, retries
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,9 +69,7 @@ def parse(body: Json) -> Member:
 
 
 def _disrupted(status: Json) -> bool:
-    if any(
-        found["type"] == "DisruptionTarget" and found["status"] == "True" for found in status.get("conditions") or ()
-    ):
+    if retries.is_disrupted(status):
         return True
     # Kubelet also says Evicted of a pod that outgrows its own storage limit, and that would happen again.
     return status.get("reason") in ("Evicted", "UnexpectedAdmissionError") and "limit" not in status.get("message", "")

@@ -25,6 +25,7 @@ def plan(
         int | None, typer.Option(min=1, metavar="NPUS", help="So many share a super pod.")
     ] = None,
     rack_block: Annotated[int | None, typer.Option(min=1, metavar="NPUS", help="So many share a rack.")] = None,
+    spare_nodes: Annotated[int, typer.Option(min=0, help="As the chart's operator.spareNodesPerRack.")] = 0,
     manifest: Annotated[
         str | None,
         typer.Option("--filename", "-f", metavar="MANIFEST", help="A workload. The flags above override it."),
@@ -41,7 +42,7 @@ def plan(
     from a5_operator import documents
     from a5_operator.api.ranktable import MAX_PODS
     from a5_operator.fabric.ids import MAX_RANKS
-    from a5_operator.placement import planner, sources
+    from a5_operator.placement import line, planner, sources
     from a5_operator.placement.request import Refusal, Request
     from a5_operator.workloads.needs import Needs
 
@@ -75,7 +76,7 @@ def plan(
             hosts, in_line = sources.cluster(documents.objects(common.read_whole(cluster)))
     if in_line:
         common.say(f"warning: the answer leaves out {counted(in_line, 'job')} in line, for which nodes may be kept")
-    answer = planner.plan(hosts, request)
+    answer = planner.plan(line.less_spares(hosts, spare_nodes), request)
     _show(answer, request, hosts, output)
     if isinstance(answer, Refusal):
         raise typer.Exit(common.FINDING)

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict, deque
 from a5_operator.api import keys
 from a5_operator.api.ranktable import MAX_PODS
 from a5_operator.controller.queue import Queue
+from a5_operator.controller.situation import Outage
 from a5_operator.kube import kinds
 from a5_operator.kube.book import Book, Key
 from a5_operator.kube.client import Query
@@ -28,11 +29,14 @@ class Books:
         self.tables = Book(Query(kinds.RANK_TABLE), occupancy.parse_table, self._on_table)
         self.changed = Pulse()
         """Fires when a waiting job may have come to fit."""
+        self.network_faults = Book(Query(kinds.NETWORK_FAULT), nodes.parse_network_fault, self.changed.fire)
         self.departed: deque[str] = deque(maxlen=MAX_PODS)
         """The UIDs of the pods that ended last."""
         self._queue = queue
         self._pods_of: dict[Key, dict[str, Pod]] = defaultdict(dict)
         self._jobs_on: dict[str, Counter[Key]] = defaultdict(Counter)
+        self._with_npus: set[str] = set()
+        self._failed: dict[str, int] = {}
         self._avoiding: dict[Key, TableView] = {}
 
     def pods_of(self, key: Key) -> list[Pod]:
@@ -46,6 +50,14 @@ class Books:
             if other.namespace == key.namespace and table.ref and table.ref._replace(part=ref.part) == ref
             for node, until in table.status.avoided.items()
         }
+
+    @property
+    def outage(self) -> Outage:
+        return Outage(sorted(self._failed.values()), len(self._with_npus))
+
+    def is_lost(self, node: str | None) -> bool:
+        machine = self.machines.get(Key(None, node or ""))
+        return machine is not None and machine.lost_since is not None
 
     def nodes_named(self, names: set[str]) -> dict[str, NodeView]:
         return {name: view for name in names if (view := self.npu_nodes.get(Key(None, name)))}
@@ -79,8 +91,19 @@ class Books:
     def _on_nodes(self, names: set[str]) -> None:
         self.changed.fire()
         for name in names:
+            self._note_failure(name)
             for key in self._jobs_on.get(name, ()):
                 self._queue.add(key)
+
+    def _note_failure(self, name: str) -> None:
+        view, machine = self.npu_nodes.get(Key(None, name)), self.machines.get(Key(None, name))
+        self._with_npus.discard(name)
+        self._failed.pop(name, None)
+        if view and machine and view.hardware.npus:
+            self._with_npus.add(name)
+            times = [fault.since for fault in view.faults if fault.disrupts]
+            if times := times + ([] if machine.lost_since is None else [machine.lost_since]):
+                self._failed[name] = max(times)
 
     def _on_table(self, old: TableView | None, new: TableView | None) -> None:
         if (old and old.promise) != (new and new.promise):

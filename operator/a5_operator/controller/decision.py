@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from a5_operator.api import keys, meta, ranktable
-from a5_operator.api.ranktable import Phase, RankTableStatus, Seat
+from a5_operator.api.ranktable import JobFault, Phase, RankTableStatus, Seat
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import ScaleOut
-from a5_operator.controller import muster, pinning
+from a5_operator.controller import faults, muster, pinning
 from a5_operator.controller.muster import Member
 from a5_operator.controller.situation import Decision, Release, Rendezvous, Situation, not_ready
 from a5_operator.errors import counted, listed
@@ -23,7 +23,11 @@ _ENDS_A_PLAN = (Reason.SUSPENDED, Reason.INVALID_WORKLOAD)
 
 
 def decide(now: Situation, build: Builder) -> Decision:
-    decided = _next_step(now, build)
+    found = faults.under(now)
+    return faults.shown(now, _sparing_bare_pods(now, _next_step(now, found, build)), found)
+
+
+def _sparing_bare_pods(now: Situation, decided: Decision) -> Decision:
     bare = [pod.name for pod in decided.restart if pod.owner is None]
     if not bare:
         return decided
@@ -37,12 +41,14 @@ def decide(now: Situation, build: Builder) -> Decision:
     return Decision(not_ready(decided.status, Reason.PODS_STALE, message, plan=None))
 
 
-def _next_step(now: Situation, build: Builder) -> Decision:
+def _next_step(now: Situation, found: list[JobFault], build: Builder) -> Decision:
     gang, old = now.gang, now.published
     if gang.shape.outcome is not None:
         return Decision(not_ready(old, Reason.FINISHED, f"The {gang.kind} has {gang.shape.outcome}.", plan=None))
     if not gang.shape.lasting and all(pod.finished for pod in now.pods):
         return Decision(not_ready(old, Reason.FINISHED, "The pods have ended.", plan=None))
+    if repairing := faults.step(now, found):
+        return repairing
     try:
         members = muster.whole_gang(gang, now.pods, old.pods)
         ranked = {rank: member for rank, member in enumerate(members) if isinstance(member, Pod)}

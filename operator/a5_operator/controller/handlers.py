@@ -11,8 +11,9 @@ from a5_operator.api.meta import Json
 from a5_operator.controller.owners import Owners
 from a5_operator.errors import UserError
 from a5_operator.kube.book import Book
+from a5_operator.kube.client import now
 from a5_operator.kube.login import Login
-from a5_operator.workloads import admission
+from a5_operator.workloads import admission, retries
 
 
 def register_login(registry: kopf.OperatorRegistry, login: Login) -> None:
@@ -57,18 +58,30 @@ def register_webhooks(registry: kopf.OperatorRegistry, owners: Owners, replace_v
     for resource in (("batch/v1", "jobs"), ("apps/v1", "statefulsets"), ("apps/v1", "deployments")):
         kopf.on.validate(*resource, id="check", operations=["CREATE"], registry=registry)(check)
 
+    @kopf.on.mutate("batch/v1", "jobs", id="policy", operations=["CREATE"], registry=registry)
+    async def policy(body: kopf.Body, patch: kopf.Patch, **_: Any) -> None:
+        _become(patch, retries.with_policy(dict(body)))
+
+    @kopf.on.mutate("v1", "pods", subresource="status", id="excuse", operations=["UPDATE"], registry=registry)
+    async def excuse(body: kopf.Body, patch: kopf.Patch, **_: Any) -> None:
+        _become(patch, retries.as_disrupted(dict(body), now()))
+
     @kopf.on.mutate("v1", "pods", id="adopt", operations=["CREATE"], registry=registry)
     async def adopt(body: kopf.Body, patch: kopf.Patch, **_: Any) -> None:
         with _refusing():
             adopted = admission.adopt(dict(body), await owners.of_new_pod(dict(body)), replace_volcano)
-        patch.fns.append(lambda pod: pod.update(adopted))  # type: ignore[typeddict-item]
+        _become(patch, adopted)
 
     @kopf.on.mutate("v1", "pods", id="gate", operations=["CREATE"], registry=registry)
     async def gate(body: kopf.Body, patch: kopf.Patch, warnings: list[str], **_: Any) -> None:
         with _refusing():
             admitted = admission.admit(dict(body), await owners.of_new_pod(dict(body)))
         warnings.extend(admitted.warnings)
-        patch.fns.append(lambda pod: pod.update(admitted.pod))  # type: ignore[typeddict-item]
+        _become(patch, admitted.pod)
+
+
+def _become(patch: kopf.Patch, wanted: Json) -> None:
+    patch.fns.append(lambda body: body.update(wanted))  # type: ignore[typeddict-item]
 
 
 @contextlib.contextmanager

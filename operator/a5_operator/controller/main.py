@@ -50,7 +50,7 @@ class Options:
 async def run(client: Client, listener: Listener, options: Options) -> None:
     queue = Queue[Key]()
     books = Books(queue)
-    followed: list[Book[Any]] = [books.machines, books.npu_nodes, books.tables, books.pods]
+    followed: list[Book[Any]] = [books.machines, books.npu_nodes, books.network_faults, books.tables, books.pods]
     registry, settings = kopf.OperatorRegistry(), _settings(listener)
     handlers.register_login(registry, client.login)
     owners = Owners(client)
@@ -66,14 +66,14 @@ async def run(client: Client, listener: Listener, options: Options) -> None:
         # kopf does not say when its first lists are complete, and half a picture makes wrong decisions.
         for book in followed:
             await book.listed.wait()
-        placer = Placer(client, books, queue.add)
+        placer = Placer(client, books, queue.add, options.spare_nodes)
         examiner = Examiner(client, queue.add)
         fills_config_maps = options.mindcluster or options.ascend_job
         reconciler = Reconciler(client, books, queue, placer, owners, examiner, options.limits, fills_config_maps)
         ours.append(tasks.create_task(_work(reconciler)))
         if options.ascend_job:
             ours.append(tasks.create_task(ascendjobs.run(client, books.tables)))
-        _log.info("Found %d Nodes, %d NPUNodes, %d RankTables and %d labelled pods.", *map(len, followed))
+        _log.info("Found %d Nodes, %d NPUNodes, %d NetworkFaults, %d RankTables and %d pods.", *map(len, followed))
         host = f"[{listener.address}]" if ":" in listener.address else listener.address
         await kopf.operator(
             registry=registry,
@@ -113,7 +113,7 @@ async def _work(reconciler: Reconciler) -> None:
 
 async def _await_definitions(client: Client) -> None:
     """kopf looks for resources once, and Helm starts us in the same moment as it creates ours."""
-    wanted = {kinds.NPU_NODE.plural, kinds.RANK_TABLE.plural, kinds.CHUNK.plural}
+    wanted = {kinds.NPU_NODE.plural, kinds.RANK_TABLE.plural, kinds.CHUNK.plural, kinds.NETWORK_FAULT.plural}
     while True:
         try:
             groups = {group["name"] for group in (await client.request("GET", "/apis"))["groups"]}

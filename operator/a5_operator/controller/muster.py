@@ -42,7 +42,9 @@ def whole_gang(gang: Gang, pods: Sequence[Pod], seats: Sequence[Seat]) -> list[M
             f"rest, and {len(outdated):,} old ones, such as {outdated[0].name}, for them. {gang.shape.rollout_advice}",
         )
     if missing:
-        raise Refused(Reason.WAITING_FOR_PODS, roster.absent(gang, missing))
+        leaving = min((pod for pod in pods if pod.deleting and pod.node), key=lambda pod: pod.name, default=None)
+        hint = f" Pod {leaving.name} is terminating on node {leaving.node}." if leaving else ""
+        raise Refused(Reason.WAITING_FOR_PODS, roster.absent(gang, missing) + hint)
     return [found[rank] for rank in range(gang.size)]
 
 

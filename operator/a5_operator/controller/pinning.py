@@ -6,11 +6,12 @@ from a5_operator.api.ranktable import StoredPlan
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import Placement
 from a5_operator.controller.situation import Decision, Situation, not_ready
-from a5_operator.errors import counted
+from a5_operator.errors import counted, listed
 from a5_operator.placement import occupancy, request, room
 from a5_operator.placement.hosts import Unfit
 from a5_operator.placement.line import Turn, Waiter
 from a5_operator.placement.nodes import NO_HARDWARE
+from a5_operator.placement.repair import Before
 from a5_operator.placement.request import Refusal, Request
 from a5_operator.workloads.pods import KUEUE_ADMISSION_GATE, KUEUE_TOPOLOGY_GATE, Pod
 
@@ -30,7 +31,8 @@ def step(now: Situation, ranked: Mapping[int, Pod]) -> Decision | None:
     stands = plan is not None and not plan.abandoned
     if not stands and (pinned := [pod for pod in pods if pod.pin]):
         message = f"A pin cannot be undone, so {counted(len(pinned), 'pod')} must be made again."
-        return Decision(not_ready(old, Reason.REPLANNING, message), restart=pinned)
+        reason = Reason.REPAIRING if plan and plan.repair_since else Reason.REPLANNING
+        return Decision(not_ready(old, reason, message), restart=pinned)
     # Whoever holds another gate may still change where the pod can go, as Kueue does.
     if held := next((pod for pod in pods if pod.other_gates - {KUEUE_TOPOLOGY_GATE}), None):
         message = f"Pod {held.name} also has the scheduling gate {min(held.other_gates)}. Ours is the last to go."
@@ -75,6 +77,22 @@ def unless_deserted(now: Situation) -> StoredPlan | None:
     return plan.model_copy(update={"deserted_at": since}) if now.clock - since < DESERTED_SECONDS else None
 
 
+def displaced(now: Situation) -> Pod | None:
+    """A pod that has been evicted from a node of the plan to which its replacement could not go, as in a drain."""
+    plan = now.published.plan
+    evicted = [pod for pod in now.pods if pod.disrupted and (pod.deleting or pod.finished)]
+    if plan is None or plan.abandoned or not evicted:
+        return None
+    seated = {seat.uid for seat in now.published.pods}
+    return next(
+        (pod for pod in evicted if pod.uid in seated and _unfit(now, pod.node or "", _request(now, [pod]))), None
+    )
+
+
+def to_repair(now: Situation, plan: StoredPlan) -> StoredPlan:
+    return plan.model_copy(update={"abandoned": True, "repair_since": plan.repair_since or now.clock})
+
+
 def _is_ours_to_place(now: Situation, pods: list[Pod]) -> bool:
     whole = len(pods) == now.gang.size and all(pod.gated and not pod.placed_by_another for pod in pods)
     return whole and now.gang.settings.placement is not Placement.OFF and request.plannable(pods)
@@ -95,20 +113,34 @@ def _ask(now: Situation, pods: list[Pod], asked: Request) -> Decision:
         Turn(-max(pod.priority for pod in pods), gang.created, gang.namespace, gang.table),
         asked,
         pods[0].member.revision,
+        _before(now, pods),
     )
     if now.verdict is None or now.verdict.waiter != waiter:
         return Decision(old, waiter=waiter)
     answer = now.verdict.answer
+    if isinstance(answer, Refusal) and waiter.before:
+        causes = " ".join(map(str, old.faults[:3]))
+        message = f"{causes} No node can stand in, and the job keeps its others while it waits. {answer}".strip()
+        return Decision(not_ready(old, Reason.WAITING_FOR_CAPACITY, message), waiter=waiter)
     if isinstance(answer, Refusal):
         return Decision(not_ready(old, Reason.WAITING_FOR_CAPACITY, str(answer), plan=None), waiter=waiter)
     # The pods go in the next step, from the stored plan, which is also what a restarted operator would do.
-    return Decision(
-        not_ready(
-            old,
-            Reason.WAITING_FOR_SCHEDULER,
-            f"Planned {answer}",
-            plan=occupancy.to_store(waiter, answer),
-        )
+    plan = occupancy.to_store(waiter, answer)
+    if waiter.before:
+        pairs = enumerate(zip(waiter.before.nodes, plan.nodes, strict=True))
+        moves = [f"pod rank {rank} from {was} to {new}" for rank, (was, new) in pairs if was != new]
+        plan = plan.model_copy(update={"summary": f"{plan.summary} The repair moves {listed(moves) or 'no pod'}."})
+    return Decision(not_ready(old, Reason.WAITING_FOR_SCHEDULER, f"Planned {plan.summary}", plan=plan))
+
+
+def _before(now: Situation, pods: list[Pod]) -> Before | None:
+    """Where the job was, while it may still keep those nodes. Two jobs that wait must not starve each other."""
+    plan = now.published.plan
+    if plan is None or plan.repair_since is None or now.clock - plan.repair_since >= DESERTED_SECONDS:
+        return None
+    is_same_gang = len(plan.nodes) == len(pods) and (plan.revision or "") == pods[0].member.revision
+    return (
+        Before(plan.nodes, frozenset(f.pod_rank for f in now.published.faults if f.disrupts)) if is_same_gang else None
     )
 
 
@@ -123,16 +155,20 @@ def _hold_to(now: Situation, plan: StoredPlan, ranked: Mapping[int, Pod]) -> Dec
     larger = asked.needs.npus != plan.npus_per_pod or dict(asked.needs.resources) != plan.resources
     if all(pod.gated for pod in pods) and len(pods) == now.gang.size and (larger or not _is_ours_to_place(now, pods)):
         return _abandon(now, plan, pods, "The new pods ask for something else")
+    # A job that has not yet run is better off with a fresh plan, which has the fewest racks.
+    repairable = to_repair(now, plan) if now.published.pods else plan
     for pod, node in unbound:
         if unfit := _unfit(now, node, asked):
             detail = f": {unfit.detail}" if unfit.detail else ""
-            return _abandon(now, plan, pods, f"Pod {pod.name} was to go to {node}, now a node {unfit.reason}{detail}")
+            return _abandon(
+                now, repairable, pods, f"Pod {pod.name} was to go to {node}, now a node {unfit.reason}{detail}"
+            )
     late = [(pod, node) for pod, node in unbound if pod.pin and now.clock - pod.pin.since > _patience(now, pod)]
     if late:
         pod, node = late[0]
         cause = f" ({pod.unschedulable.rstrip('.')})" if pod.unschedulable else ""
         trouble = f"Pod {pod.name} did not bind to {node} within {_patience(now, pod)} s{cause}"
-        return _abandon(now, plan, pods, trouble, avoid={node for _, node in late})
+        return _abandon(now, repairable, pods, trouble, avoid={node for _, node in late})
     # A replacement would only use up its time to bind while the pod before it holds the node.
     return _await_leavers(now, asked, {node for pod, node in unbound if pod.gated})
 
@@ -166,7 +202,7 @@ def _abandon(
         bind_timeouts=timeouts,
         paused_until=now.clock + pause if avoid and timeouts >= _TIMEOUTS_BEFORE_PAUSE else None,
     )
-    return Decision(status, restart=[pod for pod in pods if pod.pin])
+    return Decision(status, restart=[pod for pod in pods if pod.pin], examine=plan.repair_since is not None)
 
 
 def _await_leavers(now: Situation, asked: Request, nodes: set[str] | None = None) -> Decision | None:

@@ -16,6 +16,7 @@ from a5_operator.kube.book import Key
 from a5_operator.kube.client import ApiError, Client, Query
 from a5_operator.placement import line, occupancy
 from a5_operator.placement.line import Turn, Waiter
+from a5_operator.placement.nodes import with_suspects
 from a5_operator.placement.occupancy import Promise
 from a5_operator.placement.request import Plan, Refusal
 from a5_operator.workloads import pods
@@ -39,10 +40,11 @@ class _Entry:
 class Placer:
     """A plan counts from the moment it is made. The job leaves the line once its RankTable has taken over."""
 
-    def __init__(self, client: Client, books: Books, on_answer: Callable[[Key], None]) -> None:
+    def __init__(self, client: Client, books: Books, on_answer: Callable[[Key], None], spares: int) -> None:
         self._client = client
         self._books = books
         self._on_answer = on_answer
+        self._spares = spares
         self._line: dict[Key, _Entry] = {}
         self._other_pods: dict[str, tuple[float, list[Pod]]] = {}
 
@@ -101,11 +103,14 @@ class Placer:
                 turn, request, revision = entry.waiter.turn, entry.waiter.request, entry.waiter.revision
                 promises[key] = Promise(entry.table_uid, turn, nodes, request.needs, request.labels, revision)
         # Copied here, since the books move on while the thread works.
-        machines, npu_nodes = list(books.machines.values()), {key.name: view for key, view in books.npu_nodes.items()}
+        machines, views = list(books.machines.values()), {key.name: view for key, view in books.npu_nodes.items()}
+        npu_nodes = with_suspects(views, books.network_faults.values())
         known = [*books.pods.values(), *(pod for _, seen in self._other_pods.values() for pod in seen)]
         departed = set(books.departed)
         return await asyncio.to_thread(
-            lambda: line.serve(occupancy.survey(machines, npu_nodes, known, promises.values(), departed), waiters)
+            lambda: line.serve(
+                occupancy.survey(machines, npu_nodes, known, promises.values(), departed), waiters, self._spares
+            )
         )
 
     async def _look_at(self, nodes: set[str]) -> None:

@@ -32,6 +32,8 @@ from a5_operator.workloads.pods import Pod
 from a5_operator.workloads.shape import Ref
 
 _log = logging.getLogger(__name__)
+_URGENT = (Reason.RESTARTING, Reason.REPAIRING, Reason.HARDWARE_FAULT)
+_SETBACKS = (Reason.REPLANNING, Reason.REPAIRING)
 _QUIET_SECONDS = 2.0
 """Every agent of a job watches its RankTable, so news of a wait is written no more often than this."""
 _RECHECK_SECONDS = 5.0
@@ -88,11 +90,15 @@ class Reconciler:
         if job is None:
             self.examiner.forget(key)
             return self.placer.leave(key)
-        diagnosis = self.examiner.latest(key, job.table, job.pods, job.gang.settings)
+        # A lost node gives no log, and asking would only put the repair off.
+        readable = [pod for pod in job.pods if not self.books.is_lost(pod.node)]
+        diagnosis = self.examiner.latest(key, job.table, readable, job.gang.settings)
         # A large table takes long enough to build that the webhook would feel it.
         decided = await asyncio.to_thread(decision.decide, self._situation(job, diagnosis), memory.build)
         if decided.status.phase is not Phase.FINISHED:
             self._memories[key] = memory
+        if decided.examine:
+            self.examiner.before_eviction(key, job.table, readable, job.gang.settings)
         if decided.restart and self.examiner.is_busy(key):
             return None  # A pod's log goes with it. The examiner queues the job again.
 
@@ -116,7 +122,9 @@ class Reconciler:
             # Before any pod is released, so that none finds the last job's table there.
             await self._mirror(job._replace(table=written), memory)
         await writer.carry_out(decided, stored, job.workload)
-        if status.phase in (Phase.WAITING, Phase.BLOCKED) and not job.gang.suspended:
+        # A node is lost, and a pause ends, with no change to the job's own objects.
+        unsettled = status.phase is Phase.READY and any(f.disrupts or f.npu is None for f in status.faults)
+        if (status.phase in (Phase.WAITING, Phase.BLOCKED) or unsettled) and not job.gang.suspended:
             self.queue.add(key, min(_RECHECK_SECONDS, self.limits.bind_seconds / 2))
 
     async def _read(self, key: Key) -> _Job | None:
@@ -183,6 +191,7 @@ class Reconciler:
             int(time.time()),
             self.limits,
             self.books.avoided_by_siblings(job.key, job.ref),
+            self.books.outage,
         )
 
     async def _write_status(self, job: _Job, memory: _Memory, status: RankTableStatus) -> TableView:
@@ -194,19 +203,20 @@ class Reconciler:
         news = [new for new in conditions if not any(_same_news(new, known) for known in old.conditions)]
         quiet_for = memory.written_at + _QUIET_SECONDS - time.monotonic()
         only_words = status.phase is Phase.WAITING and status.model_copy(update={"conditions": old.conditions}) == old
-        if quiet_for > 0 and only_words and not any(new.reason == Reason.RESTARTING for new in news):
+        if quiet_for > 0 and only_words and not any(new.reason in _URGENT for new in news):
             self.queue.add(job.key, quiet_for)
             return table
         written = await self._records.write(table, status.json_object())
         memory.written_at = time.monotonic()
         for new in news:
             _log.info("%s/%s: %s: %s", *job.key, new.reason, new.message)
-            warning = status.phase is Phase.BLOCKED or new.type == ranktable.DEGRADED or new.reason == Reason.REPLANNING
+            warning = status.phase is Phase.BLOCKED or new.type == ranktable.DEGRADED or new.reason in _SETBACKS
             message = f"RankTable {job.key.name}: {new.message}" if job.ref.part else new.message
             await events.record(self.client, job.workload, new.reason, message, warning)
         return written
 
 
 def _same_news(new: meta.Condition, known: meta.Condition) -> bool:
-    """A wait whose counts move on is not worth another Event. A new generation is."""
-    return new.reason == known.reason and (new.reason != Reason.PUBLISHED or new.message == known.message)
+    """A wait whose counts move on is not worth another Event. A new generation or fault is."""
+    by_words = new.reason in (Reason.PUBLISHED, Reason.HARDWARE_FAULT)
+    return new.reason == known.reason and (not by_words or new.message == known.message)

@@ -26,7 +26,9 @@ class PodWriter:
     async def carry_out(self, decided: Decision, table: Json, workload: Json) -> None:
         address = await self._leader_address(decided.rendezvous, table, workload) if decided.rendezvous else _ALONE
         await parallel.run(self._release(release, address) for release in decided.release)
+        await parallel.run(map(self._excuse, decided.excuse))
         await parallel.run(map(self._restart, decided.restart))
+        await parallel.run(self._restart(pod, gracePeriodSeconds=0) for pod in decided.force)
 
     async def delete_service(self, table: Json) -> None:
         """A finished workload may be kept for long, and cluster IPs are few."""
@@ -63,10 +65,13 @@ class PodWriter:
             patch["spec"]["affinity"] = {"nodeAffinity": affinity.pinned(pod.node_affinity, release.node)}
         await self._patch(pod, patch)
 
-    async def _restart(self, pod: Pod) -> None:
-        if pod.owner and pod.owner.api_version == kinds.JOB.api_version:
-            await self._patch(pod, {"metadata": {"$deleteFromPrimitiveList/finalizers": [job.TRACKING_FINALIZER]}})
-        if deleted := await self.client.delete(kinds.POD.path(pod.namespace, pod.name), pod.uid):
+    async def _excuse(self, pod: Pod) -> None:
+        await self._patch(pod, {"metadata": {"$deleteFromPrimitiveList/finalizers": [job.TRACKING_FINALIZER]}})
+
+    async def _restart(self, pod: Pod, **options: object) -> None:
+        if pod.tracked:
+            await self._excuse(pod)
+        if deleted := await self.client.delete(kinds.POD.path(pod.namespace, pod.name), pod.uid, **options):
             self.book.put(deleted)
 
     async def _patch(self, pod: Pod, patch: Json) -> None:

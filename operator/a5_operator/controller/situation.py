@@ -37,6 +37,13 @@ class Limits(NamedTuple):
     max_failed_percent: int = 10
 
 
+class Outage(NamedTuple):
+    times: Sequence[int] = ()
+    """When each node that is lost, or has a disruptive fault, failed. Ascending."""
+    nodes: int = 0
+    """All that have NPUs."""
+
+
 class Verdict(NamedTuple):
     waiter: Waiter
     answer: Plan | Refusal
@@ -57,6 +64,7 @@ class Situation:
     limits: Limits
     avoided_by_siblings: Mapping[str, int] = field(default_factory=dict)
     """Like `RankTableStatus.avoided`, from the workload's other gangs. A Deployment's new replica is one."""
+    outage: Outage = field(default_factory=Outage)
 
 
 class Release(NamedTuple):
@@ -80,6 +88,12 @@ class Decision:
     release: Sequence[Release] = ()
     rendezvous: Rendezvous | None = None
     restart: Sequence[Pod] = ()
+    examine: bool = False
+    """Read the logs before they go with the pods."""
+    excuse: Sequence[Pod] = ()
+    """Pods whose end must not count against their Job."""
+    force: Sequence[Pod] = ()
+    """Terminating pods on lost nodes."""
     table: Table | None = None
     """New bytes, to be stored before the status that names them."""
     waiter: Waiter | None = None

@@ -33,6 +33,8 @@ class Hardware:
     """Those on which every NPU has a wired address."""
     lacks: Mapping[Network, str] = field(default_factory=dict)
     """For each other network, an NPU that is not on it."""
+    suspects: Mapping[Network, str] = field(default_factory=dict)
+    """The networks on which a port has failed or probes are lost, and why."""
     kind: tuple[str, ...] = ()
     """Nodes of one job must agree on it: the topology file, the driver's version and the chip's variant."""
     unfit: Unfit | None = None
@@ -47,6 +49,8 @@ class Machine:
     labels: Mapping[str, str] = field(default_factory=dict)
     taints: tuple[Taint, ...] = ()
     unfit: Unfit | None = None
+    lost_since: int | None = None
+    """The Unix time since which it has not been Ready."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +65,8 @@ class Tenant:
     namespace: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
     promised: bool = False
+    gone: bool = False
+    """The pod has ended, and its NPUNode has yet to say so."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,15 +5,18 @@ it in line, the nodes that it would then get are kept for it. That choice does n
 behind it, so it stays put while they drain, and no stream of small jobs can starve a large one.
 """
 
+import functools
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from a5_operator.placement import planner, room
+from a5_operator.placement import planner, repair, room
 from a5_operator.placement.hosts import Host, Tenant, Unfit
 from a5_operator.placement.request import Plan, Refusal, Request
 
 _KEPT = Unfit("kept for a job that is ahead in line")
+_SPARE = Unfit("kept as spares")
 
 
 class Turn(NamedTuple):
@@ -30,40 +33,74 @@ class Waiter:
     turn: Turn
     request: Request
     revision: str = ""
+    before: repair.Before | None = None
+    """Where a job that is being repaired was."""
 
 
-def serve(hosts: Iterable[Host], waiters: Iterable[Waiter]) -> dict[Turn, Plan | Refusal]:
-    """A tenant that is ours has its job's Turn as its `job`."""
+def serve(hosts: Iterable[Host], waiters: Iterable[Waiter], spares: int = 0) -> dict[Turn, Plan | Refusal]:
+    """A tenant that is ours has its job's Turn as its `job`. `spares` is for each rack."""
     cluster = {host.machine.name: host for host in hosts}
     promised_to: set[Hashable] = {t.job for host in cluster.values() for t in host.tenants if t.promised}
     answers: dict[Turn, Plan | Refusal] = {}
     refused: dict[Request, Refusal] = {}
     for waiter in sorted(waiters, key=lambda waiter: waiter.turn):
         turn, request = waiter.turn, waiter.request
-        if turn in promised_to:
-            # A job that plans again has kept its old nodes until now, so that nobody slipped in.
-            cluster |= _without(cluster, lambda tenant, turn=turn: tenant.promised and tenant.job == turn)
+        # A job that plans again has kept its old nodes until now, so that nobody slipped in.
+        own = _without(cluster, functools.partial(_yields_to, waiter)) if turn in promised_to else {}
+        if own:
             refused.clear()
-        if request in refused:
+        if request in refused and not waiter.before:
             answers[turn] = refused[request]
             continue
-        answer = answers[turn] = planner.plan(list(cluster.values()), request)
+        answer = answers[turn] = _plan(cluster | own if own else cluster, waiter, spares)
+        if isinstance(answer, Plan) or not waiter.before:
+            cluster |= own
         if isinstance(answer, Plan):
             tenant = Tenant(request.needs, turn, (), request.namespace, request.labels, promised=True)
             for spot in answer.spots:
                 cluster[spot.node] = cluster[spot.node].with_tenants((*cluster[spot.node].tenants, tenant))
             continue
-        if room.SHUNNED.reason not in answer.excluded:
+        if room.SHUNNED.reason not in answer.excluded and not waiter.before:
             refused[request] = answer
         # Not for the first such job alone: it may wait for long, and for nodes that the others cannot use.
-        for name in _nodes_to_keep(cluster, waiter):
-            cluster[name] = replace(cluster[name], machine=replace(cluster[name].machine, unfit=_KEPT))
+        for name in _nodes_to_keep(cluster, waiter, spares):
+            cluster[name] = _barred(cluster[name], _KEPT)
     return answers
 
 
-def _nodes_to_keep(cluster: Mapping[str, Host], waiter: Waiter) -> Sequence[str]:
+def less_spares(hosts: Iterable[Host], spares: int) -> list[Host]:
+    """The last idle and sound nodes of each rack are for repairs alone. While they stay idle they stay the last."""
+    if not spares:
+        return list(hosts)
+    left: dict[Hashable, int] = defaultdict(lambda: spares)
+    found = []
+    for host in sorted(hosts, key=lambda host: host.machine.name, reverse=True):
+        hardware, rack = host.hardware, (host.hardware.super_pod, host.hardware.rack)
+        sound = not (host.machine.unfit or hardware.unfit or hardware.suspects) and sum(host.free) == hardware.npus
+        is_spare = sound and hardware.rack is not None and left[rack] > 0
+        left[rack] -= is_spare
+        found.append(_barred(host, _SPARE) if is_spare else host)
+    return found
+
+
+def _plan(cluster: Mapping[str, Host], waiter: Waiter, spares: int) -> Plan | Refusal:
+    if waiter.before:
+        return repair.plan(list(cluster.values()), waiter.request, waiter.before)
+    return planner.plan(less_spares(cluster.values(), spares), waiter.request)
+
+
+def _yields_to(waiter: Waiter, tenant: Tenant) -> bool:
+    # A repair must not take its own nodes for full in the moment after its pods have left them.
+    return (tenant.promised and tenant.job == waiter.turn) or (tenant.gone and waiter.before is not None)
+
+
+def _barred(host: Host, unfit: Unfit) -> Host:
+    return replace(host, machine=replace(host.machine, unfit=unfit))
+
+
+def _nodes_to_keep(cluster: Mapping[str, Host], waiter: Waiter, spares: int) -> Sequence[str]:
     cleared = _without(cluster, lambda tenant: isinstance(tenant.job, Turn) and tenant.job >= waiter.turn)
-    answer = planner.plan(list({**cluster, **cleared}.values()), waiter.request) if cleared else None
+    answer = _plan({**cluster, **cleared}, waiter, spares) if cleared else None
     return [spot.node for spot in answer.spots] if isinstance(answer, Plan) else []
 
 

@@ -1,11 +1,13 @@
 """Nodes and NPUNodes, read once as they arrive."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import contextlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from a5_operator import documents
-from a5_operator.api import npunode
+from a5_operator.api import meta, npunode
 from a5_operator.api.meta import Json
+from a5_operator.api.network import NetworkFault, NetworkFaultSpec
 from a5_operator.errors import UserError
 from a5_operator.fabric.ids import PhysicalId
 from a5_operator.fabric.levels import Network, NodeFabric, Npu
@@ -27,6 +29,7 @@ class NodeView:
     """By pod UID."""
     problem: str | None = None
     """Why no new table may rest on this node."""
+    faults: tuple[npunode.Fault, ...] = ()
 
 
 def parse_npu_node(body: Json) -> NodeView:
@@ -40,7 +43,7 @@ def parse_npu_node(body: Json) -> NodeView:
         hardware = Hardware(unfit=Unfit("with a malformed NPUNode", str(error)))
         return NodeView(NodeFabric(body["metadata"]["name"], ()), hardware, problem=f"is malformed: {error}")
     allocations = {found.pod_uid: tuple(sorted(found.npus)) for found in node.status.allocations}
-    return NodeView(fabric, _hardware(node.status, fabric), allocations, node.status.problem)
+    return NodeView(fabric, _hardware(node.status, fabric), allocations, node.status.problem, node.status.faults)
 
 
 def _hardware(status: npunode.NPUNodeStatus, fabric: NodeFabric) -> Hardware:
@@ -56,6 +59,7 @@ def _hardware(status: npunode.NPUNodeStatus, fabric: NodeFabric) -> Hardware:
         levels = [npu.on[network] for npu in usable if network in npu.on]
         if network in lacks and any(level.addresses or level.missing for level in levels):
             unfit = unfit or Unfit("lacking an address", lacks[network])
+    ports = [fault for fault in status.faults if fault.npu in healthy or fault.npu is None]
     meshes = sorted(within_node.groups(fabric, {}), key=min)
     return Hardware(
         npus=max(status.summary.npus, len(fabric.npus)),
@@ -66,6 +70,7 @@ def _hardware(status: npunode.NPUNodeStatus, fabric: NodeFabric) -> Hardware:
         stack=usable[0].on[Network.MESH].instance if usable and status.product == Product.STACKING_850 else None,
         networks=frozenset(Network) - lacks.keys(),
         lacks=lacks,
+        suspects={fault.network: f"npu-{fault.npu} has fault {fault.code}" for fault in ports if fault.network},
         kind=(fabric.topology_digest or "", (status.driver and status.driver.version) or "", _variant(status.chip)),
         unfit=unfit,
     )
@@ -91,9 +96,10 @@ def _lack(npus: list[Npu], network: Network) -> str | None:
 
 def parse_node(body: Json) -> Machine:
     metadata, spec, status = body["metadata"], body.get("spec") or {}, body.get("status") or {}
-    unfit = None
-    if not any(found["type"] == "Ready" and found["status"] == "True" for found in status.get("conditions") or ()):
-        unfit = Unfit("not ready")
+    ready = next((found for found in status.get("conditions") or () if found["type"] == "Ready"), {})
+    unfit, lost_since = None, None
+    if ready.get("status") != "True":
+        unfit, lost_since = Unfit("not ready"), meta.unix_time(ready.get("lastTransitionTime"))
     elif spec.get("unschedulable") or metadata.get("deletionTimestamp"):
         unfit = Unfit("cordoned")
     return Machine(
@@ -106,4 +112,22 @@ def parse_node(body: Json) -> Machine:
             if taint["effect"] != "PreferNoSchedule"
         ),
         unfit,
+        lost_since,
     )
+
+
+def parse_network_fault(body: Json) -> NetworkFaultSpec | None:
+    """None if it is malformed."""
+    with contextlib.suppress(UserError):
+        return documents.validate(NetworkFault, body).spec
+    return None
+
+
+def with_suspects(views: Mapping[str, NodeView], faults: Iterable[NetworkFaultSpec | None]) -> dict[str, NodeView]:
+    found = dict(views)
+    for fault in filter(None, faults):
+        for name in found.keys() & fault.nodes:
+            hardware = found[name].hardware
+            suspects = {fault.network: fault.message.rstrip("."), **hardware.suspects}
+            found[name] = replace(found[name], hardware=replace(hardware, suspects=suspects))
+    return found

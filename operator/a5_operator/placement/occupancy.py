@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from a5_operator import documents
 from a5_operator.api.meta import Json
+from a5_operator.api.network import NetworkFaultSpec
 from a5_operator.api.ranktable import RankTable, RankTableStatus, StoredPlan
 from a5_operator.api.reasons import Reason
 from a5_operator.errors import UserError
 from a5_operator.placement import hosts
 from a5_operator.placement.hosts import Host, Machine, Tenant
 from a5_operator.placement.line import Turn, Waiter
-from a5_operator.placement.nodes import NO_HARDWARE, NodeView
+from a5_operator.placement.nodes import NO_HARDWARE, NodeView, with_suspects
 from a5_operator.placement.request import Plan
 from a5_operator.workloads.needs import Needs
 from a5_operator.workloads.pods import Pod
@@ -123,7 +124,8 @@ def survey(
             Tenant(pod.needs, _turn(pod, turns), held.get(pod.uid, ()), pod.namespace, pod.labels) for pod in live
         ]
         for uid in sorted(held.keys() - present.keys()):
-            tenants.append(Tenant(Needs(len(held[uid])), _LEAVING if uid in departed else None, held[uid]))
+            gone = uid in departed
+            tenants.append(Tenant(Needs(len(held[uid])), _LEAVING if gone else None, held[uid], gone=gone))
         for promise, count in promised.get(machine.name, ()):
             arrived = sum((pod.table_uid, pod.member.revision) == (promise.table_uid, promise.revision) for pod in live)
             awaited = Tenant(promise.needs, promise.turn, (), promise.turn.namespace, promise.labels, promised=True)
@@ -147,8 +149,12 @@ class Cluster(NamedTuple):
 
 
 def cluster(
-    machines: Iterable[Machine], views: Iterable[NodeView], pods: Iterable[Pod], tables: list[TableView]
+    machines: Iterable[Machine],
+    views: Iterable[NodeView],
+    pods: Iterable[Pod],
+    tables: list[TableView],
+    faults: Iterable[NetworkFaultSpec | None],
 ) -> Cluster:
     promises = [table.promise for table in tables if table.promise]
-    found = survey(machines, {view.fabric.name: view for view in views}, pods, promises)
+    found = survey(machines, with_suspects({view.fabric.name: view for view in views}, faults), pods, promises)
     return Cluster(found, sum(table.in_line for table in tables))

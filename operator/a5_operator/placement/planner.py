@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from a5_operator.api.settings import Placement
+from a5_operator.api.settings import Placement, ScaleOut
 from a5_operator.fabric.levels import Network
 from a5_operator.placement import room
 from a5_operator.placement.hosts import Hardware, Host, Unfit
@@ -41,6 +41,12 @@ def plan(hosts: Sequence[Host], request: Request) -> Plan | Refusal:
     return next((answer for answer in answers if isinstance(answer, Plan)), loosest)
 
 
+def choices(hosts: Sequence[Host], request: Request) -> tuple[Blocks, Iterator[list[Opening]]]:
+    """The blocks that the job has asked for, and the sets of nodes that could each form it."""
+    terms = next(_terms(request))
+    return terms.blocks, _groups(_openings(hosts, request, terms)[0], request, terms)
+
+
 def _terms(request: Request) -> Iterator[_Terms]:
     """What was asked for, and then less and less of it. Blocks are given up first, and meshes last."""
     settings, npus = request.settings, request.needs.npus
@@ -56,17 +62,40 @@ def _terms(request: Request) -> Iterator[_Terms]:
         yield _Terms(blocks, one_domain, whole_meshes, tuple(broken))
 
 
-def _attempt(hosts: Sequence[Host], request: Request, terms: _Terms) -> Plan | Refusal:
+def _openings(hosts: Sequence[Host], request: Request, terms: _Terms) -> tuple[list[Opening], dict[str, Unfit]]:
     openings, left_out = [], {}
     for host in hosts:
         slots = room.slots(host, request, terms.whole_meshes)
         if isinstance(slots, Unfit):
             left_out[host.machine.name] = slots
-        elif slots < request.pods and (unfit := _unplaced(host.hardware, slots, terms)):
+        elif (host.hardware.suspects and (unfit := _suspect(host.hardware, slots, request))) or (
+            slots < request.pods and (unfit := _unplaced(host.hardware, slots, terms))
+        ):
             left_out[host.machine.name] = unfit
         else:
             openings.append(Opening(slots, sum(host.free), host.machine.name, host))
+    return openings, left_out
 
+
+def _suspect(hardware: Hardware, slots: int, request: Request) -> Unfit | None:
+    """For a network that the job would surely use. Whether it needs a scale-out level shows only later."""
+    needed = [Network.MESH] if request.pods * request.needs.npus > 1 else []
+    if slots < request.pods:
+        needed.append(Network.UB)
+        chosen = request.settings.scale_out is not ScaleOut.AUTO
+        if chosen or hardware.super_pod is None or Network.UB not in hardware.networks:
+            needed += _scale_out(hardware, request)
+    network = next((network for network in needed if network in hardware.suspects), None)
+    return network and Unfit(f"with a suspect {network} link", hardware.suspects[network])
+
+
+def _scale_out(hardware: Hardware, request: Request) -> list[Network]:
+    """The level that a table on such nodes gets. That goes by addresses, and knows of no suspects."""
+    return [network for network in request.settings.scale_out.candidates if network in hardware.networks][:1]
+
+
+def _attempt(hosts: Sequence[Host], request: Request, terms: _Terms) -> Plan | Refusal:
+    openings, left_out = _openings(hosts, request, terms)
     most_on_one = max((opening.slots for opening in openings), default=0)
     if most_on_one >= request.pods:
         return _plan([_fullest(openings, request.pods)] * request.pods, terms)
@@ -115,13 +144,18 @@ def _groups(openings: list[Opening], request: Request, terms: _Terms) -> Iterato
 
 def _connected(openings: list[Opening], request: Request) -> Iterator[list[Opening]]:
     for network in request.settings.scale_out.candidates:
-        joined = [opening for opening in openings if network in opening.host.hardware.networks]
+        joined = [opening for opening in openings if _carries(opening.host.hardware, network, request)]
         yield joined
         if len(joined) == len(openings):
             return
     on_fabric = [opening for opening in openings if Network.UB in opening.host.hardware.networks]
     # UB ends at the super pod's edge, so nothing says that it joins nodes which are in none.
     yield from _split((o for o in on_fabric if o.host.hardware.super_pod is not None), lambda h: h.super_pod)
+
+
+def _carries(hardware: Hardware, network: Network, request: Request) -> bool:
+    doubted = hardware.suspects and not hardware.suspects.keys().isdisjoint([network, *_scale_out(hardware, request)])
+    return network in hardware.networks and not doubted
 
 
 def _memory_domain(hardware: Hardware) -> Hashable:
@@ -137,18 +171,14 @@ def _split(openings: Iterable[Opening], key: Callable[[Hardware], Hashable]) -> 
 
 def _spread(hosts: list[Host]) -> tuple[int, int, int, list[str]]:
     """Lower is tighter. A node that is in no super pod, or in no rack, counts as one of its own."""
-    spots = {_spot(host) for host in hosts}
+    spots = {Spot.of(host) for host in hosts}
     super_pods = {spot.node if spot.super_pod is None else spot.super_pod for spot in spots}
     racks = {spot.node if spot.rack is None else (spot.super_pod, spot.rack) for spot in spots}
     return len(super_pods), len(racks), len(spots), [host.machine.name for host in hosts]
 
 
-def _spot(host: Host) -> Spot:
-    return Spot(host.machine.name, host.hardware.super_pod, host.hardware.rack)
-
-
 def _plan(hosts: list[Host], terms: _Terms) -> Plan:
-    return Plan(tuple(map(_spot, hosts)), terms.broken)
+    return Plan(tuple(map(Spot.of, hosts)), terms.broken)
 
 
 def _tally(left_out: Mapping[str, Unfit]) -> dict[str, Excluded]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from a5_operator.api.settings import Settings
 from a5_operator.errors import counted
+from a5_operator.placement.hosts import Host
 from a5_operator.workloads import needs
 from a5_operator.workloads.needs import Needs
 from a5_operator.workloads.pods import Pod
@@ -52,6 +53,10 @@ class Spot(NamedTuple):
     node: str
     super_pod: int | None
     rack: int | None
+
+    @classmethod
+    def of(cls, host: Host) -> "Spot":
+        return cls(host.machine.name, host.hardware.super_pod, host.hardware.rack)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from a5_operator.workloads.needs import Needs
 
 SHUNNED = Unfit("ruled out by another pod's anti-affinity")
 _FULL = Unfit("with too few free NPUs")
+_SILENT = Unfit("whose agent is silent")
 _SPLIT = Unfit("with their free NPUs split between meshes")
 
 
@@ -56,6 +57,8 @@ def slots(host: Host, request: Request, whole_meshes: bool) -> int | Unfit:
     if whole_meshes and len(host.free) > 1 and not (count := _mesh_slots(host, needs.npus)):
         return _SPLIT
     spare = host.spare
+    if host.machine.allocatable.get(keys.RESOURCE) == 0:
+        return _SILENT  # Kubelet takes all NPUs for unhealthy while their plugin is away.
     for resource, amount in (("pods", 1), (keys.RESOURCE, needs.npus), *needs.resources):
         count = min(count, spare.get(resource, 0) // amount)
         if count < 1:

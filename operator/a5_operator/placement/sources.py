@@ -8,6 +8,7 @@ import pydantic
 from a5_operator import documents
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
+from a5_operator.api.network import NetworkFault
 from a5_operator.api.ranktable import RankTable
 from a5_operator.api.settings import Placement
 from a5_operator.errors import UserError, listed, quoted
@@ -58,8 +59,8 @@ def _checked(model: type[pydantic.BaseModel], item: Json) -> Json:
 
 
 def cluster(items: Iterable[Json]) -> occupancy.Cluster:
-    """From Nodes and NPUNodes, and any Pods and RankTables that are there too."""
-    machines, views, found_pods, tables = {}, [], [], []
+    """From Nodes and NPUNodes, and any Pods, RankTables and NetworkFaults that are there too."""
+    machines, views, found_pods, tables, faults = {}, [], [], [], []
     for number, item in enumerate(items):
         match documents.kind_of(item):
             case "node":
@@ -75,11 +76,13 @@ def cluster(items: Iterable[Json]) -> occupancy.Cluster:
                 found_pods.append(pods.parse(pod))
             case "ranktable":
                 tables.append(occupancy.parse_table(_checked(RankTable, item) | _checked(_Named, item)))
+            case "networkfault":
+                faults.append(nodes.parse_network_fault(_checked(NetworkFault, item)))
             case kind if not kind or kind.endswith("list"):
                 raise UserError(f"item {number} must be one object with a kind, found kind {quoted(item.get('kind'))}")
     if not machines or not views:
         raise UserError("needs Nodes and NPUNodes, as `a5ctl simulate` or `kubectl get nodes,npunodes -o json` gives")
-    return occupancy.cluster(machines.values(), views, found_pods, tables)
+    return occupancy.cluster(machines.values(), views, found_pods, tables, faults)
 
 
 class Manifest(NamedTuple):

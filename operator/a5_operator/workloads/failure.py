@@ -1,9 +1,8 @@
 """How a pod's container last failed, and what is said of a diagnosis."""
 
-import datetime
 from typing import NamedTuple
 
-from a5_operator.api import keys
+from a5_operator.api import keys, meta
 from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import Diagnosis
 
@@ -25,7 +24,7 @@ def latest(status: Json, main: str) -> Failure | None:
         current = (found.get("state") or {}).get("terminated")
         ended = current or (found.get("lastState") or {}).get("terminated") or {}
         if ended.get("exitCode") and ended.get("finishedAt") and (found["name"] == main or status["phase"] == "Failed"):
-            when = int(datetime.datetime.fromisoformat(ended["finishedAt"]).timestamp())
+            when = meta.unix_time(ended["finishedAt"])
             cause = f", {ended['reason']}" if ended.get("reason", "Error") != "Error" else ""
             restarts = found.get("restartCount", 0)
             return Failure(found["name"], restarts, not current, when, f"exit code {ended['exitCode']}{cause}")

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
-from a5_operator.workloads import adapters, environment, failure, needs, settings
+from a5_operator.workloads import adapters, environment, failure, needs, retries, settings
+from a5_operator.workloads.adapters import job
 from a5_operator.workloads.failure import Failure
 from a5_operator.workloads.needs import Needs
 from a5_operator.workloads.shape import Marks, Membership, Owner, number
@@ -53,6 +54,10 @@ class Pod:
     """The one with the NPUs."""
     failure: Failure | None
     deleting: bool
+    disrupted: bool
+    """Kubernetes has ended it, or is about to, through no fault of its own."""
+    tracked: bool
+    """Its Job has yet to count it."""
     unschedulable: str
     """What the scheduler says, while it cannot bind the pod."""
 
@@ -107,5 +112,7 @@ def parse(body: Json) -> Pod:
         container=container,
         failure=failure.latest(status, container),
         deleting=bool(metadata.get("deletionTimestamp")),
+        disrupted=retries.is_disrupted(status),
+        tracked=job.TRACKING_FINALIZER in (metadata.get("finalizers") or ()),
         unschedulable="".join(refusals),
     )

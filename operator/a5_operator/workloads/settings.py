@@ -15,10 +15,13 @@ _SWITCH = {"on": True, "true": True, "off": False, "false": False}
 _KEYS = {
     "annotations": (
         *(keys.SCALE_OUT, keys.PLACEMENT, keys.SUPER_POD_BLOCK, keys.RACK_BLOCK, keys.RANK_TABLE, keys.PODS),
-        *(keys.PREFLIGHT, keys.HCCL_LOGS, keys.RETRY_USER_ERRORS),
+        *(keys.PREFLIGHT, keys.HCCL_LOGS, keys.RETRY_USER_ERRORS, keys.REPAIR),
         *(keys.MINDCLUSTER_SUPER_POD_BLOCK, keys.MINDCLUSTER_RACK_BLOCK, keys.MINDCLUSTER_MEMORY_DOMAIN),
     ),
-    "labels": (keys.MINDCLUSTER_SCALE_OUT, keys.MINDCLUSTER_AFFINITY),
+    "labels": (
+        *(keys.MINDCLUSTER_SCALE_OUT, keys.MINDCLUSTER_AFFINITY),
+        *(keys.MINDCLUSTER_REPAIR, keys.MINDCLUSTER_POD_REPAIR, keys.MINDCLUSTER_RETRIES),
+    ),
 }
 
 
@@ -49,8 +52,19 @@ def of(metadatas: Sequence[Json]) -> Settings:
         annotations.size(keys.RACK_BLOCK) or annotations.size(keys.MINDCLUSTER_RACK_BLOCK),
         annotations.choice(keys.MINDCLUSTER_MEMORY_DOMAIN, {"true": True, "false": False}, False),
         annotations.choice(keys.RANK_TABLE, {"on": True, "off": False}, True),
-        *(annotations.choice(key, _SWITCH, False) for key in (keys.PREFLIGHT, keys.HCCL_LOGS, keys.RETRY_USER_ERRORS)),
+        annotations.choice(keys.PREFLIGHT, _SWITCH, False),
+        annotations.choice(keys.HCCL_LOGS, _SWITCH, False),
+        annotations.choice(keys.RETRY_USER_ERRORS, _SWITCH, False),
+        annotations.choice(keys.REPAIR, _SWITCH, _consents_by_label(labels)),
     )
+
+
+def _consents_by_label(labels: "_Keys") -> bool:
+    """With external-grace or external-force, another program evicts."""
+    if mode := labels.text(keys.MINDCLUSTER_REPAIR).lower():
+        return mode in ("grace", "force")
+    retries = labels.text(keys.MINDCLUSTER_RETRIES)
+    return labels.text(keys.MINDCLUSTER_POD_REPAIR).lower() == "on" or bool(re.fullmatch("0*[1-9][0-9]*", retries))
 
 
 def pod_count(metadatas: Sequence[Json]) -> int | None:

@@ -112,6 +112,7 @@ class Shape:
     """What to do when pods of two revisions wait for each other."""
     retries_can_stop: bool = False
     """True for a Job that would retry, and has no policy of its own on when."""
+    excuses_disruptions: bool = False
     lasting: bool = True
     """False for a gang that ends with its pods, though the workload goes on."""
 

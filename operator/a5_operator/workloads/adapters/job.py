@@ -1,11 +1,11 @@
 """Jobs. An Indexed Job's pod has its completion index as its rank."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from a5_operator import documents
 from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import MAX_PODS
-from a5_operator.workloads import manifest
+from a5_operator.workloads import manifest, retries
 from a5_operator.workloads.manifest import Count, Metadata, Part, Pod, one_of
 from a5_operator.workloads.shape import Adapter, Marks, Membership, Ref, Role, Shape, number
 
@@ -21,7 +21,7 @@ class Spec(Part):
     parallelism: Count = 1
     suspend: bool = False
     backoff_limit: Count = 6
-    pod_failure_policy: Part | None = None
+    pod_failure_policy: dict[str, Any] | None = None
 
     @property
     def pods(self) -> int:
@@ -61,12 +61,14 @@ def _shape(body: Json, _part: str | None) -> Shape:
     spec, status = job.spec, job.status
     index_key = COMPLETION_INDEX if spec.completion_mode == "Indexed" else None
     labels = dict.fromkeys(("job-name", "batch.kubernetes.io/job-name"), job.metadata.name)
+    has_own_policy = spec.pod_failure_policy not in (None, retries.POLICY)
     outcome = status.outcome(("Complete", "SuccessCriteriaMet"), ("Failed", "FailureTarget"))
     return Shape(
         (Role("", spec.pods, spec.template.json_object(), index_key, labels=labels),),
         suspended=spec.suspend,
         outcome=outcome,
-        retries_can_stop=bool(spec.backoff_limit) and spec.pod_failure_policy is None and outcome is None,
+        retries_can_stop=bool(spec.backoff_limit) and not has_own_policy and outcome is None,
+        excuses_disruptions=not has_own_policy,
         done=_indexes(status.completed_indexes),
         problem=spec.problem("spec") or _lost_index(status),
         lasting=not any(owner.kind == "JobSet" for owner in job.metadata.owner_references),
