@@ -114,7 +114,7 @@ async def test_a_container_that_restarts_in_place_is_diagnosed_too(lab, tmp_path
     script = 'test -e "$0" && exec sleep 600; touch "$0"; echo "NPU function error: x, error code is 507054"; exit 1'
     container = manifests.container(command=["sh", "-c", script, str(tmp_path / "once")])
     await lab.submit(pods=1, containers=[container], pod_spec={"restartPolicy": "OnFailure"})
-    await diagnosis(lab, code="ACL:507054", category="hardware", restarts=1)
+    await diagnosis(lab, code="ACL:507054", category="hardware", restarts=0)
 
 
 @pytest.fixture(scope="module")
@@ -141,7 +141,7 @@ async def test_the_preflight_runs_first_and_its_failure_is_diagnosed(lab, cann, 
         assert (env["ASCEND_LOG_PRINT_TO_STDOUT"], env["ASCEND_SLOG_PRINT_TO_STDOUT"]) == ("1", "1")
         assert "passed" in " ".join(report)
 
-    await submit("broken", fail="HcclAllReduce", code=19, device=1)
-    verdict = await diagnosis(lab, "broken", code="HCCL:19")
-    assert verdict.rank in (1, 3)
+    await submit("broken", wrong="HcclAllReduce", device=1)
+    verdict = await diagnosis(lab, "broken", category="none")
+    assert (verdict.rank in (1, 3), "the preflight failed" in verdict.message) == (True, True)
     assert "digest" not in await lab.client.text(kinds.POD.path(lab.namespace, verdict.pod, "log"))

@@ -115,3 +115,15 @@ def test_when_a_retry_is_futile(witness, futile):
 def test_a_generated_table_is_our_fault():
     assert "a5-operator's" in verdict(pod(1, message("EI0014")), generated_table=True).advice
     assert "a5-operator's" not in verdict(pod(1, message("EI0014"))).advice
+
+
+def test_a_wrong_sum_in_the_preflight_is_placed_and_not_blamed_on_the_jobs_code():
+    line = "[ERROR] preflight failed at all-reduce on device 1, rank 11. 3 of 4096 sums are wrong.\n"
+    found = verdict(pod(5, line))
+    assert (found.pod, found.npu, found.rank, found.evidence) == ("p5", 5, 11, line.strip())
+    assert "command never ran" in found.advice
+
+
+def test_an_error_that_the_pod_outlived_does_not_cost_the_job_its_retries():
+    log = f"1970-01-01T00:01:00Z {message('EL0004')}"
+    assert [verdict(pod(3, log, ended_at=end)).futile for end in (100, 3000)] == [True, False]

@@ -27,7 +27,7 @@ class _Case:
     table_uid: str
     generation: int
     diagnosis: Diagnosis | None
-    seen: set[tuple[str, int]] = field(default_factory=set)
+    seen: set[tuple[str, int]]
     heard: dict[str, tuple[Pod, Witness, int]] = field(default_factory=dict)
     """By pod UID, with the time of the failure that it was read for. A pod may be gone by the next round."""
     rounds: int = 0
@@ -49,10 +49,10 @@ class Examiner:
         diagnosis = case.diagnosis if case else status.diagnosis
         if case is not None and case.task is not None:
             return diagnosis
-        if case is None or case.generation != status.generation:
-            case = _Case(table.uid, status.generation, diagnosis)
         seated = {seat.uid for seat in status.pods}
         members = [pod for pod in pods if pod.uid in seated]
+        if case is None or case.generation != status.generation:
+            case = _Case(table.uid, status.generation, diagnosis, _on_record(members, diagnosis, status.generation))
         if fresh := [pod for pod in members if _is_fresh(pod, case)]:
             self._cases[key] = case
             case.task = asyncio.create_task(self._round(key, case, table, members, fresh, settings))
@@ -101,12 +101,17 @@ class Examiner:
 
 
 def _is_fresh(pod: Pod, case: _Case) -> bool:
-    failure, known = pod.failure, case.diagnosis
-    if failure is None or pod.deleting or (pod.uid, failure.ended_at) in case.seen:
-        return False
-    # What is on record stands after a restart of the operator, when some of the logs may be gone.
-    on_record = known and not case.seen and (failure.restarted or known.generation == case.generation)
-    return not (known and on_record and failure.ended_at <= known.failed_at)
+    return pod.failure is not None and not pod.deleting and (pod.uid, pod.failure.ended_at) not in case.seen
+
+
+def _on_record(pods: list[Pod], known: Diagnosis | None, generation: int) -> set[tuple[str, int]]:
+    """A verdict stands after a restart of the operator, when some of its logs may be gone."""
+    return {
+        (pod.uid, pod.failure.ended_at)
+        for pod in pods
+        if known and pod.failure and pod.failure.ended_at <= known.failed_at
+        if pod.failure.restarted or known.generation == generation
+    }
 
 
 def _record(

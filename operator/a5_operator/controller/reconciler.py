@@ -23,7 +23,7 @@ from a5_operator.controller.rings import Mirror
 from a5_operator.controller.situation import Situation
 from a5_operator.kube import events, kinds
 from a5_operator.kube.book import Key
-from a5_operator.kube.client import Client, now
+from a5_operator.kube.client import ApiError, Client, now
 from a5_operator.placement.occupancy import TableView
 from a5_operator.ranktable import build
 from a5_operator.workloads import adapters, failure, gang
@@ -149,12 +149,15 @@ class Reconciler:
 
     async def _act_on_diagnosis(self, job: _Job, diagnosis: Diagnosis | None) -> None:
         if diagnosis is None:
-            return
+            return None
         if failure.is_news(diagnosis, job.table.status.diagnosis):
             await events.record(self.client, job.workload, Reason.DIAGNOSED, diagnosis.message, warning=True)
         if diagnosis.final and job.gang.shape.retries_can_stop:
             patch = {"metadata": {"uid": job.workload["metadata"]["uid"]}, "spec": {"backoffLimit": 0}}
-            await self.client.patch(kinds.JOB.path(job.key.namespace, job.ref.name), patch)
+            try:
+                await self.client.patch(kinds.JOB.path(job.key.namespace, job.ref.name), patch)
+            except ApiError as error:
+                return _log.warning("%s/%s keeps its retries: %s", *job.key, error)
             message = f"spec.backoffLimit is now 0. {failure.why_final(diagnosis)}"
             await events.record(self.client, job.workload, Reason.RETRIES_STOPPED, message, warning=True)
 

@@ -84,6 +84,8 @@ def _by_number(key: str) -> Iterator[Entry]:
         found = [f"{each}:{number}" for each in kinds] + found
         found += [codes.unpack(number)] if kind in ("", "ERRNO", "HCCL") else []
     yield from (_code(code) for code in found if code and code.partition("/")[0] in codes.KNOWN)
+    if kind == "CQE" and 0 < number < 256 and f"CQE:{number}" not in codes.KNOWN:
+        yield _code(f"CQE:{number}")
     if not kind and not match[3]:
         names = [each.name for each in topology_kinds.KINDS if each.number == number]
         yield from (entry for entry in _listed() if entry.kind == "topology" and entry.code in names)

@@ -22,6 +22,11 @@ _OUR_TABLE = (
     "a5-operator generated this table, so the fault is a5-operator's and not the job's. "
     "Please report it, with the output of `a5ctl ranktable get`."
 )
+_PREFLIGHT = (
+    "The job's command never ran. A wrong sum or a crash points to this NPU or to the image's CANN, and a hang to a "
+    "link or to a rank that never came."
+)
+_FRESH_SECONDS = 600
 _NO_ERROR = "If the job failed, set ASCEND_LOG_PRINT_TO_STDOUT=1, so that HCCL's own log reaches the pod's output."
 
 
@@ -106,7 +111,7 @@ def judge(witnesses: Sequence[Witness], layout: Layout, generated_table: bool = 
     cause = cause or _earliest(cast[_Role.VAGUE])
     if cause is None:
         cause = _earliest([witness for witness in cast[_Role.KILLED] if witness.failed])
-    if cause is None or (len(witnesses) == 1 and not cause.evidence.finding and not cause.failed):
+    if cause is None or (len(witnesses) == 1 and not (cause.evidence.finding or cause.failed or _in_preflight(cause))):
         crash = cause and cause.evidence.crash
         return Verdict(evidence=crash.text, advice="Read the error that ended the process.") if crash else Verdict()
 
@@ -119,6 +124,10 @@ def judge(witnesses: Sequence[Witness], layout: Layout, generated_table: bool = 
 
 def _worded(verdict: Verdict, cause: Witness, peer: Place | None, awaited: bool, generated_table: bool) -> Verdict:
     finding, crash = cause.evidence.finding, cause.evidence.crash
+    if finding is None and crash and crash.preflight:
+        return replace(
+            verdict, evidence=crash.text, summary="the preflight failed, with no CANN error", advice=_PREFLIGHT
+        )
     if finding is None:
         return replace(
             verdict,
@@ -135,6 +144,8 @@ def _worded(verdict: Verdict, cause: Witness, peer: Place | None, awaited: bool,
     if finding.weak:
         advice += " This result has many causes, so trust it only if a second attempt repeats it."
     certain = finding.category == codes.USER and not finding.weak and not finding.stale_address
+    stamped = cause.evidence.time.stamped
+    survived = stamped is not None and (cause.ended_at or 0) - stamped > _FRESH_SECONDS
     return replace(
         verdict,
         code=finding.code,
@@ -146,8 +157,12 @@ def _worded(verdict: Verdict, cause: Witness, peer: Place | None, awaited: bool,
         summary=meaning.summary,
         advice=advice,
         weak=finding.weak,
-        futile=certain and cause.failed is not False,
+        futile=certain and cause.failed is not False and not survived,
     )
+
+
+def _in_preflight(witness: Witness) -> bool:
+    return witness.evidence.crash is not None and witness.evidence.crash.preflight
 
 
 def _role(witness: Witness) -> _Role:

@@ -51,6 +51,7 @@ class Crash:
     time: Moment
     provoked: bool
     """By a signal to stop, or by the loss of another process."""
+    preflight: bool = False
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,7 @@ _FACTS = {
 
 _EXCEPTION = re.compile(r"(?:Error|Exception|Interrupt|Expired)(?::|\s{0,16}$)")
 _EXIT_CODE = _shape(r"exitcode : (-?\d{1,3})")
+_PREFLIGHT = re.compile(r"\] preflight failed at [^.]{1,80}?(?: on device (\d{1,3}), rank (\d{1,6}))?\.")
 _FATAL = re.compile(r"Segmentation fault|Fatal Python error|ERR99999")
 _PROVOKED = re.compile(
     r"SignalException|KeyboardInterrupt|exitcode\s{0,16}: -(?:15|2)\b|Dist(?:Network|Store)Error"
@@ -165,6 +167,7 @@ class Scanner:
         self._clocks: dict[str, float | None] = {}
         self._crash: Crash | None = None
         self._crash_is_vague = False
+        self._preflight: Evidence | None = None
         self._since_crash = 0
         self._traceback = 0  # How many more lines may hold the exception or the exit code.
 
@@ -187,6 +190,8 @@ class Scanner:
         self.feed(b"\n")
         crash = self._crash if self._since_crash < _SURVIVED_LINES else None
         won = self._winner()
+        if won is None and self._preflight:
+            return self._preflight
         if won is None:
             return Evidence(crash=crash)
         category = codes.describe(won.code).category
@@ -328,6 +333,10 @@ class Scanner:
             self._clocks[pid] = _moment(text).printed
 
     def _note_crash(self, text: str) -> None:
+        failed = _PREFLIGHT.search(text)
+        if failed and self._preflight is None:
+            crash = Crash(_excerpt(text, 0), _moment(text), provoked=False, preflight=True)
+            self._preflight = Evidence(crash=crash, device=_index(failed[1]), rank=_index(failed[2]))
         following, self._traceback = self._traceback, max(0, self._traceback - 1)
         if "Traceback (most" in text or "ChildFailedError" in text:
             self._traceback = _MESSAGE_LINES

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import datetime
 from collections.abc import Sequence
 
 from a5_operator.api import keys
@@ -36,6 +37,8 @@ class Reader:
         parameters = {"container": failure.container if failure else pod.container, "timestamps": "true"}
         parameters |= {"tailLines": str(_TAIL_LINES), "limitBytes": str(_MAX_BYTES)}
         parameters["previous"] = str(bool(failure and failure.restarted)).lower()
+        # An error that the job survived long ago is no cause.
+        parameters["sinceTime"] = datetime.datetime.fromtimestamp(max(since, 0), datetime.UTC).isoformat()
         scanner, trouble = scan.Scanner(), None
         try:
             stream = self._client.stream(kinds.POD.path(pod.namespace, pod.name, "log"), parameters)

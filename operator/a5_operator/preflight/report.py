@@ -47,7 +47,7 @@ def as_json(outcome: Outcome) -> str:
 
 def _account(failure: Failure) -> str:
     where = "" if failure.rank is None else f" on device {failure.device}, rank {failure.rank}"
-    lines = [f"preflight failed at {failure.step}{where}. {failure.message}"]
+    lines = [f"[ERROR] preflight failed at {failure.step}{where}. {failure.message}"]
     if failure.log:
         lines.append(failure.log)
     if failure.log and failure.rank is not None:

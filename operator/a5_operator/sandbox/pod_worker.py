@@ -119,7 +119,7 @@ class PodWorker:
             }
             if policy == "Never" or self._deleted.is_set() or (code == 0 and (until_success or policy == "OnFailure")):
                 return code == 0
-            status |= {"restartCount": status["restartCount"] + 1, "lastState": status["state"], "state": _RESTARTING}
+            status |= {"lastState": status["state"], "state": _RESTARTING}
             await self._report()
             await asyncio.sleep(_RETRY_SECONDS)
         return False
@@ -159,6 +159,7 @@ class PodWorker:
     async def _supervise(self, container: Json, child: Child) -> int:
         status = self._statuses[container["name"]]
         status["state"] = {"running": {"startedAt": now()}}
+        status["restartCount"] += "lastState" in status
         while child.running and not self._deleted.is_set() and not self._answers(container):
             await asyncio.sleep(_PROBE_SECONDS)
         status["ready"] = child.running

@@ -11,6 +11,7 @@ from a5_operator.api.ranktable import Diagnosis
 class Failure(NamedTuple):
     container: str
     restarts: int
+    """Before the run that failed."""
     restarted: bool
     """If so, its log is the container's previous one."""
     ended_at: int
@@ -27,7 +28,8 @@ def latest(status: Json, main: str) -> Failure | None:
         if ended.get("exitCode") and ended.get("finishedAt") and (found["name"] == main or status["phase"] == "Failed"):
             when = int(datetime.datetime.fromisoformat(ended["finishedAt"]).timestamp())
             cause = f", {ended['reason']}" if ended.get("reason", "Error") != "Error" else ""
-            restarts = found.get("restartCount", 0)
+            # The count rises only when the container runs again.
+            restarts = found.get("restartCount", 0) - ("running" in (found.get("state") or {}))
             return Failure(found["name"], restarts, not current, when, f"exit code {ended['exitCode']}{cause}")
     return None
 
