@@ -26,6 +26,7 @@ bench: .venv/.sandbox
 	$(BIN)/python benchmarks/ranktable.py
 	$(BIN)/python benchmarks/planning_speed.py
 	$(BIN)/python benchmarks/placement.py
+	$(BIN)/python benchmarks/repair.py
 	$(BIN)/python benchmarks/diagnose.py
 
 $(BIN)/pip:

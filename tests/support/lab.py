@@ -18,7 +18,7 @@ from a5_operator.workloads import pods
 from tests.support import cli, examples, manifests
 
 NAMESPACES = Kind("v1", "namespaces")
-VALUES = ["agent.pollSeconds=0.3", "agent.holdSeconds=2", "operator.bindSeconds=10"]
+VALUES = ["agent.pollSeconds=0.3", "agent.holdSeconds=2", "operator.bindSeconds=10", "operator.nodeLostSeconds=0"]
 VALUES += ["mindcluster.enabled=true", "mindcluster.replaceVolcano=true", "ascendJob.enabled=true"]
 UNPLACED = {"a5-operator.io/placement": "off"}
 LAB = "test/lab"
@@ -78,7 +78,7 @@ class Lab:
         return await add(added, {LAB: self.namespace, **(labels or {})})
 
     def change(self, kubelet, **fields):
-        kubelet.simulate(self.hardware[kubelet.name].model_copy(update=fields))
+        kubelet.simulate(SimulatedNode.model_validate(self.hardware[kubelet.name].model_dump() | fields))
 
     async def submit(self, name="train", pod_spec=None, containers=None, **options):
         pod_spec = {"nodeSelector": {LAB: self.namespace}, "terminationGracePeriodSeconds": 1, **(pod_spec or {})}

@@ -5,7 +5,7 @@ import dataclasses
 from a5_operator.api import keys, snapshot
 from a5_operator.api.ranktable import RankTableStatus
 from a5_operator.controller import decision
-from a5_operator.controller.situation import Limits, Situation
+from a5_operator.controller.situation import Limits, Outage, Situation
 from a5_operator.fabric.products import Product
 from a5_operator.fabric.simulation import SimulatedNode
 from a5_operator.placement import nodes
@@ -52,10 +52,23 @@ def decide(
     clock=CLOCK,
     status=None,
     table_uid="table-uid",
+    outage=(),
     **spec,
 ):
     metadata = {"namespace": "default", "name": "train", "uid": "job-uid", "creationTimestamp": "2026-01-01T00:00:00Z"}
     found = gang.of(job.JOB, manifests.job(**spec) | {"metadata": metadata, "status": status}, table="train")
     published = published or RankTableStatus()
-    situation = Situation(found, members, cluster, machines, published, table_uid, verdict, clock, Limits(BIND_SECONDS))
+    situation = Situation(
+        found,
+        members,
+        cluster,
+        machines,
+        published,
+        table_uid,
+        verdict,
+        clock,
+        Limits(BIND_SECONDS),
+        {},
+        Outage(outage, 30),
+    )
     return decision.decide(situation, build.build)

@@ -20,6 +20,7 @@ def demo(
     keep: Annotated[
         bool, typer.Option("--keep", help="Leave the sandbox up until Ctrl-C, and print its kubeconfig.")
     ] = False,
+    fault: Annotated[bool, typer.Option("--fault", help="Fail an NPU under the job, and show the repair.")] = False,
     output: common.Output = common.Format.TEXT,
 ) -> None:
     """Run a job on a real control plane with simulated NPUs, and clean up."""
@@ -38,7 +39,7 @@ def demo(
 
     async def run() -> None:
         async with cluster.start(say) as sandbox:
-            results.append(await demo.run(sandbox, say))
+            results.append(await demo.run(sandbox, say, fault))
             kubeconfig = str(sandbox.control_plane.kubeconfig) if keep else None
             _show(results[0], kubeconfig, output)
             if keep:

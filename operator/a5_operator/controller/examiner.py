@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -31,6 +32,8 @@ class _Case:
     heard: dict[str, tuple[Pod, Witness, int]] = field(default_factory=dict)
     """By pod UID, with the time of the failure that it was read for. A pod may be gone by the next round."""
     rounds: int = 0
+    evicting: bool = False
+    reading: bool = False
     task: asyncio.Task[None] | None = None
 
 
@@ -42,37 +45,49 @@ class Examiner:
 
     def latest(self, key: Key, table: TableView, pods: list[Pod], settings: Settings) -> Diagnosis | None:
         """Starts to read logs if a pod of the table has newly failed."""
-        status, case = table.status, self._cases.get(key)
-        if case is not None and case.table_uid != table.uid:
+        case, members = self._open(key, table, pods)
+        if case.task is None and any(_is_fresh(pod, case) for pod in members):
+            self._start(key, case, table, members, settings)
+        elif case.task is None and case.diagnosis == table.status.diagnosis and all(pod.finished for pod in members):
             self.forget(key)
-            case = None
-        diagnosis = case.diagnosis if case else status.diagnosis
-        if case is not None and case.task is not None:
-            return diagnosis
-        seated = {seat.uid for seat in status.pods}
-        members = [pod for pod in pods if pod.uid in seated]
-        if case is None or case.generation != status.generation:
-            case = _Case(table.uid, status.generation, diagnosis, _on_record(members, diagnosis, status.generation))
-        if fresh := [pod for pod in members if _is_fresh(pod, case)]:
-            self._cases[key] = case
-            case.task = asyncio.create_task(self._round(key, case, table, members, fresh, settings))
-        elif diagnosis == status.diagnosis and all(pod.finished for pod in members):
-            self.forget(key)
-        return diagnosis
+        return case.diagnosis
 
-    def is_busy(self, key: Key) -> bool:
-        return key in self._cases and self._cases[key].task is not None
+    def before_eviction(self, key: Key, table: TableView, pods: list[Pod], settings: Settings) -> None:
+        """A rank may have printed its error and not yet ended."""
+        case, members = self._open(key, table, pods)
+        if case.task is None and not case.evicting and not all(pod.finished for pod in members):
+            case.evicting = True
+            case.heard = {uid: heard for uid, heard in case.heard.items() if heard[1].failed}
+            self._start(key, case, table, members, settings)
+
+    def is_reading(self, key: Key) -> bool:
+        return key in self._cases and self._cases[key].reading
 
     def forget(self, key: Key) -> None:
         if (case := self._cases.pop(key, None)) and case.task:
             case.task.cancel()
 
-    async def _round(
-        self, key: Key, case: _Case, view: TableView, members: list[Pod], fresh: list[Pod], settings: Settings
-    ) -> None:
+    def _open(self, key: Key, table: TableView, pods: list[Pod]) -> tuple[_Case, list[Pod]]:
+        if key in self._cases and self._cases[key].table_uid != table.uid:
+            self.forget(key)
+        status, case = table.status, self._cases.get(key)
+        seated = {seat.uid for seat in status.pods}
+        members = [pod for pod in pods if pod.uid in seated]
+        if case is None or (case.generation != status.generation and case.task is None):
+            known = case.diagnosis if case else status.diagnosis
+            case = _Case(table.uid, status.generation, known, _on_record(members, known, status.generation))
+            self._cases[key] = case
+        return case, members
+
+    def _start(self, key: Key, case: _Case, table: TableView, members: list[Pod], settings: Settings) -> None:
+        case.reading = True
+        case.task = asyncio.create_task(self._round(key, case, table, members, settings))
+
+    async def _round(self, key: Key, case: _Case, view: TableView, members: list[Pod], settings: Settings) -> None:
+        fresh = [pod for pod in members if _is_fresh(pod, case)]
         failures = {pod.uid: pod.failure for pod in fresh if pod.failure}
         case.seen |= {(uid, failure.ended_at) for uid, failure in failures.items()}
-        last = max(failure.ended_at for failure in failures.values())
+        last = max((failure.ended_at for failure in failures.values()), default=int(time.time()))
         since = last - logs.INCIDENT_SECONDS
         case.heard = {uid: heard for uid, heard in case.heard.items() if heard[2] >= since}
         case.rounds = case.rounds + 1 if case.heard else 0
@@ -85,18 +100,20 @@ class Examiner:
         try:
             unread = [pod for pod in members if pod.uid not in case.heard and pod.uid not in failures]
             await asyncio.gather(*map(hear, [*fresh, *(pod for pod in unread if pod.phase != "Pending")]))
-            pods, witnesses, _ = zip(*case.heard.values(), strict=True)
+            pods, witnesses = ([heard[0] for heard in case.heard.values()], [heard[1] for heard in case.heard.values()])
             verdict = await self._reader.judge(documents.validate(RankTable, view.body), pods, witnesses)
-            restarts = max(pod.failure.restarts if pod.failure else 0 for pod in pods)
+            restarts = max((pod.failure.restarts for pod in pods if pod.failure), default=0)
             fatal = any(witness.failed and witness.name == verdict.reporter for witness in witnesses)
             may_end = fatal and not settings.retry_user_errors
-            case.diagnosis = _record(verdict, case.diagnosis, (case.generation, restarts), last, may_end)
+            if fresh or verdict.code:
+                case.diagnosis = _record(verdict, case.diagnosis, (case.generation, restarts), last, may_end)
+            case.reading = False
             self._on_result(key)
             # A large job fails pod by pod, and each round parses its table.
             await asyncio.sleep(min(case.rounds * len(members) / 100, _MAX_PAUSE_SECONDS))
         except Exception:
             _log.exception("%s: diagnosing failed", key)
-        case.task = None
+        case.task, case.reading = None, False
         self._on_result(key)
 
 

@@ -26,7 +26,7 @@ def under(now: Situation) -> list[JobFault]:
     firsts = itertools.accumulate((len(seat.physical_ids) for seat in seats), initial=0)
     by_uid = {seat.uid: (seat, first) for seat, first in zip(seats, firsts, strict=False)}
     still_runs = any(pod.uid in by_uid for pod in _running(now))
-    found = []
+    found: list[JobFault] = []
     for pod in now.pods:
         # The fault may have ended a pod before we heard of it.
         crashed = pod.phase == "Failed" and pod.uid in by_uid and still_runs
@@ -91,8 +91,8 @@ def shown(now: Situation, decided: Decision, found: list[JobFault]) -> Decision:
     return dataclasses.replace(
         decided,
         status=status.model_copy(update={"conditions": tuple(conditions), "faults": faults}),
-        excuse=[pod for pod in leaving if pod.disrupted and pod.tracked and now.gang.shape.excuses_disruptions],
-        force=[pod for pod in leaving if _is_stranded(now, pod)],
+        excuse=tuple(pod for pod in leaving if pod.disrupted and pod.tracked and now.gang.shape.excuses_disruptions),
+        force=tuple(pod for pod in leaving if _is_stranded(now, pod)),
     )
 
 
@@ -101,7 +101,7 @@ def _running(now: Situation) -> list[Pod]:
 
 
 def _is_lost(now: Situation, node: str | None) -> bool:
-    since = now.machines[node].lost_since if node in now.machines else None
+    since = now.machines[node].lost_since if node and node in now.machines else None
     return since is not None and now.clock - since >= now.limits.node_lost_seconds
 
 

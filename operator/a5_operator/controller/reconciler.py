@@ -99,7 +99,7 @@ class Reconciler:
             self._memories[key] = memory
         if decided.examine:
             self.examiner.before_eviction(key, job.table, readable, job.gang.settings)
-        if decided.restart and self.examiner.is_busy(key):
+        if decided.restart and self.examiner.is_reading(key):
             return None  # A pod's log goes with it. The examiner queues the job again.
 
         status, stored = decided.status, job.table.body

@@ -96,7 +96,7 @@ def _lack(npus: list[Npu], network: Network) -> str | None:
 
 def parse_node(body: Json) -> Machine:
     metadata, spec, status = body["metadata"], body.get("spec") or {}, body.get("status") or {}
-    ready = next((found for found in status.get("conditions") or () if found["type"] == "Ready"), {})
+    ready: Json = next((found for found in status.get("conditions") or () if found["type"] == "Ready"), {})
     unfit, lost_since = None, None
     if ready.get("status") != "True":
         unfit, lost_since = Unfit("not ready"), meta.unix_time(ready.get("lastTransitionTime"))

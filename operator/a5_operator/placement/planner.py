@@ -86,7 +86,7 @@ def _suspect(hardware: Hardware, slots: int, request: Request) -> Unfit | None:
         if chosen or hardware.super_pod is None or Network.UB not in hardware.networks:
             needed += _scale_out(hardware, request)
     network = next((network for network in needed if network in hardware.suspects), None)
-    return network and Unfit(f"with a suspect {network} link", hardware.suspects[network])
+    return Unfit(f"with a suspect {network} link", hardware.suspects[network]) if network else None
 
 
 def _scale_out(hardware: Hardware, request: Request) -> list[Network]:

@@ -1,13 +1,14 @@
 """`a5ctl demo`: one job from submission to its pods' output."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from a5_operator import documents
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
-from a5_operator.api.ranktable import RankTable
+from a5_operator.api.ranktable import RankTable, RankTableStatus
 from a5_operator.errors import UserError
 from a5_operator.fabric.products import Product
 from a5_operator.fabric.simulation import SimulatedNode
@@ -24,7 +25,7 @@ NAMESPACE = "default"
 NAME = "demo"
 PODS = 4
 NPUS_PER_POD = 8
-NODES = [SimulatedNode(product=Product.POD_950, index=index, rack_nodes=2) for index in range(6)]
+_FAULT = {"npu": 5, "code": "8C084E00", "severity": "critical"}
 
 # The first thing that it does is to read the table, with no waiting.
 _PROGRAM = """\
@@ -34,31 +35,24 @@ assert stat.S_ISREG(os.lstat(os.environ["RANK_TABLE_FILE"]).st_mode), "the table
 ranks = json.loads(data)["rank_list"]
 own = [rank["rank_id"] for rank in ranks if rank["server_id"] == os.environ["NODE"]]
 assert own[0] == int(os.environ["A5_FIRST_RANK"]), "the table and the environment disagree"
-print(f"ranks {own[0]}-{own[-1]} of {len(ranks)}, sha256:{hashlib.sha256(data).hexdigest()}")
+print(f"ranks {own[0]}-{own[-1]} of {len(ranks)}, sha256:{hashlib.sha256(data).hexdigest()}", flush=True)
+if os.environ["AWAIT_FAULT"] and open(os.path.dirname(os.environ["RANK_TABLE_FILE"]) + "/version").read() == "1":
+    import signal; signal.pause()
 """
 
-_CONTAINER = {
-    "name": "train",
-    "image": "python",
-    "command": ["python", "-c", _PROGRAM],
-    "env": [{"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
-    "resources": {"limits": {keys.RESOURCE: NPUS_PER_POD}},
-}
-_JOB = {
-    "apiVersion": "batch/v1",
-    "kind": "Job",
-    "metadata": {"namespace": NAMESPACE, "name": NAME},
-    "spec": {
-        "completionMode": "Indexed",
-        "completions": PODS,
-        "parallelism": PODS,
-        "backoffLimit": 0,
-        "template": {
-            "metadata": {"labels": {keys.MANAGED: "true"}},
-            "spec": {"restartPolicy": "Never", "containers": [_CONTAINER]},
-        },
-    },
-}
+
+def _job(await_fault: bool) -> Json:
+    env = [{"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}]
+    container: Json = {"name": "train", "image": "python", "command": ["python", "-c", _PROGRAM]}
+    container |= {"env": [*env, {"name": "AWAIT_FAULT", "value": "yes" * await_fault}]}
+    container |= {"resources": {"limits": {keys.RESOURCE: NPUS_PER_POD}}}
+    template = {
+        "metadata": {"labels": {keys.MANAGED: "true"}, "annotations": {keys.REPAIR: "true"}},
+        "spec": {"restartPolicy": "Never", "containers": [container]},
+    }
+    spec = {"completionMode": "Indexed", "completions": PODS, "parallelism": PODS, "backoffLimit": 0}
+    metadata = {"namespace": NAMESPACE, "name": NAME}
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec | {"template": template}}
 
 
 @dataclass(frozen=True)
@@ -78,14 +72,17 @@ class Result:
     drawing: list[str]
 
 
-async def run(sandbox: Sandbox, say: Callable[[str], None]) -> Result:
+async def run(sandbox: Sandbox, say: Callable[[str], None], fault: bool = False) -> Result:
     client = sandbox.client
-    say(f"Starting the operator, and agents on {len(NODES)} simulated Atlas 950 nodes in three racks")
-    await sandbox.add_nodes(NODES)
-    say(f"Cordoning {NODES[0].name}, so that the first rack is a poor choice")
-    await client.patch(kinds.NODE.path(name=NODES[0].name), {"spec": {"unschedulable": True}})
+    nodes = [SimulatedNode(product=Product.POD_950, index=index, rack_nodes=2 + fault) for index in range(6)]
+    say(f"Starting the operator, and agents on 6 simulated Atlas 950 nodes in {'two' if fault else 'three'} racks")
+    await sandbox.add_nodes(nodes)
+    say(f"Cordoning {nodes[0].name}, so that the first rack is a poor choice")
+    await client.patch(kinds.NODE.path(name=nodes[0].name), {"spec": {"unschedulable": True}})
     say(f"Running Job {NAME}: {PODS} pods of {NPUS_PER_POD} NPUs")
-    await client.create(kinds.JOB, _JOB)
+    await client.create(kinds.JOB, _job(fault))
+    if fault:
+        await _fail_an_npu(sandbox, nodes, say)
 
     async def outcome() -> str | None:
         sandbox.control_plane.check()
@@ -101,6 +98,23 @@ async def run(sandbox: Sandbox, say: Callable[[str], None]) -> Result:
     plan = Plan(tuple(Spot(pod.node, pod.super_pod, pod.rack) for pod in results))
     picture = [f"Placement: {plan}", *drawing.draw(plan, (await cluster.read(client)).hosts, NPUS_PER_POD)]
     return Result(table, results, succeeded, picture)
+
+
+async def _fail_an_npu(sandbox: Sandbox, nodes: list[SimulatedNode], say: Callable[[str], None]) -> None:
+    async def running(generation: int) -> RankTableStatus | None:
+        body = await sandbox.client.get(kinds.RANK_TABLE, NAME, NAMESPACE)
+        status = documents.validate(RankTable, body).status if body else RankTableStatus()
+        started = {worker.uid for worker in sandbox.workers() if worker.children}
+        return status if status.generation == generation and all(seat.uid in started for seat in status.pods) else None
+
+    before = await waiting.until(lambda: running(1), "the pods to start")
+    say(f"It runs on {', '.join(seat.node for seat in before.pods)}")
+    victim = next(node for node in nodes if node.name == before.pods[-1].node)
+    say(f"Failing npu-{_FAULT['npu']} of {victim.name} with code {_FAULT['code']}")
+    began = time.monotonic()
+    sandbox.kubelets[victim.name].simulate(SimulatedNode.model_validate(victim.model_dump() | {"faults": [_FAULT]}))
+    after = await waiting.until(lambda: running(2), "the repair")
+    say(f"{time.monotonic() - began:.1f} s later it runs on {', '.join(seat.node for seat in after.pods)}")
 
 
 async def _result(sandbox: Sandbox, pod: Json) -> PodResult:
