@@ -73,6 +73,32 @@ agent:
     - /usr/lib64/liburma*
     - /usr/lib64/libnl*
 
+# Which faults take an NPU out of service. See docs/health.md. A wrong value here is ignored, and shows in each
+# NPUNode's condition ConfigurationValid.
+health:
+  # By default the driver's severity decides. These win over that and over the two files. Quote the codes.
+  #   overrides:
+  #     "8C084E00": NotHandleFault
+  overrides: {}
+  # The content of MindCluster's files, as in --set-file health.faultCode=faultCode.json
+  faultCode: ""
+  faultCustomization: ""
+  # An NPU that fails so many times within the window is quarantined. 0 times turns this off.
+  flapping:
+    times: 3
+    windowSeconds: 86400
+    # The quarantine ends after this long without a fault. With 0, only `a5ctl npu release` ends it.
+    releaseSeconds: 0
+  # An NPU that has had a process and no pod for this long is in use outside Kubernetes, and is given to no pod.
+  foreignProcessSeconds: 60
+  # Reset a faulty NPU that has had no pod and no process for idleSeconds.
+  hotReset:
+    enabled: false
+    idleSeconds: 60
+    # For each NPU, within the window.
+    attempts: 3
+    windowSeconds: 21600
+
 # Agents probe their NPUs' links, and the planner avoids what the operator then suspects. See docs/network.md.
 networkProbes:
   enabled: false

@@ -29,8 +29,11 @@ async def test_every_field_crosses_the_c_boundary(node, driver):
     assert (hardware.chip, hardware.position) == (Chip("Ascend950DT", 36, 131072, "9591"), Position(1, 1, 3))
     for npu, device in enumerate(hardware.devices):
         assert (device.physical_id, device.logical_id) == (npu, logical_id(npu))
+        if npu == 3:
+            assert (device.healthy, device.vitals.dropped) == (False, True)
+            continue
         assert list(device.eids) == [eid for urma in boards.urma_devices(boards.FOR_950, npu) for eid in urma]
-        assert (device.healthy, device.numa_node) == (npu not in (2, 3), 0 if npu < 4 else 3)
+        assert (device.healthy, device.numa_node) == (npu != 2, 0 if npu < 4 else 3)
 
 
 async def test_a_cards_numa_node_comes_from_its_pci_address(node, driver):

@@ -18,6 +18,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- define "a5.agentConfig" -}}
 {{- $config := pick .Values.agent "driver" "stateDirectory" "pollSeconds" "holdSeconds" "driverMounts" "driverLibraries" }}
 {{- $_ := set $config "networkProbes" ((.Values.networkProbes).enabled | default false) }}
+{{- $_ = set $config "health" (.Values.health | default dict) }}
 {{- set $config "roce" .Values.roce | toYaml }}
 {{- end }}
 

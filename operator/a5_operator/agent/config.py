@@ -1,5 +1,7 @@
 """The agent's settings, which the chart writes into a ConfigMap."""
 
+from typing import Any
+
 import pydantic
 from pydantic.alias_generators import to_camel
 
@@ -20,4 +22,6 @@ class Config(documents.Lenient):
     driver_mounts: tuple[str, ...] = ()
     driver_libraries: tuple[str, ...] = ()
     network_probes: bool = False
+    health: dict[str, Any] | None = None
+    """Read by health.policy, so that a wrong value is reported and does not stop the agent."""
     roce: NicMapping | None = None

@@ -5,13 +5,15 @@ import functools
 import itertools
 import logging
 import socket
-from collections.abc import Mapping
+import time
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 import psutil
 
 from a5_operator import documents
 from a5_operator.agent.config import Config
+from a5_operator.agent.monitor import Monitor
 from a5_operator.api import describe, keys, meta, npunode
 from a5_operator.api.meta import Condition
 from a5_operator.api.reasons import Reason
@@ -24,6 +26,8 @@ from a5_operator.fabric.hardware import Chip, Hardware
 from a5_operator.fabric.ids import LogicalId, PhysicalId
 from a5_operator.fabric.levels import NodeFabric
 from a5_operator.fabric.rootinfo import RootInfo
+from a5_operator.health.memory import Memory
+from a5_operator.health.policy import Policy
 from a5_operator.kube.pulse import Pulse
 
 _log = logging.getLogger(__name__)
@@ -58,39 +62,67 @@ class Facts:
     def visible_devices(self, npus: tuple[PhysicalId, ...]) -> str:
         return ",".join(map(str, self.logical_ids(npus)))
 
-    def all_unhealthy(self) -> "Facts":
-        devices = tuple(dataclasses.replace(device, healthy=False) for device in self.hardware.devices)
+    def with_unhealthy(self, npus: Container[PhysicalId]) -> "Facts":
+        devices = tuple(dataclasses.replace(d, healthy=d.physical_id not in npus) for d in self.hardware.devices)
         return dataclasses.replace(self, hardware=dataclasses.replace(self.hardware, devices=devices))
 
 
 class Inventory:
-    def __init__(self, node: str, config: Config, host: Host, driver: Driver, changed: Pulse) -> None:
+    def __init__(
+        self, node: str, config: Config, host: Host, driver: Driver, changed: Pulse, monitor: Monitor | None = None
+    ) -> None:
         self.facts: Facts | None = None
-        """The last good reading. While the driver fails, it stays, with every NPU unhealthy."""
+        """The last good reading, with health as judged. While the driver fails, every NPU is unhealthy."""
+        self.faults: tuple[npunode.Fault, ...] = ()
         self.failure: Condition | None = None
         self.ignored: tuple[tuple[Reason, str], ...] = ()
         """The files and annotations that are wrong, and that the node does without."""
+        self.complaints: tuple[str, ...] = ()
+        """More of those, from others, for the next refresh."""
         self._node = node
         self._config = config
         self._host = host
         self._driver = driver
         self._changed = changed
+        self._monitor = monitor or Monitor(Policy(), Memory())
+        self._surveyed: Facts | None = None
 
     async def refresh(self, annotations: Mapping[str, str]) -> None:
         """`annotations` are the Node's."""
-        ignored: list[tuple[Reason, str]] = []
+        ignored = [(Reason.BAD_SETTING, complaint) for complaint in self.complaints]
+        failure = None
         try:
-            facts: Facts | None = self._facts(await self._driver.read(), annotations, ignored)
-            failure = None
+            self._surveyed = self._facts(await self._read(), annotations, ignored)
         except UserError as error:
-            facts = self.facts and self.facts.all_unhealthy()
             reason = error.reason if isinstance(error, DriverError) else Reason.UNSUPPORTED_HARDWARE
             failure = meta.condition(npunode.READY, False, reason, str(error))
-        if (facts, failure, tuple(ignored)) != (self.facts, self.failure, self.ignored):
-            self.facts, self.failure, self.ignored = facts, failure, tuple(ignored)
+        if (failure, tuple(ignored)) != (self.failure, self.ignored):
+            self.failure, self.ignored = failure, tuple(ignored)
             for message in [failure.message] if failure else [message for _, message in ignored]:
                 _log.warning("%s", message)
             self._changed.fire()
+        self.judge()
+
+    def judge(self) -> None:
+        """Health and faults change in one step, so that no reader sees one without the other."""
+        verdict, facts = self._monitor.judge(time.time()), self._surveyed
+        if facts is not None:
+            every = {device.physical_id for device in facts.hardware.devices}
+            facts = facts.with_unhealthy(every if self.failure else verdict.unhealthy)
+        if (facts, verdict.faults) != (self.facts, self.faults):
+            self.facts, self.faults = facts, verdict.faults
+            self._changed.fire()
+
+    async def _read(self) -> Reading:
+        began = time.time()
+        try:
+            reading = await self._driver.read()
+        except DriverError as error:
+            # A node that has never had NPUs has no fault for lacking a driver.
+            is_fault = error.reason is Reason.DRIVER_ERROR or bool(self._monitor.memory.npus)
+            self._monitor.failed(str(error) if is_fault else "", began)
+            raise
+        return dataclasses.replace(reading, hardware=self._monitor.polled(reading.hardware, began))
 
     def _facts(self, reading: Reading, annotations: Mapping[str, str], ignored: list[tuple[Reason, str]]) -> Facts:
         hardware, mapped = reading.hardware, dict[PhysicalId, tuple[str, ...]]()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 
 import grpc
@@ -12,7 +13,7 @@ from a5_operator.agent.protocol import podresources_pb2_grpc as rpc
 from a5_operator.agent.store import Holder, Npus, Store
 from a5_operator.api import keys
 from a5_operator.errors import UserError
-from a5_operator.fabric.ids import physical_ids
+from a5_operator.fabric.ids import PhysicalId, physical_ids
 from a5_operator.kube import kinds
 from a5_operator.kube.client import Client
 from a5_operator.kube.pulse import Pulse
@@ -27,6 +28,8 @@ class Ledger:
         """None until kubelet has answered once."""
         self.unclaimed: set[Npus] = set()
         """Kubelet lists these for a pod that the API server does not have on this node."""
+        self.on_sync: Callable[[frozenset[PhysicalId]], None] = lambda _: None
+        """Is told the NPUs that kubelet has given out."""
         self._node = node
         self._socket = socket
         self._store = store
@@ -42,6 +45,7 @@ class Ledger:
             if held != self.held:
                 self.held = held
                 self._changed.fire()
+            self.on_sync(frozenset(npu for npus in (*held.values(), *self.unclaimed) for npu in npus))
             return held
 
     async def _read(self) -> dict[Holder, Npus] | None:

@@ -10,18 +10,18 @@ from pathlib import Path
 from a5_operator.agent import sockets
 from a5_operator.agent.config import Config
 from a5_operator.agent.hold import Hold
-from a5_operator.agent.inventory import Inventory
 from a5_operator.agent.ledger import Ledger
 from a5_operator.agent.plugin import DevicePlugin
 from a5_operator.agent.publisher import Publisher
 from a5_operator.agent.registration import Registration
 from a5_operator.agent.store import Store
+from a5_operator.agent.warden import Warden
 from a5_operator.api.meta import Json
 from a5_operator.drivers import choice
 from a5_operator.drivers.host import Host
 from a5_operator.errors import UserError
 from a5_operator.kube import book, kinds
-from a5_operator.kube.book import Book, Key
+from a5_operator.kube.book import Book
 from a5_operator.kube.client import ApiError, Client, Query, named
 from a5_operator.kube.pulse import Pulse
 from a5_operator.workloads import pods
@@ -50,7 +50,6 @@ class Agent:
         self._config = config
         self._client = client
         self._changed = Pulse()
-        self._annotated = Pulse()
         self._pods_changed = Pulse()
         self._ledger_due = Pulse()
 
@@ -61,8 +60,10 @@ class Agent:
         host = Host(mounts.host.absolute())
         self._driver = choice.open_driver(config.driver, host, node)
         self._store = Store(mounts.state)
-        self._inventory = Inventory(node, config, host, self._driver, self._changed)
+        self._warden = Warden(node, config, host, mounts.state, self._driver, self._changed)
+        self._inventory = self._warden.inventory
         self._ledger = Ledger(node, mounts.pod_resources / sockets.KUBELET, self._store, client, self._changed)
+        self._ledger.on_sync = self._warden.see_pods
         hold = Hold(
             node,
             config.hold_seconds,
@@ -87,7 +88,7 @@ class Agent:
                 # The Node's annotations shape the first survey, but the plugin must serve without them too.
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._nodes.listed.wait(), _FIRST_LIST_SECONDS)
-                tasks.create_task(_repeat(self._survey, self._annotated, self._config.poll_seconds))
+                tasks.create_task(self._warden.run(self._ledger.sync))
                 tasks.create_task(self._registration.run())
                 tasks.create_task(_repeat(self._ledger.sync, self._ledger_due, self._config.poll_seconds))
                 tasks.create_task(_repeat(self._publish, self._changed, None))
@@ -95,17 +96,14 @@ class Agent:
         finally:
             await self._driver.close()
 
-    async def _survey(self) -> None:
-        await self._inventory.refresh(_annotations(self._nodes.get(Key(None, self._name))))
-
     async def _publish(self) -> None:
         await self._npu_nodes.listed.wait()
         await self._publisher.publish()
 
     def _on_node(self, old: Json | None, new: Json | None) -> None:
         self._changed.fire()
-        if _annotations(old) != _annotations(new):
-            self._annotated.fire()
+        if new is not None:
+            self._warden.see_node(new["metadata"].get("annotations") or {})
 
     def _on_pod(self, old: pods.Pod | None, new: pods.Pod | None) -> None:
         self._pods_changed.fire()
@@ -136,7 +134,3 @@ async def _repeat(step: Callable[[], Awaitable[object]], due: Pulse, at_least_ev
 
 def _node_metadata(body: Json) -> Json:
     return {"metadata": book.raw(body)["metadata"]}
-
-
-def _annotations(node: Json | None) -> dict[str, str]:
-    return (node["metadata"].get("annotations") or {}) if node else {}

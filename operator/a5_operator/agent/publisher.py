@@ -80,6 +80,7 @@ class Publisher:
         return status.model_copy(
             update={
                 "allocations": allocations,
+                "faults": self.inventory.faults,
                 "summary": status.summary.model_copy(update={"allocated": allocated}),
                 "conditions": meta.stamped(conditions, old.conditions, now()),
             }

@@ -65,7 +65,7 @@ class Store:
         for old in self._directory("allocations").iterdir():
             if not set(old.name.split("-")).isdisjoint(map(str, npus)):
                 old.rename(self._directory("retired") / f"{time.time_ns()}-{old.name}")
-        _write(self._directory(relative_path(npus)) / _LOGICAL_IDS, [logical_ids.encode()])
+        write(self._directory(relative_path(npus)) / _LOGICAL_IDS, [logical_ids.encode()])
 
     def logical_ids(self, npus: Npus) -> str | None:
         path = self._root / relative_path(npus) / _LOGICAL_IDS
@@ -80,7 +80,7 @@ class Store:
                 # containerd makes a directory of a mount source that is missing, and HCCL dies on it (RI-003).
                 shutil.rmtree(path)
             if not path.exists() or path.read_bytes() != data:
-                _write(path, [data], mode=0o755 if name == PREFLIGHT else 0o644)
+                write(path, [data], mode=0o755 if name == PREFLIGHT else 0o644)
 
     def holder(self, npus: Npus) -> Holder | None:
         try:
@@ -89,13 +89,13 @@ class Store:
             return None
 
     def set_holder(self, npus: Npus, holder: Holder) -> None:
-        _write(self._directory(relative_path(npus)) / _HOLDER, [holder.model_dump_json().encode()])
+        write(self._directory(relative_path(npus)) / _HOLDER, [holder.model_dump_json().encode()])
 
     def has_table(self, digest: str) -> bool:
         return self._table(digest).is_file()
 
     def add_table(self, digest: str, blocks: Iterable[bytes]) -> None:
-        _write(self._table(digest), blocks, durable=True)
+        write(self._table(digest), blocks, durable=True)
 
     def deliver(self, npus: Npus, digest: str, generation: int) -> None:
         """By rename, so that a reader sees the old table or the new one, and a regular file (RT-202)."""
@@ -106,7 +106,7 @@ class Store:
         staged.replace(directory / CONFIG / keys.TABLE_FILE_NAME)
         # Renaming a link onto another link to the same file leaves both.
         staged.unlink(missing_ok=True)
-        _write(directory / CONFIG / keys.VERSION_FILE_NAME, [str(generation).encode()])
+        write(directory / CONFIG / keys.VERSION_FILE_NAME, [str(generation).encode()])
 
     def sweep(self, keep_seconds: float = _KEEP_SECONDS) -> None:
         cutoff = time.time() - keep_seconds
@@ -128,7 +128,7 @@ class Store:
         return self._root / relative
 
 
-def _write(path: Path, blocks: Iterable[bytes], durable: bool = False, mode: int = 0o644) -> None:
+def write(path: Path, blocks: Iterable[bytes], durable: bool = False, mode: int = 0o644) -> None:
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".")
     try:
         with os.fdopen(descriptor, "wb") as file:

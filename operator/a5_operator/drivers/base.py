@@ -1,11 +1,14 @@
 """What every driver does."""
 
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from a5_operator.api.reasons import Reason
 from a5_operator.errors import UserError
+from a5_operator.fabric.faults import Event
 from a5_operator.fabric.hardware import Hardware
+from a5_operator.fabric.ids import LogicalId
 
 
 class DriverError(UserError):
@@ -25,5 +28,11 @@ class Reading:
 class Driver(Protocol):
     async def read(self) -> Reading:
         """The hardware as it is now, with at least one device. Raises DriverError, and may recover later."""
+
+    def events(self) -> AsyncGenerator[tuple[Event, ...], None]:
+        """Faults as they come and go. Some may be lost. An empty batch says that it is worth reading again."""
+
+    async def reset(self, device: LogicalId) -> None:
+        """Resets one chip, and returns when it has booted. Raises DriverError."""
 
     async def close(self) -> None: ...

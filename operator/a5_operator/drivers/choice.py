@@ -1,5 +1,6 @@
 """Picks the driver that the chart asks for."""
 
+from collections.abc import AsyncGenerator
 from typing import Literal
 
 from a5_operator.api.reasons import Reason
@@ -9,6 +10,8 @@ from a5_operator.drivers.host import Host
 from a5_operator.drivers.rootinfo_file import RootInfoDriver
 from a5_operator.drivers.simulated import SimulatedDriver
 from a5_operator.fabric import rootinfo
+from a5_operator.fabric.faults import Event
+from a5_operator.fabric.ids import LogicalId
 
 DriverName = Literal["auto", "dcmi", "rootinfo", "simulated"]
 
@@ -40,6 +43,12 @@ class _Automatic:
             if error.reason is not Reason.NO_DRIVER or not self._host.exists(rootinfo.PATH):
                 raise
         return await self._file.read()
+
+    def events(self) -> AsyncGenerator[tuple[Event, ...], None]:
+        return self._library.events()
+
+    async def reset(self, device: LogicalId) -> None:
+        await self._library.reset(device)
 
     async def close(self) -> None:
         await self._library.close()

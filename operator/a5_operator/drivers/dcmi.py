@@ -1,19 +1,31 @@
 """The real driver: reads a node's hardware through libdcmi.so."""
 
+import asyncio
+import contextlib
+import dataclasses
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator
+
 from a5_operator.api.reasons import Reason
+from a5_operator.drivers import dcmi_health
 from a5_operator.drivers.base import DriverError, Reading
 from a5_operator.drivers.dcmi_process import DcmiProcess
 from a5_operator.drivers.host import Host, device_node
 from a5_operator.drivers.libdcmi import NO_SYMBOL, CallFailed
 from a5_operator.errors import quoted
 from a5_operator.fabric import products
+from a5_operator.fabric.faults import Event, Severity, Vitals
 from a5_operator.fabric.hardware import Chip, Device, Hardware, Position
 from a5_operator.fabric.ids import LogicalId, PhysicalId
 
+_log = logging.getLogger(__name__)
 _INVALID = 0xFFFFFFFF
 _NOT_SUPPORTED = -8255
 _MAX_URMA_DEVICES = 32
-_WORST_USABLE_HEALTH = 1
+# With more in one reading, it is the driver that hangs.
+_MAX_NEW_HANGS = 2
+_RESET_SECONDS = 180
+_BOOTED = 16
 _RACKED_TYPES = (1, 2)
 _STACKED_TYPE = 3
 _ADVICE = {
@@ -32,31 +44,89 @@ class DcmiDriver:
         self._deadline = deadline
         self._process: DcmiProcess | None = None
         self._stuck: DcmiProcess | None = None
+        self._physical_ids: dict[LogicalId, PhysicalId] = {}
+        self._hung: dict[LogicalId, tuple[str, asyncio.Task[None]]] = {}
+        """Readings pass these by, until a process of their own has had an answer."""
+        self._trying = asyncio.Lock()
+        self._listed: list[LogicalId] = []
+        self._is_listed = asyncio.Event()
+        self._resets = 0
+        self._resets_at_start = 0
 
     async def read(self) -> Reading:
         try:
-            hardware = await self._hardware(self._process or await self._start())
+            if self._resets != self._resets_at_start:
+                await self._end()
+            hardware = await self._hardware()
         except CallFailed as failure:
-            await self.close()
-            advice = _ADVICE.get(failure.code, "Check `npu-smi info` on the node.")
-            raise DriverError(Reason.DRIVER_ERROR, f"{failure}. {advice}") from None
+            await self._end()
+            raise _explained(failure) from None
         except BaseException:
-            await self.close()
+            await self._end()
             raise
-        if len(hardware.devices) < hardware.expected_devices:
+        if len(hardware.devices) < hardware.expected_devices or any(d.vitals.dropped for d in hardware.devices):
             # The library lists devices once, so only a new process can see the late ones.
-            await self.close()
+            await self._end()
+        self._is_listed.set()
         return Reading("dcmi", hardware)
 
+    async def events(self) -> AsyncGenerator[tuple[Event, ...], None]:
+        """From a process of their own, so that they still come while a call hangs."""
+        complaint = None
+        while await self._is_listed.wait():
+            subscribed_for = (self._listed, self._resets)
+            try:
+                async with self._spare(self._deadline) as dcmi:
+                    await dcmi.call("subscribe")
+                    yield ()  # A subscription has no past events.
+                    while subscribed_for == (self._listed, self._resets):
+                        if found := await dcmi.call("next_events", self._deadline / 2):
+                            yield tuple(map(dcmi_health.event, found))
+            except (CallFailed, DriverError, OSError) as error:
+                if complaint != str(error):
+                    complaint = str(error)
+                    _log.warning("Faults are found by polling alone, until events work again: %s", error)
+                # A refusal seldom passes, and each try costs a process.
+                await asyncio.sleep(self._deadline * (12 if isinstance(error, CallFailed) else 1))
+
+    async def reset(self, device: LogicalId) -> None:
+        try:
+            async with asyncio.timeout(_RESET_SECONDS), self._spare(_RESET_SECONDS, wait=False) as dcmi:
+                await dcmi.call("reset", device)
+                # The first answer could still be that of the old boot.
+                await asyncio.sleep(self._deadline / 5)
+                while await dcmi.optional("number", "get_device_boot_status", device) != _BOOTED:
+                    await asyncio.sleep(self._deadline / 5)
+        except CallFailed as failure:
+            raise _explained(failure) from None
+        except TimeoutError:
+            message = f"/dev/davinci{device} did not boot within {_RESET_SECONDS} s. Check `npu-smi info` on the node."
+            raise DriverError(Reason.DRIVER_ERROR, message) from None
+        finally:
+            self._resets += 1
+
     async def close(self) -> None:
+        tasks, self._hung = [task for _, task in self._hung.values()], {}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._end()
+
+    async def _end(self) -> None:
         process, self._process = self._process, None
         if process is not None and not await process.stop():
             self._stuck = process
 
-    async def _start(self) -> DcmiProcess:
-        if self._stuck is not None and not await self._stuck.stop():
-            raise DriverError(Reason.DRIVER_ERROR, "A driver call is stuck in the kernel. The node needs a reboot.")
-        self._stuck = None
+    async def _running(self) -> DcmiProcess:
+        if self._process is None:
+            if self._stuck is not None and not await self._stuck.stop():
+                raise DriverError(Reason.DRIVER_ERROR, "A driver call is stuck in the kernel. The node needs a reboot.")
+            self._stuck, self._resets_at_start = None, self._resets
+            self._process = await self._spawn(self._deadline)
+            await self._process.call("init")
+        return self._process
+
+    async def _spawn(self, deadline: float) -> DcmiProcess:
         libraries = f"{self._host.install_root()}/driver/lib64"
         directories = [f"{libraries}/driver", f"{libraries}/common", libraries, "/usr/local/dcmi"]
         found = [path for directory in directories for path in self._host.glob(f"{directory}/libdcmi.so")]
@@ -64,21 +134,64 @@ class DcmiDriver:
             message = f"There is no libdcmi.so in {libraries} or /usr/local/dcmi. Install the Ascend driver."
             raise DriverError(Reason.NO_DRIVER, message)
         search_path = [self._host.path(directory) for directory in directories]
-        self._process = await DcmiProcess.start(self._host.path(found[0]), search_path, self._deadline)
-        await self._process.call("init")
-        return self._process
+        return await DcmiProcess.start(self._host.path(found[0]), search_path, deadline)
 
-    async def _hardware(self, dcmi: DcmiProcess) -> Hardware:
-        logical_ids = await dcmi.call("device_list")
-        devices = [device for logical_id in logical_ids if (device := await self._device(dcmi, logical_id))]
+    @contextlib.asynccontextmanager
+    async def _spare(self, deadline: float, wait: bool = True) -> AsyncIterator[DcmiProcess]:
+        """A process beside the one that polls. `wait` is for its end, so that stuck ones cannot pile up."""
+        process = await self._spawn(deadline)
+        try:
+            await process.call("init")
+            yield process
+        finally:
+            await (_bury(process) if wait else process.stop())
+
+    async def _until_it_answers(self, logical_id: LogicalId, hung: DcmiProcess) -> None:
+        await _bury(hung)
+        while True:
+            await asyncio.sleep(self._deadline)
+            with contextlib.suppress(CallFailed, DriverError, OSError):
+                async with self._spare(self._deadline) as dcmi, self._trying:
+                    await self._device(dcmi, logical_id)
+                    return
+
+    async def _devices(self, logical_ids: list[LogicalId]) -> list[Device]:
+        self._hung = {device: hang for device, hang in self._hung.items() if not hang[1].done()}
+        most_hung = len(self._hung) + _MAX_NEW_HANGS
+        found: dict[LogicalId, Device | None] = {}
+        for logical_id in (device for device in logical_ids if device not in self._hung):
+            dcmi = await self._running()
+            try:
+                found[logical_id] = await self._device(dcmi, logical_id)
+            except DriverError as error:
+                if len(self._hung) == most_hung:
+                    raise
+                self._process = None
+                self._hung[logical_id] = str(error), asyncio.create_task(self._until_it_answers(logical_id, dcmi))
+        if self._hung and not found:
+            raise DriverError(Reason.DRIVER_ERROR, next(iter(self._hung.values()))[0])
+        for logical_id, (why, _) in self._hung.items():
+            if logical_id in logical_ids and (npu := self._physical_ids.get(logical_id)) is not None:
+                found[logical_id] = Device(npu, logical_id, healthy=False, vitals=Vitals(trouble=why))
+        return [device for device in found.values() if device]
+
+    async def _hardware(self) -> Hardware:
+        logical_ids = self._listed = await (await self._running()).call("device_list")
+        devices = await self._devices(logical_ids)
         if not devices:
             raise DriverError(Reason.DRIVER_ERROR, "The driver lists no NPU. Check `npu-smi info` on the node.")
+        if len(devices) > 1 and all(device.vitals.dropped for device in devices):
+            # The code for a dropped card is also the one for a driver that is starting.
+            raise DriverError(Reason.DRIVER_ERROR, f"No NPU answers. {_ADVICE[dcmi_health.NOT_READY]}")
+        dcmi = await self._running()
         # A dropped card answers nothing, so the node's facts come from a healthy one.
-        witness = min(devices, key=lambda device: not device.healthy).logical_id
+        answering = [device for device in devices if device.logical_id not in self._hung] or devices
+        answering.sort(key=lambda device: (device.vitals.health is None, not device.healthy))
+        witness = answering[0].logical_id
         name, variant, cores = await dcmi.call("chip", witness)
         if not name.startswith("Ascend950"):
             raise DriverError(Reason.UNSUPPORTED_HARDWARE, f"The chip is {quoted(name)}, and A5 is Ascend950.")
-        mainboard = await _mainboard(dcmi, devices)
+        mainboard = await _mainboard(dcmi, answering)
         return Hardware(
             mainboard,
             tuple(sorted(devices, key=lambda device: device.physical_id)),
@@ -90,16 +203,26 @@ class DcmiDriver:
 
     async def _device(self, dcmi: DcmiProcess, logical_id: LogicalId) -> Device | None:
         physical_id = await dcmi.optional("number", "get_chip_phy_id_by_dev_id", logical_id)
+        # A dropped card may no longer say which it is.
+        physical_id = self._physical_ids.get(logical_id) if physical_id is None else physical_id
         if physical_id is None:
             return None
-        health = await dcmi.optional("number", "get_device_health", logical_id)
-        healthy = health is not None and health <= _WORST_USABLE_HEALTH and self._host.exists(device_node(logical_id))
+        self._physical_ids = {other: npu for other, npu in self._physical_ids.items() if npu != physical_id}
+        self._physical_ids[logical_id] = physical_id
+        vitals = await dcmi_health.vitals(dcmi, logical_id)
+        if vitals.dropped:  # More calls could hang, and the agent remembers the rest.
+            return Device(PhysicalId(physical_id), logical_id, healthy=False, vitals=vitals)
+        if not self._host.exists(device_node(logical_id)):
+            trouble = f"{device_node(logical_id)} does not exist. Check that the Ascend kernel modules are loaded."
+            vitals = dataclasses.replace(vitals, trouble=trouble)
+        healthy = not vitals.trouble and (vitals.health or 0) <= Severity.MINOR
         # A card without UB links has no URMA device, or fails the call.
         urma_devices = await dcmi.optional("number", "get_urma_device_cnt", logical_id) or 0
         eids: list[str] = []
         for index in range(min(urma_devices, _MAX_URMA_DEVICES)):
             eids += await dcmi.optional("eids", logical_id, index) or []
-        return Device(PhysicalId(physical_id), logical_id, tuple(eids), healthy, await self._numa(dcmi, logical_id))
+        numa_node = await self._numa(dcmi, logical_id)
+        return Device(PhysicalId(physical_id), logical_id, tuple(eids), healthy, numa_node, vitals=vitals)
 
     async def _numa(self, dcmi: DcmiProcess, logical_id: LogicalId) -> int | None:
         if cpus := await dcmi.optional("cpu_list", logical_id):
@@ -109,6 +232,18 @@ class DcmiDriver:
         address = await dcmi.optional("pci_address", logical_id)
         text = self._host.read(f"/sys/bus/pci/devices/{address}/numa_node") if address else None
         return int(text) if text and int(text) >= 0 else None
+
+
+def _explained(failure: CallFailed) -> DriverError:
+    advice = _ADVICE.get(failure.code, "Check `npu-smi info` on the node.")
+    return DriverError(Reason.DRIVER_ERROR, f"{failure}. {advice}")
+
+
+async def _bury(process: DcmiProcess) -> None:
+    """A process that is stuck in the kernel outlives a kill. Only the agent's own end does not wait for it."""
+    task = asyncio.current_task()
+    while not await process.stop() and not (task and task.cancelling()):
+        pass
 
 
 async def _mainboard(dcmi: DcmiProcess, devices: list[Device]) -> int:

@@ -7,13 +7,20 @@ the library lists devices only when it is first initialised; ending a process is
 import ctypes
 import json
 import os
+import queue
 import sys
-from ctypes import POINTER, Structure, Union, byref, c_char, c_int, c_uint, c_uint8, c_uint64, c_void_p
+from ctypes import POINTER, Structure, Union, byref, c_char, c_int, c_uint, c_uint8, c_uint16, c_uint64, c_void_p
 from typing import Any
 
 MAX_DEVICES = 64
 MAX_EIDS = 32
+MAX_FAULTS = 128
+MAX_PROCESSES = 64  # The documentation says 32, and the driver writes up to 64.
 NO_SYMBOL = -99998
+_ALL_DEVICES = -1
+_IN_BAND = 1
+_MAX_QUEUED = 4096
+_MAX_BATCH = 32  # A reply is one line, of at most 64 KiB.
 _SUPER_POD_MAIN, _SUPER_POD_SUB = 12, 1
 
 
@@ -69,6 +76,38 @@ class _PcieInfo(Structure):
     )
 
 
+class _Fault(Structure):
+    _fields_ = (
+        ("code", c_uint),
+        ("device", c_uint16),
+        ("nodes", c_uint8 * 4),
+        ("severity", c_uint8),
+        ("assertion", c_uint8),
+        ("serial_numbers", c_int * 2),
+        ("raised_at", c_uint64),
+        ("name", c_char * 256),
+        ("more", c_uint8 * 64),
+    )
+
+
+class _Event(Structure):
+    _fields_ = (("type", c_int), ("fault", _Fault))
+
+    def plain(self) -> dict[str, Any]:
+        found = {name: getattr(self.fault, name) for name in ("code", "device", "severity", "assertion")}
+        return found | {"name": "".join(c for c in self.fault.name.decode("ascii", "ignore") if c.isprintable())[:160]}
+
+
+class _EventFilter(Structure):
+    _fields_ = (("flags", c_uint64), ("code", c_uint), ("rest", c_uint8 * 34))
+
+
+class _Process(Structure):
+    _fields_ = (("pid", c_int), ("memory", c_uint64))
+
+
+_Callback = ctypes.CFUNCTYPE(None, POINTER(_Event))
+
 _ARGUMENTS: dict[str, list[Any]] = {
     "init": [],
     "get_device_list": [POINTER(c_int), POINTER(c_int), c_int],
@@ -85,6 +124,12 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "get_device_pcie_info": [c_int, POINTER(_PcieInfo)],
     "get_device_info": [c_int, c_int, c_uint, c_void_p, POINTER(c_uint)],
     "get_affinity_cpu_info_by_dev_id": [c_int, POINTER(c_char), POINTER(c_int)],
+    "get_device_current_fault_event": [c_int, POINTER(_Event), c_int, POINTER(c_int)],
+    "get_device_error_code_list": [c_int, POINTER(c_int), POINTER(c_uint), c_uint],
+    "get_device_proc_mem_info": [c_int, POINTER(_Process), POINTER(c_int)],
+    "subscribe_fault_event": [c_int, _EventFilter, _Callback],
+    "reset_device": [c_int, c_int],
+    "get_device_boot_status": [c_int, POINTER(c_uint)],
 }
 
 
@@ -100,6 +145,8 @@ class Library:
 
     def __init__(self, path: str) -> None:
         self._library = ctypes.CDLL(path, mode=os.RTLD_LAZY | os.RTLD_GLOBAL)
+        self._events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
+        self._callback = _Callback(self._enqueue)  # The driver keeps only its address.
 
     def _call(self, name: str, *arguments: object) -> None:
         function = getattr(self._library, f"dcmiv2_{name}", None)
@@ -162,6 +209,44 @@ class Library:
         info = _PcieInfo()
         self._call("get_device_pcie_info", device, byref(info))
         return f"{info.domain:04x}:{info.bus:02x}:{info.device:02x}.{info.function:x}"
+
+    def faults(self, device: int) -> list[dict[str, Any]]:
+        found, count = (_Event * MAX_FAULTS)(), c_int()
+        self._call("get_device_current_fault_event", device, found, MAX_FAULTS, byref(count))
+        return [event.plain() for event in found[: max(count.value, 0)] if event.type == 0]
+
+    def codes(self, device: int) -> list[int]:
+        found, count = (c_uint * MAX_FAULTS)(), c_int()
+        self._call("get_device_error_code_list", device, byref(count), found, MAX_FAULTS)
+        return list(found[: max(count.value, 0)])
+
+    def processes(self, device: int) -> list[int]:
+        found, count = (_Process * MAX_PROCESSES)(), c_int()
+        self._call("get_device_proc_mem_info", device, found, byref(count))
+        return sorted(process.pid for process in found[: max(count.value, 0)])
+
+    def reset(self, device: int) -> None:
+        # The driver takes 0xFF for every chip of the node.
+        if not 0 <= device < MAX_DEVICES:
+            raise CallFailed("dcmiv2_reset_device", -8001)
+        self._call("reset_device", device, _IN_BAND)
+
+    def subscribe(self) -> None:
+        self._call("subscribe_fault_event", _ALL_DEVICES, _EventFilter(), self._callback)
+
+    def _enqueue(self, event: Any) -> None:
+        """Runs on a thread of the driver, which owns the event. A poll makes up for what does not fit."""
+        if event and self._events.qsize() < _MAX_QUEUED:
+            self._events.put(_Event.from_buffer_copy(event.contents))
+
+    def next_events(self, seconds: float) -> list[dict[str, Any]]:
+        """Returns as soon as there is one."""
+        try:
+            events = [self._events.get(timeout=seconds)]
+        except queue.Empty:
+            return []
+        events += [self._events.get() for _ in range(min(self._events.qsize(), _MAX_BATCH))]
+        return [event.plain() for event in events if event.type == 0]
 
 
 def serve(path: str) -> None:

@@ -1,11 +1,14 @@
 """A driver for nodes on which libdcmi.so is not to be had: it trusts /etc/hccl_rootinfo.json."""
 
+from collections.abc import AsyncGenerator
+
 from a5_operator import documents
 from a5_operator.api.reasons import Reason
 from a5_operator.drivers.base import DriverError, Reading
 from a5_operator.drivers.host import Host
 from a5_operator.errors import UserError
 from a5_operator.fabric import rootinfo
+from a5_operator.fabric.faults import Event
 from a5_operator.fabric.hardware import Device, Hardware
 from a5_operator.fabric.ids import LogicalId
 from a5_operator.fabric.rootinfo import RootInfo
@@ -42,6 +45,12 @@ class RootInfoDriver:
         # The file has no logical ids. We assume that they rise with the physical ones.
         devices = tuple(Device(npu.physical_id, logical) for npu, logical in zip(own.npus, logical_ids, strict=True))
         return Reading("rootinfo", Hardware(None, devices, len(devices), own.position))
+
+    async def events(self) -> AsyncGenerator[tuple[Event, ...], None]:
+        yield ()
+
+    async def reset(self, device: LogicalId) -> None:
+        raise DriverError(Reason.NO_DRIVER, "An NPU cannot be reset without libdcmi.so.")
 
     async def close(self) -> None:
         pass

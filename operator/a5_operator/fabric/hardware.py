@@ -1,9 +1,10 @@
 """What a driver reports about its node, before any interpretation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from a5_operator.fabric import chips
 from a5_operator.fabric.chips import Design
+from a5_operator.fabric.faults import Vitals
 from a5_operator.fabric.ids import LogicalId, PhysicalId
 
 
@@ -16,6 +17,7 @@ class Device:
     numa_node: int | None = None
     nic_address: str | None = None
     """The address of the host NIC that carries this NPU's RoCE traffic."""
+    vitals: Vitals = field(default_factory=Vitals)
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,18 @@
 """Invents the hardware of a node. Its addresses are only data: nothing may send a packet to them."""
 
+import dataclasses
 import ipaddress
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
 from a5_operator import documents
-from a5_operator.fabric import chips, eid, products, wiring
+from a5_operator.fabric import chips, eid, faults, products, wiring
 from a5_operator.fabric.derive import FABRIC_ENTITY
+from a5_operator.fabric.faults import Alarm, Severity, Vitals
 from a5_operator.fabric.hardware import Chip, Device, Hardware, Position
 from a5_operator.fabric.ids import LocalId, LogicalId, PhysicalId
 from a5_operator.fabric.levels import Network
@@ -35,6 +38,28 @@ _FIRST_NIC = ipaddress.IPv4Address("240.0.0.1")
 _UBOE_OCTET = 241
 
 
+class SimulatedFault(documents.Lenient):
+    """A code that the driver reports."""
+
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+    npu: PhysicalId
+    code: Annotated[str, pydantic.BeforeValidator(lambda text: faults.code_text(faults.parse_code(text)))]
+    severity: Annotated[
+        Literal["notice", "minor", "major", "critical"],
+        pydantic.BeforeValidator(lambda text: str(text).strip().lower()),
+    ] = "major"
+    survives_reset: bool = False
+
+    @property
+    def alarm(self) -> Alarm:
+        return Alarm(int(self.code, 16), Severity[self.severity.upper()])
+
+
+_Port = Literal[Network.UB, Network.UBOE, Network.ROCE]
+_PORT_DOWN = {network: Alarm(code, Severity.MAJOR) for network, code in faults.PORT_DOWN.items()}
+
+
 class SimulatedNode(documents.Lenient):
     """One node of a simulated cluster. Equal values give equal hardware."""
 
@@ -49,6 +74,31 @@ class SimulatedNode(documents.Lenient):
     """Of the chip, such as 9599."""
     without: dict[PhysicalId, tuple[Network, ...]] = pydantic.Field(default_factory=dict)
     """The networks on which an NPU has no address yet."""
+    faults: tuple[SimulatedFault, ...] = ()
+    ports_down: dict[PhysicalId, tuple[_Port, ...]] = pydantic.Field(default_factory=dict)
+    dropped: tuple[PhysicalId, ...] = ()
+    """Cards that the driver lists, and says are gone."""
+    missing: tuple[PhysicalId, ...] = ()
+    """NPUs that the driver does not list."""
+    hung: tuple[PhysicalId, ...] = ()
+    """NPUs for which calls hang."""
+    processes: dict[PhysicalId, tuple[int, ...]] = pydantic.Field(default_factory=dict)
+    """Host pids."""
+    driver: Literal["ready", "not-ready", "hung"] = "ready"
+    lose_events: bool = False
+    """The change to this state raises no event, so only a poll finds it."""
+
+    @pydantic.model_validator(mode="after")
+    def _names_its_own_npus(self) -> Self:
+        named = [fault.npu for fault in self.faults]
+        for npu in (*named, *self.ports_down, *self.dropped, *self.missing, *self.hung, *self.processes):
+            if not 0 <= npu < self.product.npus:
+                raise ValueError(f"there is no NPU {npu}; {self.product} has 0 to {self.product.npus - 1}")
+        return self
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Unlike pydantic's it validates, so that faults may be given as plain objects."""
+        return self.model_validate({**dict(self), **(update or {})})
 
     @property
     def name(self) -> str:
@@ -79,11 +129,23 @@ class SimulatedNode(documents.Lenient):
         # Logical ids differ from physical ones, so that a mix-up shows.
         logical_ids = random.Random(f"{self.seed}/{self.index}").sample(range(count), count)
         devices = tuple(self._device(PhysicalId(npu), LogicalId(logical_ids[npu])) for npu in range(count))
+        devices = tuple(self._with_vitals(device) for device in devices if device.physical_id not in self.missing)
         name, variant = ("Ascend950PR", "9589") if self.family in products.CARDS else ("Ascend950DT", "9581")
         design = chips.lookup(f"{name}_{self.variant or variant}")
         cores, memory = (design.ai_cores, design.memory_gib) if design else (None, None)
         chip = Chip(name, cores, memory and memory * 1024, self.variant or variant)
         return Hardware(_MAINBOARDS[self.product], devices, count, self.position, chip, "simulated")
+
+    def _with_vitals(self, device: Device) -> Device:
+        npu = device.physical_id
+        if npu in self.dropped or npu in self.hung:
+            trouble = "" if npu in self.dropped else "The simulated driver does not answer for it."
+            return Device(npu, device.logical_id, healthy=False, vitals=Vitals(dropped=not trouble, trouble=trouble))
+        alarms = [fault.alarm for fault in self.faults if fault.npu == npu]
+        alarms += [_PORT_DOWN[network] for network in self.ports_down.get(npu, ())]
+        health = max((alarm.severity or Severity.NOTICE for alarm in alarms), default=Severity.NOTICE)
+        vitals = Vitals(tuple(alarms), health, self.processes.get(npu, ()))
+        return dataclasses.replace(device, healthy=health <= Severity.MINOR, vitals=vitals)
 
     def _device(self, physical_id: PhysicalId, logical_id: LogicalId) -> Device:
         serial = self.index * 16 + physical_id

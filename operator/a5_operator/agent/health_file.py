@@ -1,0 +1,55 @@
+"""health.json in the state directory: active faults, quarantines and the budget of resets."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+from a5_operator import documents
+from a5_operator.agent import store
+from a5_operator.errors import UserError
+from a5_operator.health.memory import Memory
+
+NAME = "health.json"
+
+
+class HealthFile:
+    def __init__(self, directory: Path, on_host: str) -> None:
+        self._path = directory / NAME
+        self._damaged = directory / f"{NAME}.damaged"
+        self._shown = f"{on_host}/{NAME}"
+        self._saved = Memory()
+        self._cause = "could not be read"
+        self._unwritable: str | None = None
+        self._lock = asyncio.Lock()
+
+    def load(self) -> Memory:
+        try:
+            self._saved = documents.load_one(Memory, self._path.read_bytes())
+        except FileNotFoundError:
+            pass
+        except (UserError, OSError) as error:
+            self._cause = f"could not be read ({str(error)[:200]})"
+            with contextlib.suppress(OSError):
+                self._path.replace(self._damaged)
+        return self._saved
+
+    async def save(self, memory: Memory) -> bool:
+        """False if the disk refuses. Health is then judged all the same."""
+        async with self._lock:
+            try:
+                if memory != self._saved:
+                    data = memory.model_dump_json(exclude_none=True, indent=1).encode()
+                    await asyncio.to_thread(store.write, self._path, [data], durable=True)
+                self._saved, self._unwritable = memory, None
+            except OSError as error:
+                self._unwritable = error.strerror or str(error)
+            return self._unwritable is None
+
+    def problems(self) -> list[str]:
+        found = []
+        if self._damaged.exists():
+            lost = "so earlier automatic quarantines and resets are forgotten"
+            found.append(f"{self._shown} {self._cause}, {lost}. Delete {self._shown}.damaged to clear this.")
+        if self._unwritable:
+            found.append(f"{self._shown} cannot be written: {self._unwritable}. No NPU is reset until it can.")
+        return found

@@ -1,0 +1,107 @@
+"""Joins polls and events. An event is the faster, and a later poll has the last word."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from a5_operator.fabric import faults
+from a5_operator.fabric.faults import Alarm, Assertion, Event, Severity, Vitals
+from a5_operator.fabric.hardware import Device, Hardware
+from a5_operator.fabric.ids import LogicalId, PhysicalId
+from a5_operator.health.memory import Memory, Record
+
+SETTLE_SECONDS = 1.0
+"""The driver's list may lag this far behind its events."""
+ONCE_SECONDS = 10.0
+"""A one-off fault is in no list. It stays this long, so that the operator sees it."""
+DROPPED = Alarm(faults.CARD_DROPPED, Severity.MAJOR, "The card has dropped off the bus")
+
+
+@dataclass(frozen=True)
+class Heard:
+    event: Event
+    until: float
+    """A poll that begins after this knows better."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    vitals: Mapping[PhysicalId, Vitals] = field(default_factory=dict)
+    """Of the NPUs that the driver listed at the last poll, or has stopped listing under our eyes."""
+    listed: Mapping[LogicalId, PhysicalId] = field(default_factory=dict)
+    heard: Mapping[tuple[PhysicalId, int], Heard] = field(default_factory=dict)
+    polled_at: float = 0
+    expected: int = 0
+    failure: str | None = None
+    """Why the last poll gave nothing."""
+
+    def hearing(self, events: Iterable[Event], now: float) -> "Evidence":
+        heard = dict(self.heard)
+        for event in events:
+            if event.device in self.listed and event.alarm.code != faults.RESET_FINISHED:
+                seconds = ONCE_SECONDS if event.assertion is Assertion.ONCE else SETTLE_SECONDS
+                heard[self.listed[event.device], event.alarm.code] = Heard(event, now + seconds)
+        return dataclasses.replace(self, heard=heard)
+
+    def polled(self, hardware: Hardware, began: float) -> "Evidence":
+        vitals = {npu: Vitals(dropped=True) for npu in self.vitals}
+        vitals |= {device.physical_id: device.vitals for device in hardware.devices}
+        listed = {device.logical_id: device.physical_id for device in hardware.devices}
+        return Evidence(vitals, listed, self._fresh(began), began, hardware.expected_devices)
+
+    def failed(self, why: str, began: float) -> "Evidence":
+        return Evidence({}, self.listed, self._fresh(began), began, failure=why)
+
+    def without(self, npu: PhysicalId) -> "Evidence":
+        vitals = {other: found for other, found in self.vitals.items() if other != npu}
+        heard = {key: found for key, found in self.heard.items() if key[0] != npu}
+        return dataclasses.replace(self, vitals=vitals, heard=heard)
+
+    def _fresh(self, began: float) -> dict[tuple[PhysicalId, int], Heard]:
+        return {key: heard for key, heard in self.heard.items() if heard.until > began}
+
+    def alarms(self, npu: PhysicalId, record: Record) -> dict[int, Alarm]:
+        """The codes that are active now, each with a severity."""
+        vitals = self.vitals.get(npu, Vitals())
+        known = {old.code: Alarm(old.code, old.severity, old.name) for old in record.alarms if old.ended is None}
+        events = [heard.event for (of, _), heard in self.heard.items() if of == npu]
+        if vitals.alarms is not None:
+            # A recovery event removes nothing here: the same code may still be active on another port or core.
+            found = [_graded(alarm, known.get(alarm.code), vitals.health) for alarm in vitals.alarms]
+        elif vitals.health is Severity.NOTICE:
+            found = []
+        else:
+            gone = {event.alarm.code for event in events if event.assertion is Assertion.RECOVERED}
+            gone |= {faults.CARD_DROPPED} if vitals.health is not None else set()
+            found = [alarm for alarm in known.values() if alarm.code not in gone]
+        found += [event.alarm for event in events if event.assertion is not Assertion.RECOVERED]
+        found += [DROPPED] if vitals.dropped else []
+        return {alarm.code: alarm for alarm in sorted(found, key=lambda alarm: alarm.severity or 0)}
+
+
+def _graded(alarm: Alarm, known: Alarm | None, health: Severity | None) -> Alarm:
+    """A bare code is taken to be as bad as the NPU's health value, unless an event has said how bad it is."""
+    return alarm if alarm.severity is not None else known or dataclasses.replace(alarm, severity=health)
+
+
+def remember(memory: Memory, evidence: Evidence, hardware: Hardware) -> tuple[Memory, Hardware]:
+    """Also returns the hardware with the last known facts of each NPU that is silent or gone, and without vitals."""
+    records = memory.npus if memory.mainboard == hardware.mainboard else {}
+    present = {device.physical_id: device for device in hardware.devices}
+    kept = {}
+    for npu, record in records.items():
+        dropped = npu in evidence.vitals or any(alarm.code == faults.CARD_DROPPED for alarm in record.alarms)
+        if record.device and (npu in present or dropped or len(present) < hardware.expected_devices):
+            kept[npu] = record
+    for npu, device in present.items():
+        record = kept.get(npu, Record())
+        kept[npu] = record.model_copy(update={"device": _best(device, record.device)})
+    devices = tuple(record.device for _, record in sorted(kept.items()) if record.device)
+    memory = memory.model_copy(update={"mainboard": hardware.mainboard, "npus": kept})
+    return memory, dataclasses.replace(hardware, devices=devices)
+
+
+def _best(device: Device, last: Device | None) -> Device:
+    if last is not None and (device.vitals.dropped or device.vitals.trouble):
+        return dataclasses.replace(last, logical_id=device.logical_id)
+    return dataclasses.replace(device, healthy=True, vitals=Vitals())

@@ -1,0 +1,35 @@
+"""An administrator's quarantines and releases, which are annotations on the Node. Each NPU has keys of its own."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from a5_operator.api import keys
+from a5_operator.fabric.ids import PhysicalId
+
+QUARANTINE = f"{keys.GROUP}/quarantine-npu-"
+"""Its value is the reason."""
+RELEASE = f"{keys.GROUP}/release-npu-"
+"""Each new value ends an automatic quarantine once."""
+
+
+@dataclass(frozen=True)
+class Orders:
+    quarantines: Mapping[PhysicalId, str] = field(default_factory=dict)
+    releases: Mapping[PhysicalId, str] = field(default_factory=dict)
+
+
+def parse(annotations: Mapping[str, str]) -> Orders:
+    def under(prefix: str) -> dict[PhysicalId, str]:
+        found = ((re.fullmatch(f"{re.escape(prefix)}([0-9]{{1,2}})", key), text) for key, text in annotations.items())
+        return {PhysicalId(int(match[1])): text.strip() for match, text in found if match}
+
+    return Orders(under(QUARANTINE), under(RELEASE))
+
+
+def quarantine(npus: Iterable[PhysicalId], reason: str) -> dict[str, str | None]:
+    return {f"{QUARANTINE}{npu}": reason for npu in npus}
+
+
+def release(npus: Iterable[PhysicalId], token: str) -> dict[str, str | None]:
+    return {f"{prefix}{npu}": value for npu in npus for prefix, value in ((QUARANTINE, None), (RELEASE, token))}
