@@ -1,0 +1,61 @@
+"""Whether one pair fails.
+
+The thresholds are absolute. A baseline would take in a lasting fault, and would never show a link that was dead
+from the start.
+"""
+
+from typing import NamedTuple
+
+from a5_operator.api.network import Symptom
+from a5_operator.fabric.levels import Network
+from a5_operator.netfault.pairs import Sample
+
+_BAD_LOSS, _CLEAN_LOSS = 0.05, 0.02
+_FEWEST_LOST = 3
+# A UB round trip takes about 280 microseconds. A host's echo also passes through two kernels.
+_SLOW, _SLOW_HOST = 1000, 2000
+_CLEAN_DELAY_SHARE = 0.75
+_PERIODS = 3
+
+
+class Finding(NamedTuple):
+    symptom: Symptom
+    loss_percent: int
+    delay: int | None
+
+
+class State(NamedTuple):
+    known: bool = False
+    finding: Finding | None = None
+    """Set while the pair fails."""
+    score: int = 0
+    """Rises in a bad period and falls in a clean one. The pair fails at the top, and recovers at 0."""
+    silences: int = 0
+
+
+UNKNOWN = State()
+GOOD = State(known=True)
+
+
+def failing(finding: Finding) -> State:
+    return State(True, finding, _PERIODS)
+
+
+def step(state: State, network: Network, sample: Sample | None) -> State:
+    """The state after one more period."""
+    if sample is None or not sample.sent:
+        return state._replace(silences=state.silences + 1) if state.silences + 1 < _PERIODS else UNKNOWN
+    sent, lost, delay = sample
+    slow = _SLOW_HOST if network is Network.ROCE else _SLOW
+    if lost <= sent * _CLEAN_LOSS and (delay or 0) < slow * _CLEAN_DELAY_SHARE:
+        return GOOD if state.score <= 1 else State(state.known, state.finding, state.score - 1)
+    if lost >= max(sent * _BAD_LOSS, _FEWEST_LOST):
+        symptom = Symptom.DEAD if lost >= sent else Symptom.LOSSY
+    elif (delay or 0) >= slow:
+        symptom = Symptom.SLOW
+    else:
+        return State(state.known or not state.score, state.finding, state.score)
+    score = min(state.score + (2 if symptom is Symptom.DEAD else 1), _PERIODS)
+    if state.finding is None and score == _PERIODS:
+        return failing(Finding(symptom, round(100 * lost / sent), delay))
+    return State(state.known, state.finding, score)
