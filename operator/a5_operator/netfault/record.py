@@ -1,14 +1,16 @@
 """A super pod as MindCluster's ClusterD records it, in the form `npu`; and the hardware that is refused."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import orjson
 
+from a5_operator import documents
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.api.npunode import NPUNode
-from a5_operator.errors import UserError, quoted
+from a5_operator.errors import UserError, listed, quoted
 from a5_operator.fabric.products import Product
 
 _SERVER_TYPE = "serverType"
@@ -30,12 +32,54 @@ def a3_refusal(node: str, marks: Mapping[str, str], chip: str = "") -> str | Non
     return None
 
 
-def has_record(node: NPUNode) -> bool:
-    return (node.status.product or "").casefold() in _VERSIONS and node.status.super_pod_id is not None
+class _Marks(documents.Lenient):
+    name: str
+    labels: dict[str, str] | None = None
+    annotations: dict[str, str] | None = None
 
 
-def record(super_pod: int, nodes: Iterable[NPUNode]) -> Json:
-    """Of nodes that have a record. Raises UserError for one that does not fit in."""
+class _Marked(documents.Lenient):
+    metadata: _Marks
+
+
+def export(items: Iterable[Json], wanted: int | None) -> tuple[Json, list[str]]:
+    """The record of one super pod from Nodes and NPUNodes, and warnings of what was left out."""
+    super_pods: dict[int, list[NPUNode]] = defaultdict(list)
+    refused: list[tuple[str, str]] = []
+    warnings = []
+    for number, item in enumerate(items):
+        kind, name = documents.kind_of(item), f"item {number}"
+        try:
+            metadata = documents.validate(_Marked, item).metadata
+            name, marks = metadata.name, (metadata.labels or {}) | (metadata.annotations or {})
+            if kind == "node" and (refusal := a3_refusal(name, marks)):
+                refused.append((marks.get(keys.SUPER_POD_ID, ""), refusal))
+            elif kind == "npunode":
+                status = (node := documents.validate(NPUNode, item)).status
+                if refusal := a3_refusal(name, {}, status.chip.name if status.chip else ""):
+                    refused.append((str(status.super_pod_id), refusal))
+                elif (status.product or "").casefold() in _VERSIONS and status.super_pod_id is not None:
+                    super_pods[status.super_pod_id].append(node)
+                elif status.super_pod_id is not None and wanted in (None, status.super_pod_id):
+                    raise UserError(f"status.product {quoted(status.product)} has no record")
+            elif not kind:
+                raise UserError("kind is missing")
+        except UserError as error:
+            warnings.append(f"{name} is left out: {error}")
+    chosen = next(iter(super_pods)) if wanted is None and len(super_pods) == 1 else wanted
+    for super_pod, refusal in refused:
+        if super_pod == str(chosen) or not super_pods:
+            raise UserError(refusal)
+    if not super_pods:
+        cause = f" ({warnings[0]})" if warnings else ""
+        products = f"{Product.POD_950} or {Product.SUPER_POD_850}"
+        raise UserError(f"has no NPUNode of {products} in a super pod{cause}; see `kubectl get nodes,npunodes`")
+    if chosen is None or chosen not in super_pods:
+        raise UserError(f"--super-pod must be one of {listed(list(map(str, sorted(super_pods))), 16)}")
+    return _record(chosen, super_pods[chosen]), warnings + [refusal for _, refusal in refused[:1]]
+
+
+def _record(super_pod: int, nodes: Iterable[NPUNode]) -> Json:
     devices: Json = {}
     racks: Json = {}
     owners: dict[int, str] = {}

@@ -1,0 +1,166 @@
+"""Gives each node its probes, and keeps one NetworkFault for each suspect. It evicts nothing."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Mapping
+
+from a5_operator import documents
+from a5_operator.api import keys, meta, network
+from a5_operator.api.meta import Json
+from a5_operator.api.network import NetworkFault, NetworkFaultSpec
+from a5_operator.controller import parallel
+from a5_operator.errors import UserError
+from a5_operator.fabric.levels import Network, NodeFabric
+from a5_operator.kube import book, events, kinds
+from a5_operator.kube.book import Book, Key
+from a5_operator.kube.client import ApiError, Client, Query, ignoring
+from a5_operator.kube.kinds import Kind
+from a5_operator.netfault import record, reports, schedule, verdict
+from a5_operator.netfault.schedule import Duty
+from a5_operator.netfault.verdict import Picture, Verdict
+from a5_operator.placement.hosts import Machine
+from a5_operator.placement.nodes import NodeView
+
+NPU_PROBE = Kind(keys.API_VERSION, network.PROBES)
+NETWORK_FAULT = Kind(keys.API_VERSION, network.FAULTS)
+_log = logging.getLogger(__name__)
+# An administrator may write a NetworkFault too. Only those with this label are ours to delete.
+_OURS = f"{keys.GROUP}/found-by"
+
+
+async def run(client: Client, views: Mapping[Key, NodeView], machines: Mapping[Key, Machine], period: float) -> None:
+    """Looks once in a period, which is as often as an agent has news."""
+    controller = _Controller(client, views, machines, period)
+    async with asyncio.TaskGroup() as tasks:
+        for followed in (controller.probes, controller.faults):
+            tasks.create_task(followed.follow(client))
+            await followed.listed.wait()
+        while True:
+            await controller.assign()
+            await controller.conclude()
+            await asyncio.sleep(period)
+
+
+class _Controller:
+    def __init__(
+        self, client: Client, views: Mapping[Key, NodeView], machines: Mapping[Key, Machine], period: float
+    ) -> None:
+        self.probes = Book(Query(NPU_PROBE), reports.parse, lambda _old, _new: None)
+        self.faults = Book(Query(NETWORK_FAULT, labels=_OURS), book.raw, lambda _old, _new: None)
+        self._client = client
+        self._views = views
+        self._machines = machines
+        self._period = period
+        self._planned_from: object = None
+        self._duties: dict[str, Duty] = {}
+        self._digests: dict[str, bytes] = {}
+        self._decided_from: object = None
+        self._verdict = Verdict({}, {}, frozenset())
+
+    async def assign(self) -> None:
+        # Simulated nodes are a world of their own, so that no real node is given one of their addresses.
+        worlds: tuple[list[NodeFabric], ...] = ([], [])
+        for key, view in self._views.items():
+            report, machine = self.probes.get(key), self._machines.get(key)
+            refused = (report and report.refused) or record.a3_refusal(key.name, machine.labels if machine else {})
+            worlds["simulated" in view.hardware.kind].append(NodeFabric(key.name, ()) if refused else view.fabric)
+        eids = {address: eid for report in self.probes.values() for address, eid in report.uboe_eids.items()}
+        if (worlds, eids) != self._planned_from:
+            self._duties, self._digests = await asyncio.to_thread(self._plan, worlds, eids)
+            self._planned_from = (worlds, eids)
+        await parallel.run(_tried(self._give(name)) for name in self._duties if not self._has_schedule(name))
+
+    def _plan(
+        self, worlds: tuple[list[NodeFabric], ...], eids: Mapping[str, str]
+    ) -> tuple[dict[str, Duty], dict[str, bytes]]:
+        duties = {name: duty for nodes in worlds for name, duty in schedule.schedule(nodes, eids).items()}
+        return duties, {name: reports.digest(duty.spec(self._period)) for name, duty in duties.items()}
+
+    def _has_schedule(self, name: str) -> bool:
+        report = self.probes.get(Key(None, name))
+        return report is not None and report.spec_digest == self._digests[name]
+
+    async def _give(self, name: str) -> None:
+        spec = self._duties[name].spec(self._period)
+        if Key(None, name) in self.probes:
+            if stored := await self._client.get(NPU_PROBE, name):
+                self.probes.put(await self._client.update(NPU_PROBE, stored | {"spec": spec}))
+        elif owner := await self._client.get(kinds.NPU_NODE, name):
+            metadata = {"name": name, "ownerReferences": [meta.owner_reference(owner)]}
+            body = {"apiVersion": keys.API_VERSION, "kind": "NPUProbe", "metadata": metadata, "spec": spec}
+            self.probes.put(await self._client.create(NPU_PROBE, body))
+
+    def _is_heard(self, name: str) -> bool:
+        """An agent writes nothing while nothing changes. Kubelet tells that it lives: it offers NPUs only then."""
+        view, machine = self._views.get(Key(None, name)), self._machines.get(Key(None, name))
+        if view is None or view.problem or machine is None or (machine.unfit and machine.unfit.reason == "not ready"):
+            return False
+        return machine.allocatable.get(keys.RESOURCE, 0) > 0 and self._has_schedule(name)
+
+    def _picture(self) -> Picture:
+        views = {name: self._views.get(Key(None, name)) for name in self._duties}
+        return Picture(
+            self._duties,
+            {name: (view.fabric.super_pod_id, view.fabric.rack_id) for name, view in views.items() if view},
+            {name: frozenset().union(*(view.hardware.meshes if view else ())) for name, view in views.items()},
+            {name: self.probes[Key(None, name)] for name in self._duties if self._is_heard(name)},
+        )
+
+    async def conclude(self) -> None:
+        stored = {key.name: body for key, body in self.faults.items()}
+        standing = {name: spec for name, body in stored.items() if (spec := _spec(body))}
+        before, inputs = self._verdict, (self._picture(), standing)
+        if inputs != self._decided_from:
+            self._verdict, self._decided_from = await asyncio.to_thread(verdict.decide, *inputs), inputs
+        now = self._verdict
+        for silent in sorted(now.blackouts - before.blackouts, key=list(Network).index):
+            _log.warning("No %s probe at all is answered, so nothing is blamed. Is ping filtered there?", silent)
+        # Agents report at different moments. Acting only on what two looks agree on skips the half-told story.
+        await parallel.run(
+            _tried(self._report(name, spec, stored.get(name)))
+            for name, spec in now.suspects.items()
+            if before.suspects.get(name) == spec != standing.get(name)
+        )
+        # A fault goes only once those that replace it stand.
+        waiting = any(Key(None, name) not in self.faults for name in now.suspects.keys() & before.suspects.keys())
+        await parallel.run(
+            _tried(self._clear(stored[name], standing[name], *why))
+            for name, why in now.cleared.items()
+            if name in before.cleared and not (waiting and why[0] == "Superseded")
+        )
+
+    async def _report(self, name: str, spec: NetworkFaultSpec, stored: Json | None) -> None:
+        if stored is not None:
+            return self.faults.put(await self._client.update(NETWORK_FAULT, stored | {"spec": spec.json_object()}))
+        metadata = {"name": name, "labels": {_OURS: "probes"}}
+        body = {"apiVersion": keys.API_VERSION, "kind": "NetworkFault", "metadata": metadata}
+        self.faults.put(created := await self._client.create(NETWORK_FAULT, body | {"spec": spec.json_object()}))
+        await self._tell(created, "Suspected", spec.message, warning=True)
+
+    async def _clear(self, stored: Json, spec: NetworkFaultSpec, reason: str, words: str) -> None:
+        if await self._client.delete(NETWORK_FAULT.path(name=stored["metadata"]["name"]), stored["metadata"]["uid"]):
+            self.faults.remove(stored)
+            await self._tell(stored, reason, f"{spec.network}: {spec.suspect} is no longer suspected: {words}.", False)
+
+    async def _tell(self, fault: Json, reason: str, message: str, warning: bool) -> None:
+        _log.log(logging.WARNING if warning else logging.INFO, "NetworkFault %s: %s", Key.of(fault).name, message)
+        # An Event needs a namespace, and the fault has none.
+        about = {"apiVersion": keys.API_VERSION, "kind": "NetworkFault"}
+        about_metadata = {"metadata": fault["metadata"] | {"namespace": "default"}}
+        await events.record(self._client, about | about_metadata, reason, message, warning)
+
+
+async def _tried(write: Awaitable[None]) -> None:
+    """One object's failure holds up no other, and the next period tries again."""
+    try:
+        with ignoring(404, 409):
+            await write
+    except ApiError as error:
+        _log.warning("%s", error)
+
+
+def _spec(body: Json) -> NetworkFaultSpec | None:
+    try:
+        return documents.validate(NetworkFault, body).spec
+    except UserError:
+        return None

@@ -1,0 +1,106 @@
+"""The `dcmiv2_*_ubping_mesh` functions of libdcmi.so, served over standard input and output.
+
+This is a child of its own, with the standard library alone, so that a ping that hangs holds up no health check.
+"""
+
+import ctypes
+import json
+import os
+import sys
+from ctypes import Structure, byref, c_char, c_int, c_int64, c_uint
+
+_MAX_PAIRS = 48
+_NO_SYMBOL = -99998
+
+
+class _Pair(Structure):
+    _fields_ = (("source", c_char * 48), ("destination", c_char * 48))
+
+
+class _Parameters(Structure):
+    _fields_ = (
+        ("pairs", _Pair * _MAX_PAIRS),
+        ("pair_count", c_int),
+        ("packet_bytes", c_int),
+        ("packets", c_int),
+        ("packet_interval_ms", c_int),
+        ("task_interval_seconds", c_int),
+        ("reserved", c_uint * 4),
+    )
+
+
+class _Result(Structure):
+    _fields_ = (
+        ("pair", _Pair),
+        ("max_time", c_int64),
+        ("min_time", c_int64),
+        ("average_time", c_int64),
+        ("p95_time", c_int64),
+        ("answered", c_uint),
+        ("lost", c_uint),
+        ("rounds", c_int),
+    )
+
+
+class _Info(Structure):
+    _fields_ = (("count", c_int), ("results", _Result * _MAX_PAIRS))
+
+
+class _Refused(Exception):
+    pass
+
+
+class _Library:
+    """Each public method makes one driver call. `device` is a logical id, and EIDs are IPv6 text."""
+
+    def __init__(self, path: str) -> None:
+        self._library = ctypes.CDLL(path, mode=os.RTLD_LAZY | os.RTLD_GLOBAL)
+
+    def _call(self, name: str, *arguments: object) -> None:
+        function = getattr(self._library, f"dcmiv2_{name}", None)
+        if code := _NO_SYMBOL if function is None else function(*arguments):
+            raise _Refused({"function": f"dcmiv2_{name}", "code": code})
+
+    def init(self) -> None:
+        self._call("init")
+
+    def start(self, device: int, pairs: list[list[str]], settings: list[int]) -> None:
+        listed = (_Pair * _MAX_PAIRS)(*(_Pair(source.encode(), to.encode()) for source, to in pairs))
+        self._call("start_ubping_mesh", device, byref(_Parameters(listed, len(pairs), *settings)))
+
+    def stop(self, device: int) -> None:
+        self._call("stop_ubping_mesh", device)
+
+    def running(self, device: int) -> bool:
+        state = c_uint()
+        self._call("get_ubping_mesh_state", device, byref(state))
+        return state.value == 1
+
+    def results(self, device: int) -> list[tuple[str, str, int, int, int]]:
+        info = _Info()
+        self._call("get_ubping_mesh_info", device, byref(info))
+        return [
+            (r.pair.source.decode("latin-1"), r.pair.destination.decode("latin-1"), r.answered, r.lost, r.average_time)
+            for r in info.results[: max(info.count, 0)]
+        ]
+
+
+def _serve(path: str) -> None:
+    # The driver may print, so its standard output becomes our standard error.
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    library = None
+    for line in sys.stdin:
+        method, *arguments = json.loads(line)
+        try:
+            library = library or _Library(path)
+            reply = {"value": getattr(library, method)(*arguments)}
+        except _Refused as refusal:
+            reply = refusal.args[0]
+        except OSError as error:
+            reply = {"unloadable": str(error)}
+        print(json.dumps(reply), file=replies)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])

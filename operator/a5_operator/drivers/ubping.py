@@ -1,0 +1,145 @@
+"""Probes the UB networks through the driver's ping mesh: one standing task for each NPU."""
+
+import asyncio
+import contextlib
+import ipaddress
+import math
+import os
+import sys
+from collections import defaultdict
+
+from a5_operator.api.network import MAX_PAIRS, LevelState
+from a5_operator.drivers import libubping
+from a5_operator.drivers.dcmi_process import DcmiProcess
+from a5_operator.drivers.host import Host
+from a5_operator.drivers.libdcmi import NO_SYMBOL, CallFailed
+from a5_operator.drivers.ping import Order, Round
+from a5_operator.errors import UserError
+from a5_operator.fabric.ids import LogicalId, PhysicalId
+from a5_operator.fabric.levels import Network
+from a5_operator.netfault.pairs import Pair, Route, Sample
+
+_UNSUPPORTED = (NO_SYMBOL, -8255)
+_PACKET_BYTES, _PACKETS, _PACKET_INTERVAL_MS = 1792, 10, 10
+_ROUNDS = 10
+_MAX_INTERVAL = 60
+
+
+class _NoLibrary(UserError):
+    pass
+
+
+class UbPinger:
+    def __init__(self, host: Host, deadline: float = 5.0) -> None:
+        self._host = host
+        self._deadline = deadline
+        self._process: DcmiProcess | None = None
+        self._stuck: DcmiProcess | None = None
+        self._tasks: dict[LogicalId, tuple[list[Route], int]] = {}
+        """The pairs and the interval that each NPU was last given."""
+
+    async def measure(self, order: Order) -> Round:
+        wanted: dict[PhysicalId, dict[Route, Pair]] = defaultdict(dict)
+        for pair, route in order.routes.items():
+            source, destination = map(_eid, route)
+            if source and destination and len(wanted[pair.npu]) < MAX_PAIRS:
+                wanted[pair.npu][Route(source, destination)] = pair
+        await self._stop_tasks(self._tasks.keys() - {order.logical_ids[npu] for npu in wanted})
+        found, working = Round(), set[Network]()
+        for npu, pairs in wanted.items():
+            networks = {pair.network for pair in pairs.values()}
+            try:
+                samples = await self._read(order.logical_ids[npu], list(pairs), order.period_seconds)
+            except (CallFailed, UserError) as error:
+                if not isinstance(error, CallFailed):
+                    await self._end_process()
+                for network in networks:
+                    found.trouble.setdefault(network, _trouble(npu, error))
+            else:
+                working |= networks
+                found.samples.update({pairs[route]: sample for route, sample in samples.items() if route in pairs})
+        for network in working & found.trouble.keys():
+            found.trouble[network] = (LevelState.PROBING, found.trouble[network][1])
+        return found
+
+    async def close(self) -> None:
+        await self._stop_tasks(set(self._tasks))
+        await self._end_process()
+
+    async def _read(self, device: LogicalId, routes: list[Route], period: float) -> dict[Route, Sample]:
+        driver = self._process or await self._start_process()
+        interval = min(math.ceil(period / _ROUNDS), _MAX_INTERVAL)
+        # A chip reset stops the task. One that runs but is not ours is left from an earlier agent.
+        running = await driver.call("running", device)
+        samples = {}
+        if running and self._tasks.get(device) == (routes, interval):
+            for source, destination, answered, lost, delay in await driver.call("results", device):
+                sample = Sample(answered + lost, lost, delay if answered and delay >= 0 else None)
+                samples[Route(_eid(source), _eid(destination))] = sample
+            # Whether a read clears the counts is not documented. If it does not, old rounds would hide a new fault.
+            if all(sample.sent <= 1.5 * _PACKETS * max(period / interval, _ROUNDS) for sample in samples.values()):
+                return samples
+        self._tasks.pop(device, None)
+        if running:
+            await driver.call("stop", device)
+        await driver.call("start", device, routes, [_PACKET_BYTES, _PACKETS, _PACKET_INTERVAL_MS, interval])
+        # The library discards the device's own answer to a start.
+        if not await driver.call("running", device):
+            raise CallFailed("dcmiv2_start_ubping_mesh started no task, though it", 0)
+        self._tasks[device] = (routes, interval)
+        return samples
+
+    async def _stop_tasks(self, devices: set[LogicalId]) -> None:
+        for device in sorted(devices):
+            del self._tasks[device]
+            try:
+                if self._process is not None:
+                    await self._process.optional("stop", device)
+            except UserError:
+                await self._end_process()
+
+    async def _start_process(self) -> DcmiProcess:
+        if self._stuck is not None and not await self._stuck.stop():
+            raise UserError("A ping call is stuck in the kernel. The node needs a reboot.")
+        self._stuck = None
+        libraries = f"{self._host.install_root()}/driver/lib64"
+        directories = [f"{libraries}/driver", f"{libraries}/common", libraries, "/usr/local/dcmi"]
+        found = [path for directory in directories for path in self._host.glob(f"{directory}/libdcmi.so")]
+        if not found:
+            raise _NoLibrary(f"There is no libdcmi.so in {libraries} or /usr/local/dcmi. Install the Ascend driver.")
+        child = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-I", "-S", libubping.__file__, str(self._host.path(found[0]))),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            env=os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(str(self._host.path(d)) for d in directories)},
+        )
+        self._process = process = DcmiProcess(child, self._deadline)
+        try:
+            await process.call("init")
+        except CallFailed:
+            await self._end_process()
+            raise
+        return process
+
+    async def _end_process(self) -> None:
+        process, self._process = self._process, None
+        if process is not None and not await process.stop():
+            self._stuck = process
+
+
+def _eid(text: str) -> str:
+    """As the driver takes it, from hexadecimal or from any IPv6 spelling. Empty for what is no EID."""
+    with contextlib.suppress(ValueError):
+        digits = ipaddress.IPv6Address(text if ":" in text else bytes.fromhex(text)).packed.hex()
+        return ":".join(digits[at : at + 4] for at in range(0, len(digits), 4))
+    return ""
+
+
+def _trouble(npu: PhysicalId, error: CallFailed | UserError) -> tuple[LevelState, str]:
+    if isinstance(error, CallFailed) and error.code in _UNSUPPORTED:
+        return LevelState.NOT_SUPPORTED, f"The driver does not support {error.function}. Install one that does."
+    if isinstance(error, CallFailed):
+        return LevelState.FAILED, f"npu-{npu}: {error}. Check `npu-smi info` on the node."
+    if isinstance(error, _NoLibrary):
+        return LevelState.NOT_SUPPORTED, str(error)
+    return LevelState.FAILED, f"npu-{npu}: {error}"
