@@ -42,8 +42,8 @@ class _Marked(documents.Lenient):
     metadata: _Marks
 
 
-def export(items: Iterable[Json], wanted: int | None) -> tuple[Json, list[str]]:
-    """The record of one super pod from Nodes and NPUNodes, and warnings of what was left out."""
+def _sort(items: Iterable[Json]) -> tuple[dict[int, list[NPUNode]], list[tuple[str, str]], list[str]]:
+    """The nodes of each super pod, the refusals of A3 nodes with their super pods, and warnings."""
     super_pods: dict[int, list[NPUNode]] = defaultdict(list)
     refused: list[tuple[str, str]] = []
     warnings = []
@@ -60,12 +60,18 @@ def export(items: Iterable[Json], wanted: int | None) -> tuple[Json, list[str]]:
                     refused.append((str(status.super_pod_id), refusal))
                 elif (status.product or "").casefold() in _VERSIONS and status.super_pod_id is not None:
                     super_pods[status.super_pod_id].append(node)
-                elif status.super_pod_id is not None and wanted in (None, status.super_pod_id):
+                elif status.super_pod_id is not None:
                     raise UserError(f"status.product {quoted(status.product)} has no record")
             elif not kind:
                 raise UserError("kind is missing")
         except UserError as error:
             warnings.append(f"{name} is left out: {error}")
+    return super_pods, refused, warnings
+
+
+def export(items: Iterable[Json], wanted: int | None) -> tuple[Json, list[str]]:
+    """The record of one super pod from Nodes and NPUNodes, and warnings of what was left out."""
+    super_pods, refused, warnings = _sort(items)
     chosen = next(iter(super_pods)) if wanted is None and len(super_pods) == 1 else wanted
     for super_pod, refusal in refused:
         if super_pod == str(chosen) or not super_pods:

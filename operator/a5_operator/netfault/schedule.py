@@ -45,8 +45,8 @@ def schedule(nodes: Iterable[NodeFabric], uboe_eids: Mapping[str, str]) -> dict[
             wires = _wires(members, duties) if network is Network.MESH else ()
             for pair, address in (*wires, *_switched(members, network)):
                 # RoCE is probed by the host, and takes no room in the driver's task.
-                if load[counted := pair.node, pair.npu] < MAX_PAIRS or network is Network.ROCE:
-                    load[counted] += 1
+                if load[pair.node, pair.npu] < MAX_PAIRS or network is Network.ROCE:
+                    load[pair.node, pair.npu] += 1
                     destination = uboe_eids.get(address, "") if network is Network.UBOE else address
                     duties[pair.node].targets[pair] = destination
     return duties
@@ -94,10 +94,10 @@ def _switched(members: list[_Member], network: Network) -> Iterator[tuple[Pair, 
             for shift, peer in enumerate(peers, start=int(name in peers)):
                 theirs = list(addresses[peer].items())
                 # The two peers are at different positions, so that even two nodes tell their ports apart.
-                for position, npu in enumerate(addresses[name]):
+                for position, own in enumerate(addresses[name]):
                     peer_npu, destination = theirs[(position + shift) % len(theirs)]
-                    if peer != name or (peer_npu != npu and network is not Network.ROCE):
-                        yield Pair(network, name, npu, plane, peer, peer_npu), destination
+                    if peer != name or (peer_npu != own and network is not Network.ROCE):
+                        yield Pair(network, name, own, plane, peer, peer_npu), destination
 
 
 def _neighbours(nodes: list[NodeFabric]) -> Iterator[tuple[str, tuple[str, str]]]:
