@@ -1,9 +1,8 @@
 """How a pod's container last failed, and what is said of a diagnosis."""
 
-import datetime
 from typing import NamedTuple
 
-from a5_operator.api import keys
+from a5_operator.api import keys, meta
 from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import Diagnosis
 
@@ -11,6 +10,7 @@ from a5_operator.api.ranktable import Diagnosis
 class Failure(NamedTuple):
     container: str
     restarts: int
+    """Before the run that failed."""
     restarted: bool
     """If so, its log is the container's previous one."""
     ended_at: int
@@ -25,9 +25,10 @@ def latest(status: Json, main: str) -> Failure | None:
         current = (found.get("state") or {}).get("terminated")
         ended = current or (found.get("lastState") or {}).get("terminated") or {}
         if ended.get("exitCode") and ended.get("finishedAt") and (found["name"] == main or status["phase"] == "Failed"):
-            when = int(datetime.datetime.fromisoformat(ended["finishedAt"]).timestamp())
+            when = meta.unix_time(ended["finishedAt"])
             cause = f", {ended['reason']}" if ended.get("reason", "Error") != "Error" else ""
-            restarts = found.get("restartCount", 0)
+            # The count rises only when the container runs again.
+            restarts = found.get("restartCount", 0) - ("running" in (found.get("state") or {}))
             return Failure(found["name"], restarts, not current, when, f"exit code {ended['exitCode']}{cause}")
     return None
 
