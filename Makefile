@@ -2,13 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOCOL := a5_operator/agent/protocol
 
-.PHONY: demo test lint generate bench
+.PHONY: demo test test-local test-sandbox lint generate bench
 
 demo: .venv/.sandbox
 	@$(BIN)/a5ctl demo
 
+# The sandbox mostly waits, so the other tests run beside it.
 test: lint
-	$(BIN)/pytest
+	@$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync test-sandbox test-local
+
+test-local: .venv/.dev
+	nice $(BIN)/pytest tests/unit tests/integration
+
+test-sandbox: .venv/.dev
+	$(BIN)/pytest --ignore=tests/unit --ignore=tests/integration --durations=5
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
