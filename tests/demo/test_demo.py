@@ -25,10 +25,10 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     assert (tmp_path / "site/a5_operator/sandbox/chart/templates/_helpers.tpl").is_file()
 
-    done = a5ctl("demo", "-o", "json", env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
+    done = a5ctl("demo", "--fault", "-o", "json", env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
     result = json.loads(done.stdout)
     assert (done.returncode, result["succeeded"]) == (0, True)
-    assert [pod["rack"] for pod in result["pods"]] == [1, 1, 2, 2]
+    assert [(pod["node"][-1], pod["rack"]) for pod in result["pods"]] == [("1", 0), ("2", 0), ("3", 1), ("5", 1)]
     expected = [f"ranks {first}-{first + 7} of 32, {result['table']['digest']}" for first in range(0, 32, 8)]
     assert [pod["output"] for pod in result["pods"]] == expected
 

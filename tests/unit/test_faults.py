@@ -7,13 +7,15 @@ import pytest
 from a5_operator.api import keys
 from a5_operator.api.npunode import Fault
 from a5_operator.api.ranktable import Phase
+from a5_operator.controller.books import Books
 from a5_operator.controller.pinning import DESERTED_SECONDS
+from a5_operator.controller.queue import Queue
 from a5_operator.controller.situation import Verdict
 from a5_operator.placement import occupancy, repair
 from a5_operator.placement.hosts import Unfit
 from a5_operator.workloads import retries, settings
 from tests.support import manifests
-from tests.support.situations import CLOCK, MACHINES, NODES, decide, gated
+from tests.support.situations import CLOCK, MACHINES, NODES, decide, gated, objects
 from tests.unit.test_pinning import PLANNED, cordoned, pinned
 
 CONSENT = {"annotations": {keys.REPAIR: "true"}}
@@ -51,17 +53,19 @@ def test_all_pods_restart_once_and_the_job_then_waits_with_its_nodes():
     assert (evicted.restart, evicted.examine, evicted.status.repairs) == (PODS, True, 1)
     assert decide(PODS, evicted.status, faulty(), **CONSENT).status == evicted.status, "the operator may die"
 
-    def answered(count, clock=CLOCK):
+    def answered(count, clock=CLOCK + 5000, published=evicted.status):
         new, options = [gated(0, uid="a"), gated(1, uid="b")], {"clock": clock, "machines": lost(CLOCK), **CONSENT}
-        waiter = decide(new, evicted.status, **options).waiter
+        waiter = decide(new, published, **options).waiter
         hosts = occupancy.survey(list(lost(CLOCK).values())[:count], NODES, (), ())
         answer = repair.plan(hosts, waiter.request, repair.Before(RUNNING.plan.nodes))
-        return decide(new, evicted.status, verdict=Verdict(waiter, answer), **options).status
+        return decide(new, published, verdict=Verdict(waiter, answer), **options).status
 
     assert "The repair moves pod rank 1 from node-0001 to node-0002" in answered(3).story
-    assert answered(2).plan == evicted.status.plan
+    assert (answered(2).plan.nodes, answered(2).plan.lapsed) == (RUNNING.plan.nodes, False)
     assert "npu-3. No node can stand in" in answered(2).story
-    assert answered(2, CLOCK + DESERTED_SECONDS).plan is None
+    lapsed = answered(2, CLOCK + 5000 + DESERTED_SECONDS, answered(2))
+    assert lapsed.plan.lapsed
+    assert "The repair moves pod rank 1" in answered(3, published=lapsed).story
 
 
 def test_a_pod_that_the_fault_has_ended_takes_the_others_along_but_not_their_successors():
@@ -96,7 +100,7 @@ def test_a_drain_needs_no_consent_and_blames_no_node():
     stays = decide(members, RUNNING)
     assert (stays.restart, stays.excuse) == ((), (members[1],))
     moves = decide(members, RUNNING, machines=cordoned("node-0001"))
-    assert (moves.restart, moves.status.avoided, moves.status.plan.repair_since) == (members[:1], {}, CLOCK)
+    assert (moves.restart, moves.status.avoided, moves.status.plan.repair) == (members[:1], {}, True)
     own_policy = {"podFailurePolicy": {"rules": []}}
     assert decide(members, RUNNING, **own_policy).excuse == ()
 
@@ -123,3 +127,31 @@ def test_a_jobs_own_failure_policy_is_kept():
     assert retries.with_policy(own) == own
     in_place = retries.with_policy(manifests.job(pod_spec={"restartPolicy": "OnFailure"}))["spec"]
     assert (in_place["podReplacementPolicy"], "podFailurePolicy" in in_place) == ("Failed", False)
+
+
+def test_a_node_that_keeps_rejecting_pods_is_left_after_all():
+    def after(count):
+        refused = {"phase": "Failed", "rejected": True, "created": "1970-01-01T00:16:00Z"}
+        return decide([pinned(0), gated(1), *(pinned(1, uid=f"{n}", **refused) for n in range(count))], RUNNING)
+
+    assert [found.node for found in after(2).release] == ["node-0001"]
+    assert list(after(3).status.avoided) == ["node-0001"]
+
+
+async def test_the_last_nodes_to_return_from_an_outage_are_still_part_of_it():
+    books = Books(Queue())
+
+    def report(index, version, ready):
+        node, npu_node = objects(index)
+        node["status"]["conditions"] = [{"type": "Ready", "status": ready}]
+        for book, body in ((books.machines, node), (books.npu_nodes, npu_node)):
+            body["metadata"]["resourceVersion"] = version
+            book.put(body)
+        return node
+
+    for index in range(5):
+        report(index, 1, "Unknown")
+    back = [report(index, 2, "True") for index in range(4)]
+    assert books.outage == ([0] * 5, 5)
+    books.machines.remove(back[0])
+    assert books.outage == ([0] * 4, 4)

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from a5_operator.api.settings import ScaleOut
+from a5_operator.api.settings import Placement, ScaleOut
 from a5_operator.fabric.levels import Network
 from a5_operator.placement import line, planner, repair
 from a5_operator.placement.hosts import Tenant, Unfit
@@ -143,3 +143,15 @@ def test_a_suspect_is_avoided_only_for_a_level_that_the_job_needs(
 def test_a_suspect_moves_no_pod_in_a_repair():
     hosts = [node("a", 0, 0, suspects={Network.UB: "lossy"}), *(node(name, 0, 0) for name in "bcd")]
     assert moves(hosts, "a b", "b") == {1: "c"}
+
+
+def test_blocks_that_were_given_up_move_no_healthy_pod():
+    loose = {"rack_block": 32, "placement": Placement.PREFERRED}
+    assert list(moves(cluster([2, 2, 1, 1]), JOB, "s0-r0-n0", **loose)) == [0]
+
+
+def test_a_repair_and_a_job_ahead_of_it_do_not_wait_for_each_other():
+    ahead, mending = waiter("a", 3), waiter("b", 2, ("s0-r0-n0", "s0-r0-n1"))
+    first, *others = broken(cluster([4]), "s0-r0-n1")
+    hosts = [first.with_tenants([Tenant(Needs(8), mending.turn, promised=True)]), *others]
+    assert isinstance(line.serve(hosts, [ahead, mending])[mending.turn], Plan)

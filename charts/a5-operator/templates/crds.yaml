@@ -603,10 +603,15 @@ spec:
                   abandoned:
                     description: True while the job's pods are being removed, before it is planned again.
                     type: boolean
-                  repairSince:
+                  repair:
+                    description: The next plan is to change as few of these nodes as it can.
+                    type: boolean
+                  refusedAt:
                     type: integer
-                    description: If so, the Unix time since which it keeps its nodes for a plan that changes as
-                      few as it can.
+                    description: The Unix time at which the repair first found no node.
+                  lapsed:
+                    description: The repair has waited so long that other jobs may have these nodes.
+                    type: boolean
                   desertedAt:
                     type: integer
                     description: The Unix time since which none of the job's pods has been on its nodes, while some

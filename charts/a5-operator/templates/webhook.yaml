@@ -84,7 +84,7 @@ webhooks:
       matchLabels: {a5-operator.io/managed: "true"}
     matchConditions:
       - name: not-admitted
-        expression: object.?status.?reason.orValue('') == 'UnexpectedAdmissionError'
+        expression: object.?status.?reason.orValue('').matches('^(UnexpectedAdmissionError|OutOf)')
     failurePolicy: Ignore
     timeoutSeconds: 5
     rules:

@@ -73,8 +73,12 @@ class StoredPlan(Model):
     """Of the pods that it is for, where the workload has revisions."""
     abandoned: bool = False
     """True while the job's pods are being removed, before it is planned again."""
-    repair_since: int | None = None
-    """If so, the Unix time since which it keeps its nodes for a plan that changes as few as it can."""
+    repair: bool = False
+    """The next plan is to change as few of these nodes as it can."""
+    refused_at: int | None = None
+    """The Unix time at which the repair first found no node."""
+    lapsed: bool = False
+    """The repair has waited so long that other jobs may have these nodes."""
     deserted_at: int | None = None
     """The Unix time since which none of the job's pods has been on its nodes, while some are missing."""
     priority: int

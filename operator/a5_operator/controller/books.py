@@ -1,5 +1,6 @@
 """The operator's picture of the cluster. A change queues the jobs that it concerns."""
 
+import time
 from collections import Counter, defaultdict, deque
 
 from a5_operator.api import keys
@@ -17,6 +18,8 @@ from a5_operator.placement.occupancy import TableView
 from a5_operator.workloads import adapters, pods
 from a5_operator.workloads.pods import Pod
 from a5_operator.workloads.shape import Ref
+
+_SETTLE_SECONDS = 300
 
 
 class Books:
@@ -37,6 +40,7 @@ class Books:
         self._jobs_on: dict[str, Counter[Key]] = defaultdict(Counter)
         self._with_npus: set[str] = set()
         self._failed: dict[str, int] = {}
+        self._recovered: dict[str, tuple[int, float]] = {}
         self._avoiding: dict[Key, TableView] = {}
 
     def pods_of(self, key: Key) -> list[Pod]:
@@ -53,7 +57,11 @@ class Books:
 
     @property
     def outage(self) -> Outage:
-        return Outage(sorted(self._failed.values()), len(self._with_npus))
+        # Kubelets come back seconds apart, and the last of them must not look like a failure of their own.
+        cutoff = time.monotonic() - _SETTLE_SECONDS
+        self._recovered = {name: found for name, found in self._recovered.items() if found[1] > cutoff}
+        times = {name: since for name, (since, _) in self._recovered.items()} | self._failed
+        return Outage(sorted(times.values()), len(self._with_npus))
 
     def is_lost(self, node: str | None) -> bool:
         machine = self.machines.get(Key(None, node or ""))
@@ -98,8 +106,11 @@ class Books:
     def _note_failure(self, name: str) -> None:
         view, machine = self.npu_nodes.get(Key(None, name)), self.machines.get(Key(None, name))
         self._with_npus.discard(name)
-        self._failed.pop(name, None)
-        if view and machine and view.hardware.npus:
+        if name in self._failed:
+            self._recovered[name] = self._failed.pop(name), time.monotonic()
+        if machine is None:
+            self._recovered.pop(name, None)
+        elif view and view.hardware.npus:
             self._with_npus.add(name)
             times = [fault.since for fault in view.faults if fault.disrupts]
             if times := times + ([] if machine.lost_since is None else [machine.lost_since]):

@@ -19,6 +19,7 @@ from a5_operator.workloads.pods import Pod
 
 _log = logging.getLogger(__name__)
 _MAX_PAUSE_SECONDS = 15
+HEAD_START_SECONDS = 3
 
 
 @dataclass
@@ -33,7 +34,7 @@ class _Case:
     """By pod UID, with the time of the failure that it was read for. A pod may be gone by the next round."""
     rounds: int = 0
     evicting: bool = False
-    reading: bool = False
+    reading_until: float = 0
     task: asyncio.Task[None] | None = None
 
 
@@ -61,7 +62,8 @@ class Examiner:
             self._start(key, case, table, members, settings)
 
     def is_reading(self, key: Key) -> bool:
-        return key in self._cases and self._cases[key].reading
+        """For a few seconds at most: ranks that crash meanwhile use up the job's retries."""
+        return key in self._cases and time.monotonic() < self._cases[key].reading_until
 
     def forget(self, key: Key) -> None:
         if (case := self._cases.pop(key, None)) and case.task:
@@ -80,7 +82,7 @@ class Examiner:
         return case, members
 
     def _start(self, key: Key, case: _Case, table: TableView, members: list[Pod], settings: Settings) -> None:
-        case.reading = True
+        case.reading_until = time.monotonic() + HEAD_START_SECONDS
         case.task = asyncio.create_task(self._round(key, case, table, members, settings))
 
     async def _round(self, key: Key, case: _Case, view: TableView, members: list[Pod], settings: Settings) -> None:
@@ -107,13 +109,13 @@ class Examiner:
             may_end = fatal and not settings.retry_user_errors
             if fresh or verdict.code:
                 case.diagnosis = _record(verdict, case.diagnosis, (case.generation, restarts), last, may_end)
-            case.reading = False
+            case.reading_until = 0
             self._on_result(key)
             # A large job fails pod by pod, and each round parses its table.
             await asyncio.sleep(min(case.rounds * len(members) / 100, _MAX_PAUSE_SECONDS))
         except Exception:
             _log.exception("%s: diagnosing failed", key)
-        case.task, case.reading = None, False
+        case.task, case.reading_until = None, 0
         self._on_result(key)
 
 

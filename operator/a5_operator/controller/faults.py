@@ -57,19 +57,23 @@ def step(now: Situation, found: list[JobFault]) -> Decision | None:
     has_begun_to_finish = gang.shape.done or any(
         pod.phase == "Succeeded" and pod.uid in seated for pod in now.pods if not pod.deleting
     )
-    if not running or gang.suspended or (has_begun_to_finish and gang.settings.rank_table):
+    if not running or gang.suspended or has_begun_to_finish:
         return None
     disruptive = [fault for fault in found if fault.disrupts]
     if disruptive and gang.settings.repair and not _paused(now, disruptive):
         trouble = _story(disruptive)
-    elif any(pod.uid in seated for pod in running) and (drained := pinning.displaced(now)):
+    elif (
+        any(pod.uid in seated for pod in running)
+        and (drained := pinning.displaced(now))
+        and not _in_outage(now, drained)
+    ):
         trouble = f"Pod {drained.name} was evicted from {drained.node}, and cannot go back."
     else:
         return None
     old = now.published
     message = f"{trouble} {counted(len(running), 'pod')} restart, and only those that must will move."
     is_new = not old.story.startswith(Reason.REPAIRING) and not (old.plan and old.plan.abandoned)
-    plan = old.plan and pinning.to_repair(now, old.plan)
+    plan = old.plan and pinning.to_repair(old.plan)
     status = not_ready(old, Reason.REPAIRING, message, plan=plan, repairs=old.repairs + is_new)
     return Decision(status, restart=running, examine=True)
 
@@ -108,7 +112,12 @@ def _is_lost(now: Situation, node: str | None) -> bool:
 def _is_stranded(now: Situation, pod: Pod) -> bool:
     """No kubelet will confirm its end, and its controller waits for that. A Job does so because we ask it to."""
     may = now.gang.settings.repair or (pod.owner is not None and pod.owner.api_version == "batch/v1")
-    return may and _is_lost(now, pod.node) and not _failed_with(now, now.machines[pod.node or ""].lost_since or 0)
+    return may and _is_lost(now, pod.node) and not _in_outage(now, pod)
+
+
+def _in_outage(now: Situation, pod: Pod) -> bool:
+    machine = now.machines.get(pod.node or "")
+    return machine is not None and machine.lost_since is not None and _failed_with(now, machine.lost_since) > 0
 
 
 def _failed_with(now: Situation, since: int) -> int:

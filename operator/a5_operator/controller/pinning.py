@@ -1,7 +1,9 @@
 """When a job asks for a plan, and when it gives one up. Pure."""
 
+from collections import Counter
 from collections.abc import Mapping
 
+from a5_operator.api import meta
 from a5_operator.api.ranktable import StoredPlan
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import Placement
@@ -20,6 +22,8 @@ DESERTED_SECONDS = 600
 _UNTRIED_PATIENCE = 10
 """A pod that the scheduler has not refused is only waiting its turn, and gets this many times as long."""
 _TIMEOUTS_BEFORE_PAUSE = 3
+_REJECTIONS = 3
+"""One comes with any restart of kubelet or the agent. More say that something is wrong with the node."""
 _MAX_PAUSE_SECONDS = 1800
 
 
@@ -31,7 +35,7 @@ def step(now: Situation, ranked: Mapping[int, Pod]) -> Decision | None:
     stands = plan is not None and not plan.abandoned
     if not stands and (pinned := [pod for pod in pods if pod.pin]):
         message = f"A pin cannot be undone, so {counted(len(pinned), 'pod')} must be made again."
-        reason = Reason.REPAIRING if plan and plan.repair_since else Reason.REPLANNING
+        reason = Reason.REPAIRING if plan and plan.repair else Reason.REPLANNING
         return Decision(not_ready(old, reason, message), restart=pinned)
     # Whoever holds another gate may still change where the pod can go, as Kueue does.
     if held := next((pod for pod in pods if pod.other_gates - {KUEUE_TOPOLOGY_GATE}), None):
@@ -89,8 +93,8 @@ def displaced(now: Situation) -> Pod | None:
     )
 
 
-def to_repair(now: Situation, plan: StoredPlan) -> StoredPlan:
-    return plan.model_copy(update={"abandoned": True, "repair_since": plan.repair_since or now.clock})
+def to_repair(plan: StoredPlan) -> StoredPlan:
+    return plan.model_copy(update={"abandoned": True, "repair": True})
 
 
 def _is_ours_to_place(now: Situation, pods: list[Pod]) -> bool:
@@ -118,10 +122,13 @@ def _ask(now: Situation, pods: list[Pod], asked: Request) -> Decision:
     if now.verdict is None or now.verdict.waiter != waiter:
         return Decision(old, waiter=waiter)
     answer = now.verdict.answer
-    if isinstance(answer, Refusal) and waiter.before:
-        causes = " ".join(map(str, old.faults[:3]))
-        message = f"{causes} No node can stand in, and the job keeps its others while it waits. {answer}".strip()
-        return Decision(not_ready(old, Reason.WAITING_FOR_CAPACITY, message), waiter=waiter)
+    if isinstance(answer, Refusal) and waiter.before and old.plan:
+        # Two jobs that each wait for a node must not keep the other's from it for ever.
+        since = old.plan.refused_at or now.clock
+        kept = old.plan.model_copy(update={"refused_at": since, "lapsed": now.clock - since >= DESERTED_SECONDS})
+        others = "has given up its others" if kept.lapsed else "keeps its others for now"
+        message = " ".join([*map(str, old.faults[:3]), f"No node can stand in, and the job {others}. {answer}"])
+        return Decision(not_ready(old, Reason.WAITING_FOR_CAPACITY, message, plan=kept), waiter=waiter)
     if isinstance(answer, Refusal):
         return Decision(not_ready(old, Reason.WAITING_FOR_CAPACITY, str(answer), plan=None), waiter=waiter)
     # The pods go in the next step, from the stored plan, which is also what a restarted operator would do.
@@ -134,14 +141,12 @@ def _ask(now: Situation, pods: list[Pod], asked: Request) -> Decision:
 
 
 def _before(now: Situation, pods: list[Pod]) -> Before | None:
-    """Where the job was, while it may still keep those nodes. Two jobs that wait must not starve each other."""
     plan = now.published.plan
-    if plan is None or plan.repair_since is None or now.clock - plan.repair_since >= DESERTED_SECONDS:
+    if plan is None or not plan.repair:
         return None
     is_same_gang = len(plan.nodes) == len(pods) and (plan.revision or "") == pods[0].member.revision
-    return (
-        Before(plan.nodes, frozenset(f.pod_rank for f in now.published.faults if f.disrupts)) if is_same_gang else None
-    )
+    faulty = frozenset(fault.pod_rank for fault in now.published.faults if fault.disrupts)
+    return Before(plan.nodes, faulty, not plan.lapsed) if is_same_gang else None
 
 
 def _hold_to(now: Situation, plan: StoredPlan, ranked: Mapping[int, Pod]) -> Decision | None:
@@ -156,9 +161,14 @@ def _hold_to(now: Situation, plan: StoredPlan, ranked: Mapping[int, Pod]) -> Dec
     if all(pod.gated for pod in pods) and len(pods) == now.gang.size and (larger or not _is_ours_to_place(now, pods)):
         return _abandon(now, plan, pods, "The new pods ask for something else")
     # A job that has not yet run is better off with a fresh plan, which has the fewest racks.
-    repairable = to_repair(now, plan) if now.published.pods else plan
+    repairable = to_repair(plan) if now.published.pods else plan
+    sharing = Counter(plan.nodes)
+    recent = (pod for pod in now.pods if pod.rejected and now.clock - meta.unix_time(pod.created) < AVOID_SECONDS)
+    rejections = Counter(pod.node for pod in recent)
     for pod, node in unbound:
-        if unfit := _unfit(now, node, asked):
+        if rejections[node] >= _REJECTIONS:
+            return _abandon(now, repairable, pods, f"Kubelet on {node} has rejected {_REJECTIONS} pods", avoid={node})
+        if unfit := _unfit(now, node, asked, sharing[node]):
             detail = f": {unfit.detail}" if unfit.detail else ""
             return _abandon(
                 now, repairable, pods, f"Pod {pod.name} was to go to {node}, now a node {unfit.reason}{detail}"
@@ -177,11 +187,11 @@ def _patience(now: Situation, pod: Pod) -> int:
     return now.limits.bind_seconds * (1 if pod.unschedulable else _UNTRIED_PATIENCE)
 
 
-def _unfit(now: Situation, node: str, asked: Request) -> Unfit | None:
+def _unfit(now: Situation, node: str, asked: Request, pods: int = 1) -> Unfit | None:
     if node not in now.machines:
         return Unfit("that is gone")
     hardware = now.nodes[node].hardware if node in now.nodes else NO_HARDWARE
-    sick = sum(map(len, hardware.meshes)) < asked.needs.npus
+    sick = sum(map(len, hardware.meshes)) < asked.needs.npus * pods
     return room.barred(now.machines[node], hardware, asked) or (Unfit("with unhealthy NPUs") if sick else None)
 
 
@@ -202,7 +212,7 @@ def _abandon(
         bind_timeouts=timeouts,
         paused_until=now.clock + pause if avoid and timeouts >= _TIMEOUTS_BEFORE_PAUSE else None,
     )
-    return Decision(status, restart=[pod for pod in pods if pod.pin], examine=plan.repair_since is not None)
+    return Decision(status, restart=[pod for pod in pods if pod.pin], examine=plan.repair)
 
 
 def _await_leavers(now: Situation, asked: Request, nodes: set[str] | None = None) -> Decision | None:

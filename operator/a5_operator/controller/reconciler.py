@@ -13,7 +13,7 @@ from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import ScaleOut
 from a5_operator.controller import chunks, decision
 from a5_operator.controller.books import Books
-from a5_operator.controller.examiner import Examiner
+from a5_operator.controller.examiner import HEAD_START_SECONDS, Examiner
 from a5_operator.controller.owners import Owners
 from a5_operator.controller.placer import Placer
 from a5_operator.controller.queue import Queue
@@ -100,7 +100,7 @@ class Reconciler:
         if decided.examine:
             self.examiner.before_eviction(key, job.table, readable, job.gang.settings)
         if decided.restart and self.examiner.is_reading(key):
-            return None  # A pod's log goes with it. The examiner queues the job again.
+            return self.queue.add(key, HEAD_START_SECONDS)  # A pod's log goes with it.
 
         status, stored = decided.status, job.table.body
         if decided.table is not None:

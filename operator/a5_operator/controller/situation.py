@@ -39,7 +39,7 @@ class Limits(NamedTuple):
 
 class Outage(NamedTuple):
     times: Sequence[int] = ()
-    """When each node that is lost, or has a disruptive fault, failed. Ascending."""
+    """When each node failed that is lost or has a disruptive fault, or had until a moment ago. Ascending."""
     nodes: int = 0
     """All that have NPUs."""
 

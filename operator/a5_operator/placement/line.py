@@ -43,7 +43,8 @@ def serve(hosts: Iterable[Host], waiters: Iterable[Waiter], spares: int = 0) -> 
     promised_to: set[Hashable] = {t.job for host in cluster.values() for t in host.tenants if t.promised}
     answers: dict[Turn, Plan | Refusal] = {}
     refused: dict[Request, Refusal] = {}
-    for waiter in sorted(waiters, key=lambda waiter: waiter.turn):
+    # A repair that holds nodes goes first, or it and a job that wants them would each wait for the other.
+    for waiter in sorted(waiters, key=lambda waiter: (not (waiter.before and waiter.before.held), waiter.turn)):
         turn, request = waiter.turn, waiter.request
         # A job that plans again has kept its old nodes until now, so that nobody slipped in.
         own = _without(cluster, functools.partial(_yields_to, waiter)) if turn in promised_to else {}

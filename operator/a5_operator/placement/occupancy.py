@@ -64,7 +64,7 @@ def parse_table(body: Json) -> TableView:
         status, workload = table.status, table.spec.workload
         ref = Ref(workload.api_version, workload.kind, workload.name, workload.part or "")
     orphaned = not metadata.get("ownerReferences") and not (ref and ref.is_pods)
-    if (plan := status.plan) is None or orphaned or metadata.get("deletionTimestamp"):
+    if (plan := status.plan) is None or plan.lapsed or orphaned or metadata.get("deletionTimestamp"):
         return TableView(body, ref, status, None)
     turn = Turn(-plan.priority, plan.submitted, metadata.get("namespace", ""), metadata["name"])
     needs = Needs(plan.npus_per_pod, tuple(sorted(plan.resources.items())), frozenset(plan.host_ports))

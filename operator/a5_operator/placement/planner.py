@@ -27,6 +27,13 @@ class _Terms(NamedTuple):
     broken: tuple[str, ...]
 
 
+class Choice(NamedTuple):
+    blocks: Blocks
+    groups: Iterator[list[Opening]]
+    """The sets of nodes that could each form the job."""
+    broken: tuple[str, ...]
+
+
 def plan(hosts: Sequence[Host], request: Request) -> Plan | Refusal:
     """The order of `hosts` makes no difference."""
     asked, *lesser = _terms(request)
@@ -41,10 +48,10 @@ def plan(hosts: Sequence[Host], request: Request) -> Plan | Refusal:
     return next((answer for answer in answers if isinstance(answer, Plan)), loosest)
 
 
-def choices(hosts: Sequence[Host], request: Request) -> tuple[Blocks, Iterator[list[Opening]]]:
-    """The blocks that the job has asked for, and the sets of nodes that could each form it."""
-    terms = next(_terms(request))
-    return terms.blocks, _groups(_openings(hosts, request, terms)[0], request, terms)
+def choices(hosts: Sequence[Host], request: Request) -> Iterator[Choice]:
+    """On the terms that the job has asked for, and then on the lesser ones that it allows."""
+    for terms in itertools.islice(_terms(request), None if request.settings.placement is Placement.PREFERRED else 1):
+        yield Choice(terms.blocks, _groups(_openings(hosts, request, terms)[0], request, terms), terms.broken)
 
 
 def _terms(request: Request) -> Iterator[_Terms]:

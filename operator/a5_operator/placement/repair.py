@@ -23,6 +23,8 @@ class Before(NamedTuple):
     """By pod rank."""
     faulty: frozenset[int] = frozenset()
     """Of the pod ranks on a node that has become too small, these leave first."""
+    held: bool = True
+    """Whether the nodes are still promised to the job."""
 
 
 def plan(hosts: Sequence[Host], request: Request, before: Before) -> Plan | Refusal:
@@ -33,15 +35,21 @@ def plan(hosts: Sequence[Host], request: Request, before: Before) -> Plan | Refu
     staying = {host.machine.name for host in kept.values()}
     # A suspected link keeps new pods away, and moves none.
     trusted = [replace(h, hardware=replace(h.hardware, suspects={})) if h.machine.name in staying else h for h in hosts]
-    blocks, groups = planner.choices(trusted, request)
-    mended = [kept] if len(kept) == request.pods else []
-    for group in () if mended else groups:
-        if staying <= {opening.name for opening in group} and (found := _Mender(group, blocks, homes, kept).mend()):
-            mended.append(found)
-    if not mended:
-        return planner.plan(hosts, request)
-    best = min(mended, key=lambda found: sum(h.machine.name != before.nodes[rank] for rank, h in found.items()))
-    return Plan(tuple(Spot.of(best[rank]) for rank in range(request.pods)))
+    if len(kept) == request.pods:
+        return _plan(kept, ())
+    for blocks, groups, broken in planner.choices(trusted, request):
+        around = (group for group in groups if staying <= {opening.name for opening in group})
+        if mended := [found for group in around if (found := _Mender(group, blocks, homes, kept).mend())]:
+            return _plan(min(mended, key=lambda found: _moves(found, before)), broken)
+    return planner.plan(hosts, request)
+
+
+def _plan(placed: dict[int, Host], broken: tuple[str, ...]) -> Plan:
+    return Plan(tuple(Spot.of(placed[rank]) for rank in sorted(placed)), broken)
+
+
+def _moves(placed: dict[int, Host], before: Before) -> int:
+    return sum(host.machine.name != before.nodes[rank] for rank, host in placed.items())
 
 
 def _kept(homes: list[Host | None], request: Request, faulty: frozenset[int]) -> dict[int, Host]:

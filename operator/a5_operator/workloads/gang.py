@@ -41,7 +41,7 @@ def of(adapter: Adapter, workload: Json, ref: Ref | None = None, table: str = ""
         if ref and ref.part and pods:
             # During a rollout the template describes the next replicas, and must not upset those that run.
             newest = max(pods, key=lambda pod: (not pod.deleting, pod.created))
-            shape, wishes = _as_made(shape, newest), settings.of([newest.wishes])
+            shape, wishes = _as_made(shape, newest), settings.of([settings.consent(metadata), newest.wishes])
             problem = _too_large(_ranked(shape)) or (shape.problem if newest.gated else None)
             sizes = {pod.npus for pod in pods if pod.member.revision == newest.member.revision}
         else:

@@ -56,6 +56,7 @@ class Pod:
     deleting: bool
     disrupted: bool
     """Kubernetes has ended it, or is about to, through no fault of its own."""
+    rejected: bool
     tracked: bool
     """Its Job has yet to count it."""
     unschedulable: str
@@ -113,6 +114,7 @@ def parse(body: Json) -> Pod:
         failure=failure.latest(status, container),
         deleting=bool(metadata.get("deletionTimestamp")),
         disrupted=retries.is_disrupted(status),
+        rejected=retries.is_rejected(status),
         tracked=job.TRACKING_FINALIZER in (metadata.get("finalizers") or ()),
         unschedulable="".join(refusals),
     )

@@ -20,6 +20,11 @@ def is_disrupted(status: Json) -> bool:
     return any(found["type"] == DISRUPTED and found["status"] == "True" for found in status.get("conditions") or ())
 
 
+def is_rejected(status: Json) -> bool:
+    """By kubelet, at admission. The chart's webhook has the same test."""
+    return str(status.get("reason")).startswith(("UnexpectedAdmissionError", "OutOf"))
+
+
 def as_disrupted(pod: Json, now: str) -> Json:
     """For a pod that kubelet has failed to admit, as it does while the agent is away."""
     status = pod["status"]

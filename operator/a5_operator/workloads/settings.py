@@ -31,6 +31,12 @@ def written(metadata: Json) -> Json:
     return {field: {key: found[key] for key in _KEYS[field] if found.get(key)} for field, found in present.items()}
 
 
+def consent(metadata: Json) -> Json:
+    """The metadata, less all but a valid answer on repair."""
+    answer = (metadata.get("annotations") or {}).get(keys.REPAIR, "")
+    return {"annotations": {keys.REPAIR: answer}} if answer.strip().lower() in _SWITCH else {}
+
+
 def of(metadatas: Sequence[Json]) -> Settings:
     """From the metadata of the pod template and then of the workload. Our keys win over MindCluster's."""
     annotations = _Keys("Annotation", [metadata.get("annotations") or {} for metadata in metadatas])
