@@ -9,7 +9,6 @@ from a5_operator.fabric.ids import MAX_DEVICE_ID, PhysicalId
 from a5_operator.fabric.levels import Network
 
 PROBES = "npuprobes"
-FAULTS = "networkfaults"
 MAX_PAIRS = 48
 """For each NPU: what the driver's one task holds."""
 MAX_TARGETS = 2 * MAX_PAIRS * (MAX_DEVICE_ID + 1)

@@ -4,25 +4,22 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Mapping
 
-from a5_operator import documents
 from a5_operator.api import keys, meta, network
 from a5_operator.api.meta import Json
-from a5_operator.api.network import NetworkFault, NetworkFaultSpec
+from a5_operator.api.network import NetworkFaultSpec
 from a5_operator.controller import parallel
-from a5_operator.errors import UserError
 from a5_operator.fabric.levels import Network, NodeFabric
 from a5_operator.kube import book, events, kinds
 from a5_operator.kube.book import Book, Key
 from a5_operator.kube.client import ApiError, Client, Query, ignoring
-from a5_operator.kube.kinds import Kind
+from a5_operator.kube.kinds import NETWORK_FAULT, Kind
 from a5_operator.netfault import record, reports, schedule, verdict
 from a5_operator.netfault.schedule import Duty
 from a5_operator.netfault.verdict import Picture, Verdict
 from a5_operator.placement.hosts import Machine
-from a5_operator.placement.nodes import NodeView
+from a5_operator.placement.nodes import NodeView, parse_network_fault
 
 NPU_PROBE = Kind(keys.API_VERSION, network.PROBES)
-NETWORK_FAULT = Kind(keys.API_VERSION, network.FAULTS)
 _log = logging.getLogger(__name__)
 # An administrator may write a NetworkFault too. Only those with this label are ours to delete.
 _OURS = f"{keys.GROUP}/found-by"
@@ -93,7 +90,7 @@ class _Controller:
     def _is_heard(self, name: str) -> bool:
         """An agent writes nothing while nothing changes. Kubelet tells that it lives: it offers NPUs only then."""
         view, machine = self._views.get(Key(None, name)), self._machines.get(Key(None, name))
-        if view is None or view.problem or machine is None or (machine.unfit and machine.unfit.reason == "not ready"):
+        if view is None or view.problem or machine is None or machine.lost_since is not None:
             return False
         return machine.allocatable.get(keys.RESOURCE, 0) > 0 and self._has_schedule(name)
 
@@ -108,7 +105,7 @@ class _Controller:
 
     async def conclude(self) -> None:
         stored = {key.name: body for key, body in self.faults.items()}
-        standing = {name: spec for name, body in stored.items() if (spec := _spec(body))}
+        standing = {name: spec for name, body in stored.items() if (spec := parse_network_fault(body))}
         before, inputs = self._verdict, (self._picture(), standing)
         if inputs != self._decided_from:
             self._verdict, self._decided_from = await asyncio.to_thread(verdict.decide, *inputs), inputs
@@ -157,10 +154,3 @@ async def _tried(write: Awaitable[None]) -> None:
             await write
     except ApiError as error:
         _log.warning("%s", error)
-
-
-def _spec(body: Json) -> NetworkFaultSpec | None:
-    try:
-        return documents.validate(NetworkFault, body).spec
-    except UserError:
-        return None
