@@ -5,10 +5,10 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from a5_operator import documents
-from a5_operator.agent.inventory import Facts
+from a5_operator.agent.inventory import Facts, Inventory
 from a5_operator.api import keys, network
 from a5_operator.api.meta import MAX_MESSAGE, Json
 from a5_operator.api.network import LevelReport, LevelState, NPUProbeSpec
@@ -34,9 +34,7 @@ _IDLE_SECONDS = 1.0
 _parse_topology = functools.lru_cache(maxsize=1)(topology.parse)
 
 
-async def run(
-    name: str, host: Host, client: Client, facts: Callable[[], Facts | None], nodes: Mapping[Key, Json]
-) -> None:
+async def run(name: str, host: Host, client: Client, inventory: Inventory, nodes: Mapping[Key, Json]) -> None:
     probes = Book(named(NPU_PROBE, name), book.raw, lambda _old, _new: None)
     prober, key = Prober(name, host), Key(None, name)
     try:
@@ -45,7 +43,7 @@ async def run(
             while True:
                 started, pause = time.monotonic(), _IDLE_SECONDS
                 if (stored := probes.get(key)) and (node := nodes.get(key)):
-                    status, pause = await prober.period(stored, facts(), node), prober.period_seconds
+                    status, pause = await prober.period(stored, inventory.facts, node), prober.period_seconds
                     if status != stored.get("status"):
                         await _write(client, probes, stored | {"status": status})
                 # Even after a slow round, the next must have packets to count.
