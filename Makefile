@@ -28,6 +28,7 @@ bench: .venv/.sandbox
 	$(BIN)/python benchmarks/placement.py
 	$(BIN)/python benchmarks/repair.py
 	$(BIN)/python benchmarks/diagnose.py
+	$(BIN)/python benchmarks/netfault.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: pass PYTHON=python3.11")'

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from a5_operator.agent import sockets
+from a5_operator.agent import prober, sockets
 from a5_operator.agent.config import Config
 from a5_operator.agent.hold import Hold
 from a5_operator.agent.inventory import Inventory
@@ -59,6 +59,7 @@ class Agent:
         self._pods = Book(Query(kinds.POD, fields=f"spec.nodeName={node}"), pods.parse, self._on_pod)
 
         host = Host(mounts.host.absolute())
+        self._host = host
         self._driver = choice.open_driver(config.driver, host, node)
         self._store = Store(mounts.state)
         self._inventory = Inventory(node, config, host, self._driver, self._changed)
@@ -92,6 +93,8 @@ class Agent:
                 tasks.create_task(_repeat(self._ledger.sync, self._ledger_due, self._config.poll_seconds))
                 tasks.create_task(_repeat(self._publish, self._changed, None))
                 tasks.create_task(_repeat(lambda: asyncio.to_thread(self._store.sweep), Pulse(), _SWEEP_SECONDS))
+                if self._config.network_probes:
+                    tasks.create_task(prober.run(self._name, self._host, self._client, self._inventory, self._nodes))
         finally:
             await self._driver.close()
 

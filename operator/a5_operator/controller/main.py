@@ -11,7 +11,7 @@ import kopf
 
 from a5_operator.api import keys
 from a5_operator.api.ranktable import Phase
-from a5_operator.controller import ascendjobs, handlers, parallel
+from a5_operator.controller import ascendjobs, handlers, network, parallel
 from a5_operator.controller.books import Books
 from a5_operator.controller.examiner import Examiner
 from a5_operator.controller.owners import Owners
@@ -73,6 +73,8 @@ async def run(client: Client, listener: Listener, options: Options) -> None:
         ours.append(tasks.create_task(_work(reconciler)))
         if options.ascend_job:
             ours.append(tasks.create_task(ascendjobs.run(client, books.tables)))
+        if options.probe_seconds:
+            ours.append(tasks.create_task(network.run(client, books.npu_nodes, books.machines, options.probe_seconds)))
         _log.info("Found %d Nodes, %d NPUNodes, %d NetworkFaults, %d RankTables and %d pods.", *map(len, followed))
         host = f"[{listener.address}]" if ":" in listener.address else listener.address
         await kopf.operator(
