@@ -1,0 +1,59 @@
+"""Network probes, in a sandbox of their own: the shared one has them off."""
+
+import asyncio
+import json
+
+from a5_operator.agent.prober import NPU_PROBE
+from a5_operator.fabric.products import Product
+from a5_operator.kube import kinds
+from a5_operator.kube.client import Query
+from a5_operator.sandbox import cluster
+from tests.support import lab as labs
+from tests.support import links
+from tests.support.cli import a5ctl
+
+VALUES = ["networkProbes.enabled=true", "networkProbes.periodSeconds=0.3"]
+
+
+async def test_a_link_dead_from_the_start_is_found_and_avoided_until_it_recovers(monkeypatch):
+    dead = {"network": "UB", "nodes": ["node-0000"], "npu": 3, "plane": "1"}
+    simulate = cluster.Kubelet.simulate
+
+    def simulate_with_fault(kubelet, hardware):
+        links.inject([kubelet.host], dead)
+        simulate(kubelet, hardware)
+
+    monkeypatch.setattr(cluster.Kubelet, "simulate", simulate_with_fault)
+    async with cluster.start(print, VALUES) as sandbox, labs.Lab(sandbox) as lab:
+        lab.number = 0
+        kubelets = await lab.nodes(Product.POD_950, 3)
+        client = lab.client
+
+        (fault,) = await lab.until(lambda: client.items(Query(kinds.NETWORK_FAULT)), "a NetworkFault")
+        assert (fault["spec"]["suspect"], fault["spec"]["nodes"]) == ("plane 1 of npu-3 of node-0000", ["node-0000"])
+        assert "plane 1 of npu-3 of node-0000" in await lab.kubectl("get", "networkfaults")
+        assert "134 of 136 pairs pass" in await lab.kubectl("get", "npuprobe", "node-0000")
+        assert (await lab.npu_node("node-0000")).summary.healthy == 8
+
+        async def versions():
+            found = [*await client.items(Query(NPU_PROBE)), *await client.items(Query(kinds.NETWORK_FAULT))]
+            return {body["metadata"]["name"]: body["metadata"]["resourceVersion"] for body in found}
+
+        before = await versions()
+        await lab.submit(pods=2)
+        assert sorted(await lab.bound(2)) == ["node-0001", "node-0002"]
+        record = await asyncio.to_thread(a5ctl, "network", "record", "--kubeconfig", sandbox.control_plane.kubeconfig)
+        assert json.loads(record.stdout)["NodeDeviceMap"].keys() == lab.hardware.keys()
+        assert await versions() == before, "nothing has changed, so nothing is written"
+
+        async def told():
+            events = await client.items(Query(kinds.EVENT, fields="involvedObject.kind=NetworkFault"))
+            return sorted(event["reason"] for event in events) if events[1:] else None
+
+        links.inject(kubelet.host for kubelet in kubelets)
+        assert await lab.until(told, "the recovery") == ["Recovered", "Suspected"]
+        assert await client.items(Query(kinds.NETWORK_FAULT)) == []
+        ours = [worker for worker in sandbox.workers() if worker.pod["metadata"]["namespace"] == cluster.NAMESPACE]
+        logs = "".join(child.log.read_text() for worker in ours for child in worker.children.values())
+    assert "its probes pass again" in logs
+    assert "Traceback" not in logs and "is forbidden" not in logs
