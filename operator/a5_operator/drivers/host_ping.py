@@ -18,8 +18,8 @@ from a5_operator.drivers.ping import Order, Round
 from a5_operator.fabric.levels import Network
 from a5_operator.netfault.pairs import Route, Sample
 
-_PACKETS = 50
-_GAP_SECONDS = 0.01
+_PACKETS = 100
+_GAP_SECONDS = 0.005
 _SO_TIMESTAMPNS = 35
 _ECHO = {socket.AF_INET: (8, 0), socket.AF_INET6: (128, 129)}
 """The ICMP types of a request and of its reply."""
