@@ -935,7 +935,7 @@ spec:
             description: Written by the operator.
             properties:
               periodSeconds:
-                exclusiveMinimum: 0
+                minimum: 0.1
                 type: number
               targets:
                 items:

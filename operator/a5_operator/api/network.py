@@ -30,7 +30,7 @@ class Target(Model):
 class NPUProbeSpec(Model):
     """Written by the operator."""
 
-    period_seconds: float = Field(10, gt=0)
+    period_seconds: float = Field(10, ge=0.1)
     targets: tuple[Target, ...] = Field((), max_length=MAX_TARGETS)
     wired_addresses: dict[str, str] = Field(default_factory=dict)
     """Of the NPUs of other nodes that are wired directly to this one's, by local id/die/port."""
