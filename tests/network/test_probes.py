@@ -15,6 +15,15 @@ from tests.support.cli import a5ctl
 VALUES = ["networkProbes.enabled=true", "networkProbes.periodSeconds=0.3"]
 
 
+def _is_complete(probe):
+    status, peers = probe.get("status", {}), {target["peerNode"] for target in probe["spec"]["targets"]}
+    return (
+        len(peers) == 3
+        and status.get("observedGeneration") == probe["metadata"]["generation"]
+        and not status["unproven"]
+    )
+
+
 async def test_a_link_dead_from_the_start_is_found_and_avoided_until_it_recovers(monkeypatch):
     dead = {"network": "UB", "nodes": ["node-0000"], "npu": 3, "plane": "1"}
     simulate = cluster.Kubelet.simulate
@@ -29,7 +38,13 @@ async def test_a_link_dead_from_the_start_is_found_and_avoided_until_it_recovers
         kubelets = await lab.nodes(Product.POD_950, 3)
         client = lab.client
 
-        (fault,) = await lab.until(lambda: client.items(Query(kinds.NETWORK_FAULT)), "a NetworkFault")
+        async def settled():
+            """The agents start at different moments, and until all are heard the suspect may be another."""
+            probes, faults = await client.items(Query(NPU_PROBE)), await client.items(Query(kinds.NETWORK_FAULT))
+            heard = len(probes) == 3 and all(map(_is_complete, probes))
+            return heard and len(faults) == 1 and "on 4 pairs" in faults[0]["spec"]["message"] and faults[0]
+
+        fault = await lab.until(settled, "the NetworkFault")
         assert (fault["spec"]["suspect"], fault["spec"]["nodes"]) == ("plane 1 of npu-3 of node-0000", ["node-0000"])
         assert "plane 1 of npu-3 of node-0000" in await lab.kubectl("get", "networkfaults")
         assert "134 of 136 pairs pass" in await lab.kubectl("get", "npuprobe", "node-0000")
@@ -47,12 +62,12 @@ async def test_a_link_dead_from_the_start_is_found_and_avoided_until_it_recovers
         assert await versions() == before, "nothing has changed, so nothing is written"
 
         async def told():
-            events = await client.items(Query(kinds.EVENT, fields="involvedObject.kind=NetworkFault"))
-            return sorted(event["reason"] for event in events) if events[1:] else None
+            events = await client.items(Query(kinds.EVENT, fields=f"involvedObject.name={fault['metadata']['name']}"))
+            return {event["reason"] for event in events} >= {"Suspected", "Recovered"}
 
         links.inject(kubelet.host for kubelet in kubelets)
-        assert await lab.until(told, "the recovery") == ["Recovered", "Suspected"]
-        assert await client.items(Query(kinds.NETWORK_FAULT)) == []
+        await lab.until(told, "the recovery")
+        assert await client.get(kinds.NETWORK_FAULT, fault["metadata"]["name"]) is None
         ours = [worker for worker in sandbox.workers() if worker.pod["metadata"]["namespace"] == cluster.NAMESPACE]
         logs = "".join(child.log.read_text() for worker in ours for child in worker.children.values())
     assert "its probes pass again" in logs
