@@ -12,12 +12,15 @@ from a5_operator.agent.plugin import DevicePlugin
 from a5_operator.agent.registration import Registration
 from a5_operator.agent.warden import Warden
 from a5_operator.drivers import simulated
+from a5_operator.drivers.base import DriverError
 from a5_operator.drivers.dcmi import DcmiDriver
 from a5_operator.fabric.products import Product
 from a5_operator.fabric.simulation import SimulatedNode
+from a5_operator.health import orders
 from a5_operator.kube.pulse import Pulse
 from a5_operator.sandbox import waiting
 from a5_operator.sandbox.device_manager import DeviceManager
+from tests.support.fake_host import Machine, logical_id
 
 NEVER = 3600
 CRITICAL = {"npu": 3, "code": "8C084E00", "severity": "critical"}
@@ -99,3 +102,123 @@ async def test_a_simulated_fault_comes_and_goes_by_events_alone(rig):
         assert [fault.network for fault in faults] == ["UBoE", "UB", None, None]
         rig.simulate()
         await rig.shows()
+
+
+async def test_a_lost_raise_and_a_lost_recovery_are_repaired_by_polling(rig):
+    rig.simulate()
+    async with rig.agent(poll=0.1):
+        await rig.shows()
+        rig.simulate(faults=[CRITICAL], lose_events=True)
+        await rig.shows("3 8C084E00!", out=[3])
+        rig.simulate(lose_events=True)
+        await rig.shows()
+
+
+async def test_a_flapping_npu_is_counted_and_quarantined_across_restarts(rig):
+    async def flap(*after):
+        rig.simulate(faults=[CRITICAL])
+        await rig.shows("3 8C084E00!", *after, out=[3])
+        rig.simulate()
+        return await rig.shows(*after, out=[3] if after else [])
+
+    rig.simulate()
+    async with rig.agent():
+        await flap()
+    async with rig.agent():
+        await flap()
+        faults = await flap("3 Flapping")
+    async with rig.agent():
+        assert await rig.shows("3 Flapping", out=[3]) == faults
+        rig.warden.see_node({f"{orders.RELEASE}3": "first", f"{orders.QUARANTINE}5": "loud fan"})
+        await rig.shows("5 Quarantined", out=[5])
+    async with rig.agent():  # The API server is away.
+        assert "loud fan" in (await rig.shows("5 Quarantined", out=[5]))[0].message
+
+
+@pytest.mark.parametrize("state", ["not-ready", "hung"])
+async def test_a_restart_on_a_failing_driver_neither_forgets_nor_invents(rig, state):
+    rig.simulate()
+    async with rig.agent():
+        await rig.shows()
+        levels = rig.inventory.facts.status.npus[6].levels
+        rig.simulate(faults=[CRITICAL], missing=[6])
+        before = await rig.shows("3 8C084E00!", "6 40F84E00!", out=[3, 6])
+    rig.simulate(driver=state)
+    async with rig.agent():
+        assert (await rig.shows("None DriverError", "3 8C084E00!", "6 40F84E00!", npus=0))[1:] == before
+        rig.simulate(missing=[2, 6])
+        assert (await rig.shows("2 Missing", "6 40F84E00!", out=[2, 6]))[1] == before[1]
+        assert rig.inventory.facts.status.npus[6].levels == levels
+        rig.simulate()
+        await rig.shows()
+
+
+async def test_bad_files_are_reported_and_stop_nothing_and_an_idle_agent_writes_nothing(rig):
+    file = rig.state / "health.json"
+    file.write_text('{"version": 1, "npus": {"3"')
+    rig.simulate(faults=[CRITICAL], missing=[7])
+    async with rig.agent(poll=0.01, faultCode="{]"):
+        await rig.shows("None Missing", "3 8C084E00!", out=[3], npus=7)
+        first, second = (message for _, message in rig.inventory.ignored)
+        assert "health.faultCode: is neither JSON nor YAML" in first and "health.json could not be read" in second
+        await eventually(file.exists, "the file")
+        written = file.stat()
+        (rig.state / "health.json.damaged").unlink()
+        await eventually(lambda: len(rig.inventory.ignored) == 1, "another poll")
+    assert file.stat().st_mtime_ns == written.st_mtime_ns
+
+
+async def test_a_simulated_reset_mends_an_idle_npu_and_spares_a_busy_one(rig):
+    rig.simulate(faults=[{"npu": npu, "code": "80E18005"} for npu in (1, 2)], processes={2: [4242]})
+    async with rig.agent(hotReset={"enabled": True, "idleSeconds": 0}, foreignProcessSeconds=0.1):
+        assert "4242" in (await rig.shows("2 80E18005!", "2 ForeignProcess", out=[2]))[1].message
+
+
+async def test_the_librarys_events_reach_kubelet_without_a_poll(rig, node):
+    node.install_driver().plug(Machine())
+    async with rig.agent(real=True):
+        await eventually(node.beside("subscribed").exists, "a subscription")
+        node.announce(5, "80C98008", 2, assertion=2)  # A one-off is in no list, so only its event can tell.
+        assert (await rig.shows("5 80C98008!", out=[5]))[0].message == "stand-in fault (major)."
+        node.plug(Machine(alarms=[(3, "8C084E00", 3)])).announce(3, "8C084E00", 3)
+        await rig.shows("3 8C084E00!", "5 80C98008!", out=[3, 5])
+        node.announce(3, "8C084E00", 3, assertion=0)  # Before the code leaves the list.
+        node.plug(Machine())
+        await rig.shows("5 80C98008!", out=[5])
+
+
+@pytest.mark.parametrize("lacking", [[], ["fail dcmiv2_get_device_current_fault_event -8255"]], ids=["events", "codes"])
+async def test_the_library_is_not_ready_at_start_and_then_loses_every_event(rig, node, lacking):
+    node.install_driver().plug(Machine(faults=["fail dcmiv2_get_device_health -8012"]))
+    async with rig.agent(real=True, poll=0.1, foreignProcessSeconds=0):
+        assert "not ready" in (await rig.shows("None DriverError", npus=0))[0].message
+        node.plug(Machine(faults=lacking, alarms=[(1, "80E01805", 1), (3, "8C084E00", 3)]))
+        await rig.shows("1 80E01805", "3 8C084E00!", out=[3])
+        node.plug(Machine(faults=[*lacking, f"process {logical_id(0)} 77"], absent=[4], health={2: 2}))
+        await rig.shows("0 ForeignProcess", "2 BadHealth", "4 40F84E00!", out=[0, 2, 4])
+        node.plug(Machine(faults=lacking))
+        await rig.shows()
+
+
+async def test_one_hung_npu_hides_no_other_and_a_hung_driver_evicts_nothing(rig, node):
+    node.install_driver().plug(Machine(alarms=[(1, "8C084E00", 3)]))
+    async with rig.agent(real=True, poll=0.1, deadline=1):
+        await rig.shows("1 8C084E00!", out=[1])
+        node.plug(Machine(faults=[f"stuck {logical_id(1)}"], alarms=[(6, "8C084E00", 3)]))
+        await rig.shows("1 8C084E00!", "1 NoAnswer", "6 8C084E00!", out=[1, 6])
+        node.plug(Machine(alarms=[(6, "8C084E00", 3)]))
+        await rig.shows("6 8C084E00!", out=[6])
+        node.plug(Machine(faults=["hang dcmiv2_get_device_list"], alarms=[(6, "8C084E00", 3)]))
+        await rig.shows("None DriverError", "6 8C084E00!", out=range(8))
+        node.plug(Machine())
+        await rig.shows()
+
+
+async def test_resets_are_in_band_of_one_chip_and_their_budget_survives_a_restart(rig, node):
+    node.install_driver().plug(Machine(alarms=[(3, "80E18005", 2), (4, "8C084E00", 3)]))
+    for _ in range(2):
+        async with rig.agent(real=True, deadline=2, hotReset={"enabled": True, "idleSeconds": 0, "attempts": 1}):
+            await rig.shows("3 80E18005!", "3 ResetsSpent", "4 8C084E00!", out=[3, 4])
+    with pytest.raises(DriverError, match="-8001"):
+        await DcmiDriver(node.host).reset(0xFF)
+    assert node.beside("resets").read_text() == f"{logical_id(3)} 1\n"

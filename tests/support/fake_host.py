@@ -44,7 +44,7 @@ def _compiled():
     directory = tempfile.TemporaryDirectory()
     built = Path(directory.name)
     (built / "hal.c").write_text("int ascend_hal_present(void) { return 1; }\n")
-    compile_ = ["cc", "-shared", "-fPIC", "-O1", "-Wall", "-Werror"]
+    compile_ = ["cc", "-shared", "-fPIC", "-pthread", "-O1", "-Wall", "-Werror"]
     subprocess.run([*compile_, "-o", built / "libascend_hal.so", built / "hal.c"], check=True)
     source = Path(__file__).with_name("libdcmi.c")
     subprocess.run([*compile_, "-o", built / "libdcmi.so", source, f"-L{built}", "-lascend_hal"], check=True)
@@ -69,13 +69,18 @@ class Machine:
     absent: tuple = ()
     no_eids: tuple = ()
     faults: tuple = ()
+    alarms: tuple = ()
+    """Each an NPU, a code and a severity."""
 
     def describe(self):
         lines = [f"board {self.mainboard:x} {self.npus} {self.chip}", *self.faults]
         if self.super_pod:
             lines.append("superpod " + " ".join(map(str, self.super_pod)))
         for npu in set(range(self.npus)) - set(self.absent):
-            lines.append(f"device {logical_id(npu)} {npu} {self.health.get(npu, 0)}")
+            alarms = [(code, severity) for of, code, severity in self.alarms if of == npu]
+            health = self.health.get(npu, max((severity for _, severity in alarms), default=0))
+            lines.append(f"device {logical_id(npu)} {npu} {health}")
+            lines += [f"fault {logical_id(npu)} {code} {severity}" for code, severity in alarms]
             devices = [] if npu in self.no_eids else boards.urma_devices(self.example, npu, self.server)
             lines += [f"eid {logical_id(npu)} {index} {eid}" for index, eids in enumerate(devices) for eid in eids]
         return "\n".join(lines) + "\n"
@@ -110,6 +115,14 @@ class FakeHost:
         for name in ("davinci_manager", *(f"davinci{logical_id(npu)}" for npu in range(machine.npus))):
             self.write(f"/dev/{name}")
         return self
+
+    def announce(self, npu, code, severity, assertion=1):
+        """An event for whoever has subscribed."""
+        with self.beside("events").open("a") as file:
+            file.write(f"{logical_id(npu)} {code} {severity} {assertion}\n")
+
+    def beside(self, suffix):
+        return self.description.with_name(f"{self.description.name}.{suffix}")
 
     async def survey(self, name="node-a", annotations=None, **config):
         """The inventory after one look at this host."""

@@ -5,9 +5,14 @@
  *   superpod SIZE ID SERVER_INDEX CHASSIS TYPE
  *   device LOGICAL PHYSICAL HEALTH
  *   eid LOGICAL URMA_INDEX HEX
- *   fail FUNCTION CODE | hang FUNCTION | crash FUNCTION
+ *   fault LOGICAL HEX SEVERITY | process LOGICAL PID
+ *   fail FUNCTION CODE | hang FUNCTION | crash FUNCTION | stuck LOGICAL
+ * Beside that file, a subscriber makes FILE.subscribed and follows FILE.events (lines of LOGICAL HEX SEVERITY
+ * ASSERTION), and each reset adds a line to FILE.resets.
  */
+#include <pthread.h>
 #include <signal.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -24,7 +29,17 @@ struct spod_info { unsigned sdid, size, id, server_index, chassis_id, type, rese
 struct eid_info { union { uint8_t raw[16]; uint64_t halves[2]; } eid; unsigned index; };
 struct hbm_info { uint64_t size; unsigned frequency; uint64_t usage; int temperature; unsigned bandwidth; };
 struct pcie_info { unsigned ids[4]; int domain; unsigned bus, device, function; uint8_t reserved[32]; };
+struct fault {
+    unsigned code; uint16_t device; uint8_t node_type, node_id, sub_type, sub_id, severity, assertion;
+    int serial, notify_serial; uint64_t raised; char name[256], info[32]; uint8_t reserved[32];
+};
+struct event { int type; struct fault fault; };
+struct filter { uint64_t flags; unsigned code; uint8_t severity, node_type, reserved[32]; };
+struct process { int pid; uint64_t memory; };
 
+_Static_assert(sizeof(struct event) == 360 && offsetof(struct event, fault.name) == 40, "event");
+_Static_assert(sizeof(struct filter) == 48, "filter");
+_Static_assert(sizeof(struct process) == 16, "process");
 _Static_assert(sizeof(struct chip_info) == 132, "chip_info");
 _Static_assert(sizeof(struct spod_info) == 48, "spod_info");
 _Static_assert(sizeof(struct eid_info) == 24, "eid_info");
@@ -37,6 +52,7 @@ static struct node {
     struct spod_info super_pod;
     struct device {
         unsigned present, physical, health, urma_count, eid_count[MAX_EIDS];
+        unsigned stuck, fault_count, codes[8], severities[8], process_count, pids[64];
         struct eid_info eids[8][MAX_EIDS];
     } devices[MAX_DEVICES];
 } node;
@@ -61,6 +77,12 @@ static int load(const char *function) {
         if (sscanf(line, "eid %u %u %32s", &a, &b, word) == 3) add_eid(&node.devices[a], b, word);
         else if (sscanf(line, "device %u %u %u", &a, &b, &c) == 3)
             node.devices[a].present = 1, node.devices[a].physical = b, node.devices[a].health = c;
+        else if (sscanf(line, "fault %u %x %u", &a, &b, &c) == 3) {
+            struct device *device = &node.devices[a];
+            device->codes[device->fault_count] = b, device->severities[device->fault_count++] = c;
+        }
+        else if (sscanf(line, "process %u %u", &a, &b) == 2) node.devices[a].pids[node.devices[a].process_count++] = b;
+        else if (sscanf(line, "stuck %u", &a) == 1) node.devices[a].stuck = 1;
         else if (sscanf(line, "superpod %u %u %u %u %u", &pod->size, &pod->id, &pod->server_index,
                         &pod->chassis_id, &pod->type) == 5) node.in_super_pod = 1;
         else if (sscanf(line, "fail %63s %d", word, &wanted) == 2 && !strcmp(word, function)) code = wanted;
@@ -73,7 +95,8 @@ static int load(const char *function) {
 }
 
 #define ENTER() do { int code = load(__func__); if (code) return code; if (!initialised) return NOT_READY; } while (0)
-#define ENTER_DEVICE(dev) do { ENTER(); if (dev < 0 || dev >= MAX_DEVICES || !listed[dev]) return BAD_ARGUMENT; } while (0)
+#define ENTER_DEVICE(dev) do { ENTER(); if (dev < 0 || dev >= MAX_DEVICES || !listed[dev]) return BAD_ARGUMENT; \
+                               while (node.devices[dev].stuck) pause(); } while (0)
 
 int dcmiv2_init(void) {
     int code = load(__func__);
@@ -163,5 +186,82 @@ int dcmiv2_get_device_pcie_info(int dev, struct pcie_info *info) {
     ENTER_DEVICE(dev);
     if (node.mainboard < 0x40) return NOT_SUPPORTED;
     *info = (struct pcie_info){.bus = 0xA0 + node.devices[dev].physical};
+    return 0;
+}
+
+static struct event event_of(unsigned dev, unsigned code, unsigned severity, unsigned assertion) {
+    struct event event = {.fault = {code, dev, 9, 9, 9, 9, severity, assertion, 7, 7, 1, "stand-in fault"}};
+    return event;
+}
+
+static FILE *beside(const char *suffix, const char *mode) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s.%s", getenv("DCMI_STAND_IN"), suffix);
+    return fopen(path, mode);
+}
+
+int dcmiv2_get_device_current_fault_event(int dev, struct event *list, int capacity, int *count) {
+    ENTER_DEVICE(dev);
+    struct device *device = &node.devices[dev];
+    if (capacity < 1 || capacity > 128) return BAD_ARGUMENT;
+    if (!device->present) return NOT_READY;
+    *count = device->fault_count;
+    for (int i = 0; i < *count; i++) list[i] = event_of(dev, device->codes[i], device->severities[i], 1);
+    return 0;
+}
+
+int dcmiv2_get_device_error_code_list(int dev, int *count, unsigned *codes, unsigned capacity) {
+    ENTER_DEVICE(dev);
+    if (capacity != 128) return BAD_ARGUMENT;
+    if (!node.devices[dev].present) return NOT_READY;
+    *count = node.devices[dev].fault_count;
+    memcpy(codes, node.devices[dev].codes, *count * sizeof *codes);
+    return 0;
+}
+
+int dcmiv2_get_device_proc_mem_info(int dev, struct process *list, int *count) {
+    ENTER_DEVICE(dev);
+    *count = node.devices[dev].process_count;
+    for (int i = 0; i < 64; i++) list[i] = (struct process){node.devices[dev].pids[i], 4096};
+    return 0;
+}
+
+static void (*subscriber)(struct event *);
+
+static void *deliver(void *file) {
+    char line[64];
+    unsigned dev, code, severity, assertion;
+    for (;; clearerr(file), usleep(5000))
+        while (fgets(line, sizeof line, file) && sscanf(line, "%u %x %u %u", &dev, &code, &severity, &assertion) == 4) {
+            static struct event event;
+            event = event_of(dev, code, severity, assertion);
+            subscriber(&event);
+            memset(&event, 0xFF, sizeof event); /* It is the driver's again. */
+        }
+    return NULL;
+}
+
+int dcmiv2_subscribe_fault_event(int dev, struct filter filter, void (*callback)(struct event *)) {
+    ENTER();
+    pthread_t thread;
+    if (dev != -1 || filter.flags || subscriber) return BAD_ARGUMENT;
+    FILE *file = beside("events", "a+");
+    fseek(file, 0, SEEK_END);
+    subscriber = callback;
+    fclose(beside("subscribed", "w"));
+    return pthread_create(&thread, NULL, deliver, file);
+}
+
+int dcmiv2_reset_device(int dev, int channel) {
+    ENTER();
+    FILE *file = beside("resets", "a");
+    fprintf(file, "%d %d\n", dev, channel);
+    return fclose(file);
+}
+
+int dcmiv2_get_device_boot_status(int dev, unsigned *status) {
+    static int calls;
+    ENTER_DEVICE(dev);
+    *status = calls++ ? 16 : 3; /* 3 is called "finish", and is not yet ready. */
     return 0;
 }

@@ -5,6 +5,7 @@ import pytest
 
 from a5_operator.diagnosis import glossary
 from a5_operator.diagnosis.rules import RULES
+from a5_operator.fabric.faults import Finding, Handling
 
 ROOT = Path(__file__).parents[2]
 
@@ -20,6 +21,9 @@ ROOT = Path(__file__).parents[2]
         ("COMM_TOPO_CUSTOM|hcomm_topo_custom|TOPO_FILE_DESC", "CUSTOM"),
         ("-1", "RESERVED"),
         ("ei0002|(EI0002):", "EI0002"),
+        ("81b18603|0x81B18603", "81B18603"),
+        ("preseparatenpu", "PreSeparateNPU"),
+        ("foreign process", "ForeignProcess"),
         ("rt-104|RT104", "RT-104"),
         ("ascend950pr_9599|950PR_9599", "Ascend950PR_9599"),
         ("|EI0099|HCCL:77|errNo[0x0000000007000013]|" + "9" * 5000, ""),
@@ -29,6 +33,11 @@ ROOT = Path(__file__).parents[2]
 def test_every_spelling(queries, meanings):
     for query in queries.split("|"):
         assert [entry.code for entry in glossary.lookup(query)] == meanings.split(), query
+
+
+def test_every_finding_and_level_is_explained_and_documented():
+    manual = (ROOT / "docs/health.md").read_text()
+    assert [name for name in (*Finding, *Handling) if not glossary.lookup(name) or f"`{name}`" not in manual] == []
 
 
 def test_every_rule_that_is_cited_is_explained():

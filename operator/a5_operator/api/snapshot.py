@@ -36,8 +36,8 @@ def simulated(simulation: SimulatedNode) -> tuple[Json, Json]:
     owned = describe.node_keys(status, node["metadata"]["labels"], {})
     for field, values in (("labels", owned.labels), ("annotations", owned.annotations)):
         node["metadata"][field] |= {key: value for key, value in values.items() if value is not None}
-    for field in ("capacity", "allocatable"):
-        node["status"][field][keys.RESOURCE] = str(len(fabric.npus))
+    for field, count in (("capacity", len(fabric.npus)), ("allocatable", status.summary.healthy)):
+        node["status"][field][keys.RESOURCE] = str(count)
     return node, {
         "apiVersion": keys.API_VERSION,
         "kind": "NPUNode",

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from a5_operator import __version__
-from a5_operator.cli import common, demo, diagnose, explain, plan, preflight, processes, ranktable, simulate
+from a5_operator.cli import common, demo, diagnose, explain, npu, plan, preflight, processes, ranktable, simulate
 from a5_operator.errors import UserError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app.command()(demo.demo)
 app.command()(simulate.simulate)
 app.command()(plan.plan)
 app.add_typer(ranktable.app, name="ranktable")
+app.add_typer(npu.app, name="npu")
 app.command()(diagnose.diagnose)
 app.command(context_settings={"ignore_unknown_options": True})(explain.explain)  # -1 is a code.
 app.command(context_settings=preflight.PASS_THROUGH, add_help_option=False)(preflight.preflight)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from a5_operator.diagnosis import codes
+from a5_operator.diagnosis import codes, faults
 from a5_operator.diagnosis.rules import RULES
 from a5_operator.fabric import chips, topology_kinds
 
@@ -60,7 +60,9 @@ def _listed() -> tuple[Entry, ...]:
         Entry("topology", kind.name, kind.summary, (f"COMM_TOPO_{kind.name}", f"HCOMM_TOPO_{kind.name}", *kind.aliases))
         for kind in topology_kinds.KINDS
     ]
-    return (*map(_code, codes.KNOWN), *kinds, *(Entry("rule", rule, text) for rule, text in RULES.items()))
+    tables = {"rule": RULES, "fault": faults.CODES, "fault-level": faults.LEVELS}
+    rest = (Entry(kind, str(name), text) for kind, table in tables.items() for name, text in table.items())
+    return (*map(_code, codes.KNOWN), *kinds, *rest)
 
 
 def _by_name(key: str) -> Iterator[Entry]:
@@ -112,5 +114,8 @@ def _by_chip(key: str) -> Iterator[Entry]:
         yield Entry("chip", design.soc or design.family, summary)
 
 
-# Another family of codes, such as the driver's faults, is one more function here.
-_SOURCES: tuple[Callable[[str], Iterator[Entry]], ...] = (_by_name, _by_number, _by_chip)
+def _by_fault_code(key: str) -> Iterator[Entry]:
+    yield from (entry for entry in _listed() if entry.kind == "fault" and key == f"0X{entry.code}")
+
+
+_SOURCES: tuple[Callable[[str], Iterator[Entry]], ...] = (_by_name, _by_number, _by_chip, _by_fault_code)

@@ -25,6 +25,7 @@ _MAX_URMA_DEVICES = 32
 # With more in one reading, it is the driver that hangs.
 _MAX_NEW_HANGS = 2
 _RESET_SECONDS = 180
+_UNSUPPORTED_SECONDS = 600
 _BOOTED = 16
 _RACKED_TYPES = (1, 2)
 _STACKED_TYPE = 3
@@ -47,24 +48,25 @@ class DcmiDriver:
         self._physical_ids: dict[LogicalId, PhysicalId] = {}
         self._hung: dict[LogicalId, tuple[str, asyncio.Task[None]]] = {}
         """Readings pass these by, until a process of their own has had an answer."""
-        self._trying = asyncio.Lock()
         self._listed: list[LogicalId] = []
         self._is_listed = asyncio.Event()
-        self._resets = 0
-        self._resets_at_start = 0
+        self._epoch = 0
+        """Rises with a reset or a failure, after which a process's handles may be stale."""
+        self._epoch_at_start = 0
 
     async def read(self) -> Reading:
         try:
-            if self._resets != self._resets_at_start:
+            if self._epoch != self._epoch_at_start:
                 await self._end()
             hardware = await self._hardware()
         except CallFailed as failure:
+            self._epoch += 1
             await self._end()
             raise _explained(failure) from None
         except BaseException:
             await self._end()
             raise
-        if len(hardware.devices) < hardware.expected_devices or any(d.vitals.dropped for d in hardware.devices):
+        if len(hardware.devices) < hardware.expected_devices:
             # The library lists devices once, so only a new process can see the late ones.
             await self._end()
         self._is_listed.set()
@@ -74,20 +76,22 @@ class DcmiDriver:
         """From a process of their own, so that they still come while a call hangs."""
         complaint = None
         while await self._is_listed.wait():
-            subscribed_for = (self._listed, self._resets)
+            subscribed_for = (self._listed, self._epoch)
             try:
                 async with self._spare(self._deadline) as dcmi:
                     await dcmi.call("subscribe")
                     yield ()  # A subscription has no past events.
-                    while subscribed_for == (self._listed, self._resets):
+                    while subscribed_for == (self._listed, self._epoch):
                         if found := await dcmi.call("next_events", self._deadline / 2):
                             yield tuple(map(dcmi_health.event, found))
             except (CallFailed, DriverError, OSError) as error:
                 if complaint != str(error):
                     complaint = str(error)
                     _log.warning("Faults are found by polling alone, until events work again: %s", error)
-                # A refusal seldom passes, and each try costs a process.
-                await asyncio.sleep(self._deadline * (12 if isinstance(error, CallFailed) else 1))
+                # Each try costs a process, so the next waits for a good reading.
+                self._is_listed.clear()
+                lasting = isinstance(error, CallFailed) and error.code in (NO_SYMBOL, _NOT_SUPPORTED)
+                await asyncio.sleep(_UNSUPPORTED_SECONDS if lasting else self._deadline)
 
     async def reset(self, device: LogicalId) -> None:
         try:
@@ -103,7 +107,7 @@ class DcmiDriver:
             message = f"/dev/davinci{device} did not boot within {_RESET_SECONDS} s. Check `npu-smi info` on the node."
             raise DriverError(Reason.DRIVER_ERROR, message) from None
         finally:
-            self._resets += 1
+            self._epoch += 1
 
     async def close(self) -> None:
         tasks, self._hung = [task for _, task in self._hung.values()], {}
@@ -121,7 +125,7 @@ class DcmiDriver:
         if self._process is None:
             if self._stuck is not None and not await self._stuck.stop():
                 raise DriverError(Reason.DRIVER_ERROR, "A driver call is stuck in the kernel. The node needs a reboot.")
-            self._stuck, self._resets_at_start = None, self._resets
+            self._stuck, self._epoch_at_start = None, self._epoch
             self._process = await self._spawn(self._deadline)
             await self._process.call("init")
         return self._process
@@ -151,7 +155,7 @@ class DcmiDriver:
         while True:
             await asyncio.sleep(self._deadline)
             with contextlib.suppress(CallFailed, DriverError, OSError):
-                async with self._spare(self._deadline) as dcmi, self._trying:
+                async with self._spare(self._deadline) as dcmi:
                     await self._device(dcmi, logical_id)
                     return
 

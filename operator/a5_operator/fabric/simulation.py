@@ -57,7 +57,10 @@ class SimulatedFault(documents.Lenient):
 
 
 _Port = Literal[Network.UB, Network.UBOE, Network.ROCE]
-_PORT_DOWN = {network: Alarm(code, Severity.MAJOR) for network, code in faults.PORT_DOWN.items()}
+_PORT_DOWN = {
+    network: Alarm(code, Severity.MAJOR if network is Network.UB else Severity.MINOR)
+    for network, code in faults.PORT_DOWN.items()
+}
 
 
 class SimulatedNode(documents.Lenient):

@@ -23,6 +23,7 @@ _BY_SEVERITY = {
 _UB_PORT = faults.PORT_DOWN[Network.UB]
 # faultCode.json gives a UB port's level under numbers of its own: for some NPUs of a node, and for all.
 _UB_PORT_OF_SOME, _UB_PORT_OF_ALL = 0x020001002, 0x020000002
+_OBSERVED = (Finding.MISSING, Finding.NO_ANSWER, Finding.BAD_HEALTH, Finding.FOREIGN_PROCESS)
 _MAX_FAULTS = 1024
 _MAX_MESSAGE = 512
 _RELEASE = "`a5ctl npu release` puts it back."
@@ -116,8 +117,8 @@ class _Case:
         findings = dict(self._findings(record))
         since = _stamped(findings, record.findings, self.now)
         if not self.situation.evidence.vitals:
-            since = record.findings | since  # Without the driver's word, none has ended for certain.
-            since = {f: t for f, t in since.items() if f in findings or f in (Finding.MISSING, Finding.BAD_HEALTH)}
+            # Without the driver's word, what only the driver can show has not ended for certain.
+            since |= {finding: time for finding, time in record.findings.items() if finding in _OBSERVED}
         unhealthy = bool(findings) or any(self._withholds(record, alarm) for alarm in record.alarms)
         found += [_finding(self.npu, finding, text, since[finding]) for finding, text in findings.items()]
         return record.model_copy(update={"findings": since}), found, unhealthy
@@ -273,7 +274,11 @@ class _Case:
         explained = max((alarm.severity for alarm in record.alarms), default=Severity.NOTICE)
         if vitals.health is not None and vitals.health > max(explained, Severity.MINOR):
             yield Finding.BAD_HEALTH, f"The driver rates it {vitals.health.name.lower()}, and gives no code for that."
-        if record.stray_since and evidence.polled_at >= record.stray_since + self.policy.foreign_process_seconds:
+        # Only a poll after the grace period shows that the process has stayed.
+        stayed = record.stray_since and evidence.polled_at >= record.stray_since + self.policy.foreign_process_seconds
+        if stayed and (
+            Finding.FOREIGN_PROCESS in record.findings or (vitals.processes and self.situation.held is not None)
+        ):
             which = f" (host pid {listed(list(map(str, vitals.processes)))})" if vitals.processes else ""
             yield Finding.FOREIGN_PROCESS, f"A process that belongs to no pod is using it{which}. End that process."
 

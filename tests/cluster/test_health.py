@@ -1,0 +1,31 @@
+"""A fault and an administrator's orders, through the chart's agent and the real API server."""
+
+import json
+
+from a5_operator.fabric.products import Product
+
+
+async def test_a_fault_and_a_quarantine_show_on_the_npunode_and_at_kubelet(lab):
+    (kubelet,) = await lab.nodes(Product.POD_950, 1)
+
+    async def shows(*wanted):
+        async def probe():
+            status = await lab.npu_node(kubelet.name)
+            out = {npu.physical_id for npu in status.npus if npu.health == "Unhealthy"}
+            assert out == {fault.npu for fault in status.faults}
+            found = tuple((fault.npu, fault.code, fault.disrupts) for fault in status.faults)
+            return found == wanted and len(kubelet.devices.healthy) == 8 - len(out)
+
+        await lab.until(probe, f"the faults {wanted}")
+
+    lab.change(kubelet, faults=({"npu": 3, "code": "8C084E00", "severity": "critical"},))
+    await shows((3, "8C084E00", True))
+    done = await lab.a5ctl("npu", "quarantine", kubelet.name, "npu-5", "--reason", "loud fan", "-o", "json")
+    assert json.loads(done.stdout) == {"node": kubelet.name, "quarantined": [5]}
+    lab.change(kubelet)
+    await shows((5, "Quarantined", False))
+    (row,) = json.loads((await lab.a5ctl("npu", "list", kubelet.name, "--faulty", "-o", "json")).stdout)["npus"]
+    assert (row["npu"], row["quarantined"], "loud fan" in row["faults"][0]["message"]) == (5, True, True)
+    assert "has no npu-9" in (await lab.a5ctl("npu", "release", kubelet.name, "9")).stderr
+    await lab.a5ctl("npu", "release", kubelet.name, "5")
+    await shows()

@@ -1,0 +1,212 @@
+"""The pure side of health, on a clock of our own."""
+
+import dataclasses
+import json
+
+import pytest
+
+from a5_operator.agent.monitor import Monitor
+from a5_operator.fabric.faults import Alarm, Assertion, Event, Severity
+from a5_operator.fabric.products import Product
+from a5_operator.fabric.simulation import SimulatedNode
+from a5_operator.health import orders, policy, reset
+from a5_operator.health.memory import Memory
+
+START = 1_000_000
+NODE = SimulatedNode(product=Product.SUPER_POD_850)
+UB, UBOE = "81B18603", "81078607"
+
+
+class Story:
+    def __init__(self, **values):
+        self.policy, problems = policy.load(values)
+        assert problems == ()
+        self.monitor = Monitor(self.policy, Memory())
+        self.set(held=frozenset())
+
+    def set(self, **news):
+        self.monitor.situation = dataclasses.replace(self.monitor.situation, **news)
+
+    def poll(self, at, *codes, npus=(3,), **fields):
+        """Each code is CODE or CODE:SEVERITY."""
+        parts = [code.partition(":") for code in codes]
+        faults = [{"npu": npu, "code": code, "severity": how or "major"} for npu in npus for code, _, how in parts]
+        self.monitor.polled(NODE.model_copy(update={"faults": faults, **fields}).hardware(), START + at)
+        return self.told(at)
+
+    def hear(self, at, code, assertion):
+        device = NODE.hardware().devices[3].logical_id
+        self.monitor.hear([Event(device, Alarm(int(code, 16), Severity.CRITICAL), assertion)], START + at)
+        return self.told(at)
+
+    def told(self, at):
+        """The levels of npu-3's faults, or their codes if they are words; ! if it disrupts; and whether it is out."""
+        verdict = self.monitor.judge(START + at)
+        own = [fault for fault in verdict.faults if fault.npu == 3]
+        words = [(fault.code if fault.code.isalpha() else fault.level) + "!" * fault.disrupts for fault in own]
+        return " ".join([*words, *["out"] * (3 in verdict.unhealthy)])
+
+    def restart(self):
+        self.monitor = Monitor(self.policy, Memory.model_validate_json(self.monitor.memory.model_dump_json()))
+
+
+@pytest.mark.parametrize(
+    ("values", "codes", "told"),
+    [
+        ({}, "A1:notice", "NotHandleFault"),
+        ({}, "A1:minor", "SubHealthFault"),
+        ({}, "A1:major", "RestartNPU! out"),
+        ({}, "A1:critical", "SeparateNPU! out"),
+        ({}, UB, "SeparateNPU! out"),
+        ({}, f"{UBOE}:critical", "SubHealthFault"),
+        ({"overrides": {UBOE: "SeparateNPU"}}, UBOE, "SeparateNPU! out"),
+        ({"overrides": {" 0xa1": "nothandlefault "}}, "A1:critical", "NotHandleFault"),
+        ({"overrides": {"2349354496": "SubHealthFault"}}, "8C084E00", "SubHealthFault"),
+        ({"overrides": {"A1": "ManuallySeparateNPU"}}, "A1:minor", "SubHealthFault Flapping out"),
+        ({"faultCode": {"NotHandleFaultCodes": ["A1"]}}, "A1 A2:critical", "NotHandleFault SeparateNPU! out"),
+        ({"faultCode": {"SeparateNPUCodes": ["A1"], "NotHandleFaultCodes": ["a1"]}}, "A1:minor", "SeparateNPU! out"),
+        ({"faultCode": {"SeparateNPUCodes": ["A1"]}, "overrides": {"A1": "SubHealthFault"}}, "A1", "SubHealthFault"),
+        ({"faultCode": {"NotHandleFaultCodes": [UB], "SeparateNPUCodes": ["020001002"]}}, UB, "SeparateNPU! out"),
+    ],
+)
+def test_levels(values, codes, told):
+    assert Story(**values).poll(0, *codes.split()) == told
+
+
+def test_a_ub_port_down_on_every_npu_is_the_switchs_fault():
+    assert Story().poll(0, UB, npus=range(8)) == "SubHealthFault"
+
+
+def test_no_override_puts_a_dropped_card_in_service():
+    assert Story(overrides={"40F84E00": "NotHandleFault"}).poll(0, dropped=[3]) == "NotHandleFault out"
+
+
+def test_pre_separation_waits_for_the_pod():
+    story = Story(overrides={"A1": "PreSeparateNPU"})
+    story.set(held={3})
+    assert story.poll(0, "A1") == "PreSeparateNPU"
+    story.set(held=set())
+    assert story.told(1) == "PreSeparateNPU out"
+
+
+def test_a_list_that_lags_behind_the_events_is_one_failure():
+    story = Story(flapping={"times": 2})
+    story.poll(0)
+    assert story.hear(1, "A1", Assertion.RAISED) == story.poll(1.1) == "SeparateNPU! out"
+    story.poll(3, "A1:critical")
+    assert story.hear(4, "A1", Assertion.RECOVERED) == story.poll(4.1, "A1:critical") == "SeparateNPU! out"
+    assert story.poll(5.1) == ""
+
+
+def test_a_one_off_fault_passes():
+    story = Story()
+    story.poll(0)
+    assert [story.hear(1, "A1", Assertion.ONCE), story.poll(9), story.poll(12)] == [*["SeparateNPU! out"] * 2, ""]
+
+
+def test_flapping_counts_within_its_window_and_may_end_by_itself():
+    story = Story(flapping={"times": 2, "windowSeconds": 100, "releaseSeconds": 50})
+    assert [story.poll(0, "A1"), story.poll(1), story.poll(200, "A1"), story.poll(201)][-1] == ""
+    assert story.poll(210, "A2") == "RestartNPU! Flapping out"
+    assert [story.poll(at) for at in (300, 349, 350)] == ["Flapping out", "Flapping out", ""]
+
+
+def test_a_release_works_once():
+    story = Story(flapping={"times": 1})
+    story.poll(0, "A1")
+    story.set(orders=orders.Orders(releases={3: "monday"}))
+    assert [story.told(1), story.poll(2)] == ["RestartNPU! out", ""]
+    story.poll(3, "A1")
+    story.restart()
+    story.set(orders=orders.Orders(releases={3: "monday"}))
+    assert story.poll(4) == "Flapping out"
+
+
+@pytest.mark.parametrize(
+    ("handling", "second", "after"),
+    [("ManuallySeparateNPU", "SubHealthFault Flapping out", "Flapping out"), ("SeparateNPU", "SeparateNPU! out", "")],
+)
+def test_fault_frequency(handling, second, after):
+    rule = {"EventId": ["A1"], "TimeWindow": 60, "Times": 2, "FaultHandling": handling, "ReleaseTimeWindow": 500}
+    story = Story(faultCustomization={"FaultFrequency": [rule]})
+    assert [story.poll(0, "A1:minor"), story.poll(1)] == ["SubHealthFault", ""]
+    story.restart()
+    assert [story.poll(2, "A1:minor"), story.poll(100, "A1:minor")] == [second] * 2
+    assert [story.poll(101), story.poll(601)] == [after, ""]
+
+
+def test_fault_duration():
+    rule = {"EventId": ["A1"], "FaultTimeout": 20, "RecoverTimeout": 60, "FaultHandling": "SeparateNPU"}
+    story = Story(faultCustomization={"FaultDuration": [rule]})
+    assert [story.poll(0, "A1"), story.poll(10), story.poll(11, "A1")] == ["NotHandleFault", "", "NotHandleFault"]
+    assert story.monitor.verdict.due == START + 31
+    assert story.poll(40, hung=[3]) == "NotHandleFault NoAnswer out"
+    assert story.poll(41, "A1") == "SeparateNPU! out"
+    assert [story.poll(at) for at in (50, 109, 110)] == ["SeparateNPU out", "SeparateNPU out", ""]
+
+
+def test_a_process_is_foreign_only_without_a_pod_and_after_its_grace():
+    story, busy = Story(), {"processes": {3: [7]}}
+    story.set(held={3})
+    assert [story.poll(0, **busy), story.poll(100, **busy)] == ["", ""]
+    story.set(held=set())
+    assert [story.told(101), story.told(200), story.poll(201, **busy)] == ["", "", "ForeignProcess out"]
+    story.restart()
+    story.told(250)
+    assert (story.poll(300, **busy), story.monitor.verdict.faults[0].since) == ("ForeignProcess out", START + 201)
+    assert story.poll(301) == ""
+
+
+@pytest.mark.parametrize(
+    ("codes", "fields", "news", "chosen"),
+    [
+        (["A1"], {}, {}, 3),
+        ([], {"dropped": [3]}, {}, 3),
+        (["A1:minor"], {}, {}, None),
+        (["A1", "A2:critical"], {}, {}, None),
+        ([UB], {}, {}, None),
+        (["A1"], {"processes": {3: [7]}}, {}, None),
+        (["A1"], {}, {"held": {3}}, None),
+        (["A1"], {}, {"held": None}, None),
+        (["A1"], {}, {"orders": orders.Orders({3: ""})}, None),
+    ],
+)
+def test_what_is_reset(codes, fields, news, chosen):
+    story = Story(hotReset={"enabled": "true"})
+    story.set(**news)
+    story.poll(0, *codes, **fields)
+    verdict, rule = story.monitor.verdict, story.policy.hot_reset
+    idle = reset.idle_since({}, verdict, story.monitor.situation, START)
+    assert [reset.choose(idle, verdict, rule, START + at) for at in (59, 60)] == [None, chosen]
+    assert reset.choose(idle, verdict, policy.HotReset(), START + 60) is None
+
+
+def test_files_read_the_same_however_they_were_saved():
+    rule = {"EventId": ["80E18005"], "TimeWindow": 60, "Times": 2, "FaultHandling": "SeparateNPU"}
+    codes = {"RestartNPUCodes": ["80E18005"], "PreSeparateNPUCodes": []}
+    tidy = {"faultCode": codes, "faultCustomization": {"GraceTolerance": {"Wait": 1}, "FaultFrequency": [rule]}}
+    saved = {
+        name: "\ufeff"
+        + json.dumps(file, indent="\t").lower().replace("\n", "\r\n").replace('"80', '" 0x80').replace("60", '"60"')
+        for name, file in tidy.items()
+    }
+    assert policy.load(saved) == policy.load(tidy) == (policy.load(tidy)[0], ())
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"faultCode": "faultCode.json"}, "faultCode: should be the file's content, given with --set-file"),
+        ({"faultCode": '{"RestartNPUCodes": ["A1", "xyz"]}'}, "RestartNPUCodes[1]: should be a fault code"),
+        ({"faultCode": '{"FaultFrequency": []}'}, "'FaultFrequency' should be a level followed by Codes"),
+        ({"faultCustomization": '{"FaultDuration": [{"EventId": []}]}'}, "FaultDuration[0].FaultHandling is missing"),
+        ({"overrides": {"A1": "Ignore"}}, "overrides['A1']: level: should be one of NotHandleFault"),
+        ({"overrides": {"8e+210": "SeparateNPU"}}, "in quotes"),
+        ({"overrides": ["A1"]}, "should map codes to levels"),
+        ({"hotReset": {"enable": True}}, "hotReset: enable"),
+        ({"flaping": 1}, "flaping: is no setting"),
+    ],
+)
+def test_a_wrong_value_is_named_and_the_others_count(values, words):
+    found, (problem,) = policy.load(values | {"foreignProcessSeconds": "5"})
+    assert (words in problem, found) == (True, policy.Policy(foreign_process_seconds=5)), problem
