@@ -35,11 +35,12 @@ def samples() -> dict[str, tuple[str, float]]:
     }
 
 
-def cost(*arguments: object) -> tuple[float, float]:
+def cost(*arguments: object, last_words: str = "") -> tuple[float, float]:
     """CPU seconds and peak MB, start-up included."""
-    child = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    assert os.waitstatus_to_exitcode(status) in (0, 1)
+    child = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
+    printed = child.stdout.read()
+    _, _, usage = os.wait4(child.pid, 0)
+    assert last_words in printed, f"it did not read to the end of the log: {printed}"
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e3
 
 
@@ -51,8 +52,10 @@ if __name__ == "__main__":
         for name, (text, share) in samples().items():
             with log.open("w") as file:
                 file.writelines([text] * max(1, round(size * share * 1e6 / len(text))))
+                file.write("\nNPU function error: sync, error code is 507054\n")
             megabytes = log.stat().st_size / 1e6
-            (reading, _), (seconds, peak) = cost("-c", READ, log), cost("-m", "a5_operator", "diagnose", log)
+            reading, _ = cost("-c", READ, log)
+            seconds, peak = cost("-m", "a5_operator", "diagnose", log, last_words="ACL:507054")
             print(
                 f"{name:22}{megabytes:6.0f}{megabytes / seconds:7.0f}{seconds / reading:11.1f}{peak:9.0f}", flush=True
             )
