@@ -70,7 +70,9 @@ class Story:
     ],
 )
 def test_levels(values, codes, told):
-    assert Story(**values).poll(0, *codes.split()) == told
+    story = Story(**values)
+    story.poll(0, *codes.split())
+    assert story.poll(2, *codes.split()) == told
 
 
 def test_a_ub_port_down_on_every_npu_is_the_switchs_fault():

@@ -42,7 +42,8 @@ async def run(name: str, host: Host, client: Client, inventory: Inventory, nodes
             tasks.create_task(probes.follow(client))
             while True:
                 started, pause = time.monotonic(), _IDLE_SECONDS
-                if (stored := probes.get(key)) and (node := nodes.get(key)):
+                has_looked = inventory.facts or inventory.failure
+                if has_looked and (stored := probes.get(key)) and (node := nodes.get(key)):
                     status, pause = await prober.period(stored, inventory.facts, node), prober.period_seconds
                     if status != stored.get("status"):
                         await _write(client, probes, stored | {"status": status})

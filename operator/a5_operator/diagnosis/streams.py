@@ -1,5 +1,6 @@
 """Splits what `kubectl logs --prefix` prints into one log for each container."""
 
+import functools
 import re
 from collections import defaultdict
 
@@ -49,11 +50,12 @@ class Splitter:
     def _lines(self, block: bytes) -> None:
         if self._skips(block):
             return
-        prefixed = block.count(b"[pod/")
         head = block[:_HEAD].partition(b"] ")[0]
-        if prefixed and (owner := self._owner(head)) and block.count(b"\n" + head + b"] ") == prefixed - 1:
-            self._current, prefixed = owner, 0
-        if not prefixed:
+        owner = self._owner(head)
+        # Mostly one pod's lines come together. Looking for the first that is another's is faster than counting.
+        is_one_log = _stranger(head).search(block, 0, len(block) - 1) is None if owner else b"[pod/" not in block
+        if is_one_log:
+            self._current = owner or self._current
             self._current.feed(block)
             return
         shares: dict[Scanner, list[bytes]] = defaultdict(list)
@@ -90,3 +92,8 @@ class Splitter:
         if len(self._heads) < MAX_CONTAINERS:
             self._heads[head] = self._scanners[key]
         return self._scanners[key]
+
+
+@functools.lru_cache(maxsize=64)
+def _stranger(head: bytes) -> re.Pattern[bytes]:
+    return re.compile(rb"\n(?!" + re.escape(head) + rb"\] )")

@@ -16,7 +16,7 @@ from a5_operator.errors import quoted
 from a5_operator.fabric import products
 from a5_operator.fabric.faults import Event, Severity, Vitals
 from a5_operator.fabric.hardware import Chip, Device, Hardware, Position
-from a5_operator.fabric.ids import LogicalId, PhysicalId
+from a5_operator.fabric.ids import MAX_DEVICE_ID, LogicalId, PhysicalId
 
 _log = logging.getLogger(__name__)
 _INVALID = 0xFFFFFFFF
@@ -96,6 +96,12 @@ class DcmiDriver:
     async def reset(self, device: LogicalId) -> None:
         try:
             async with asyncio.timeout(_RESET_SECONDS), self._spare(_RESET_SECONDS, wait=False) as dcmi:
+                # This process has listed the devices anew, and a dropped card answers neither question.
+                npu = await dcmi.optional("number", "get_chip_phy_id_by_dev_id", device)
+                if npu not in (None, _INVALID, self._physical_ids.get(device)) or await dcmi.optional(
+                    "processes", device
+                ):
+                    raise DriverError(Reason.DRIVER_ERROR, f"{device_node(device)} is in use, or is now another NPU.")
                 await dcmi.call("reset", device)
                 # The first answer could still be that of the old boot.
                 await asyncio.sleep(self._deadline / 5)
@@ -208,7 +214,8 @@ class DcmiDriver:
     async def _device(self, dcmi: DcmiProcess, logical_id: LogicalId) -> Device | None:
         physical_id = await dcmi.optional("number", "get_chip_phy_id_by_dev_id", logical_id)
         # A dropped card may no longer say which it is.
-        physical_id = self._physical_ids.get(logical_id) if physical_id is None else physical_id
+        if physical_id is None or physical_id > MAX_DEVICE_ID:
+            physical_id = self._physical_ids.get(logical_id)
         if physical_id is None:
             return None
         self._physical_ids = {other: npu for other, npu in self._physical_ids.items() if npu != physical_id}

@@ -34,6 +34,8 @@ class Evidence:
     expected: int = 0
     failure: str | None = None
     """Why the last poll gave nothing."""
+    answered: frozenset[PhysicalId] = frozenset()
+    """The NPUs that have answered since the agent started, or the driver last failed."""
 
     def hearing(self, events: Iterable[Event], now: float) -> "Evidence":
         heard = dict(self.heard)
@@ -44,10 +46,13 @@ class Evidence:
         return dataclasses.replace(self, heard=heard)
 
     def polled(self, hardware: Hardware, began: float) -> "Evidence":
-        vitals = {npu: Vitals(dropped=True) for npu in self.vitals}
+        # Only a driver can drop a card. A root-info file that lists fewer has been edited.
+        known = () if hardware.mainboard is None else (*self.vitals, *self.listed.values())
+        vitals = {npu: Vitals(dropped=True) for npu in known}
         vitals |= {device.physical_id: device.vitals for device in hardware.devices}
         listed = {device.logical_id: device.physical_id for device in hardware.devices}
-        return Evidence(vitals, listed, self._fresh(began), began, hardware.expected_devices)
+        answered = self.answered | {npu for npu, found in vitals.items() if not found.dropped}
+        return Evidence(vitals, listed, self._fresh(began), began, hardware.expected_devices, answered=answered)
 
     def failed(self, why: str, began: float) -> "Evidence":
         return Evidence({}, self.listed, self._fresh(began), began, failure=why)
@@ -80,14 +85,21 @@ class Evidence:
 
 
 def _graded(alarm: Alarm, known: Alarm | None, health: Severity | None) -> Alarm:
-    """A bare code is taken to be as bad as the NPU's health value, unless an event has said how bad it is."""
-    return alarm if alarm.severity is not None else known or dataclasses.replace(alarm, severity=health)
+    """A bare code is taken to be as bad as the NPU's health value, unless it is known to be milder."""
+    if alarm.severity is not None:
+        return alarm
+    known = known or alarm
+    milder = health is None or (known.severity is not None and known.severity <= health)
+    return known if milder else dataclasses.replace(known, severity=health)
 
 
 def remember(memory: Memory, evidence: Evidence, hardware: Hardware) -> tuple[Memory, Hardware]:
     """Also returns the hardware with the last known facts of each NPU that is silent or gone, and without vitals."""
-    records = memory.npus if memory.mainboard == hardware.mainboard else {}
     present = {device.physical_id: device for device in hardware.devices}
+    records = memory.npus if memory.mainboard in (None, hardware.mainboard) else {}
+    if hardware.mainboard is None:
+        # The file stands in, perhaps during a driver upgrade. It can end no alarm, and must end no quarantine.
+        records = {npu: memory.npus[npu].model_copy(update={"alarms": ()}) for npu in memory.npus.keys() & present}
     kept = {}
     for npu, record in records.items():
         dropped = npu in evidence.vitals or any(alarm.code == faults.CARD_DROPPED for alarm in record.alarms)

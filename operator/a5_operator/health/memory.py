@@ -25,6 +25,8 @@ class Active(_Frozen):
     """It has outlasted its FaultTimeout, if it has one."""
     ended: float | None = None
     """It has recovered, and waits out its RecoverTimeout."""
+    spared_until: float | None = None
+    """For a UB port: until when the switch, and not this NPU, is taken for the cause. None while all ports are down."""
 
 
 class Quarantine(_Frozen):

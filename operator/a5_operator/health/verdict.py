@@ -23,6 +23,7 @@ _BY_SEVERITY = {
 _UB_PORT = faults.PORT_DOWN[Network.UB]
 # faultCode.json gives a UB port's level under numbers of its own: for some NPUs of a node, and for all.
 _UB_PORT_OF_SOME, _UB_PORT_OF_ALL = 0x020001002, 0x020000002
+_PORTS_FALL_SECONDS, _PORTS_RISE_SECONDS = 2, 60
 _OBSERVED = (Finding.MISSING, Finding.NO_ANSWER, Finding.BAD_HEALTH, Finding.FOREIGN_PROCESS)
 _MAX_FAULTS = 1024
 _MAX_MESSAGE = 512
@@ -148,10 +149,28 @@ class _Case:
             counts = was_counted or not rule or max(seen_at, since) >= since + rule.fault_timeout
             severity, name = alarms[code].severity, alarms[code].name
             severity = Severity.CRITICAL if severity is None else severity
-            active.append(Active(code=code, severity=severity, name=name, since=since, counted=counts))
+            active.append(
+                Active(
+                    code=code,
+                    severity=severity,
+                    name=name,
+                    since=since,
+                    counted=counts,
+                    spared_until=self._spared_until(code, old.get(code)),
+                )
+            )
             if counts and not was_counted:
                 record = self._with_occurrence(record, active[-1])
         return record.model_copy(update={"alarms": tuple(active)})
+
+    def _spared_until(self, code: int, old: Active | None) -> float | None:
+        """When a switch fails and returns, the ports follow one by one."""
+        if code != _UB_PORT or self.all_ports:
+            return None
+        return self.now + _PORTS_FALL_SECONDS if old is None else old.spared_until or self.now + _PORTS_RISE_SECONDS
+
+    def _is_the_switch(self, alarm: Active) -> bool:
+        return alarm.spared_until is None or self.now < alarm.spared_until
 
     def _with_occurrence(self, record: Record, alarm: Active) -> Record:
         code, quarantine = alarm.code, None
@@ -172,7 +191,9 @@ class _Case:
 
     def _with_quarantine(self, record: Record, failing: bool) -> Record:
         rule, failures, quarantine = self.policy.flapping, record.failures, record.quarantine
-        if failing and not record.failing and rule.times:
+        # A card that is merely slow to start also looks dropped.
+        unseen = self.vitals.dropped and self.npu not in self.situation.evidence.answered
+        if failing and not record.failing and rule.times and not unseen:
             failures = (*within(failures, rule.window_seconds, self.now), self.now)[-rule.times :]
             if len(failures) == rule.times and quarantine is None:
                 why = f"It failed {counted(rule.times, 'time')} in {rule.window_seconds:,.0f} s."
@@ -199,7 +220,7 @@ class _Case:
             return self.policy.overrides[alarm.code]
         if rule := self.policy.durations.get(alarm.code):
             return rule.fault_handling if alarm.counted else Handling.NOT_HANDLED
-        port = _UB_PORT_OF_ALL if self.all_ports else _UB_PORT_OF_SOME
+        port = _UB_PORT_OF_ALL if self._is_the_switch(alarm) else _UB_PORT_OF_SOME
         return self.policy.listed.get(port if alarm.code == _UB_PORT and port in self.policy.listed else alarm.code)
 
     def _level(self, record: Record, alarm: Active) -> Handling:
@@ -209,7 +230,7 @@ class _Case:
             level = _BY_SEVERITY[alarm.severity]
             if alarm.code in faults.NETWORK_OF and level.disrupts:
                 # A reset mends no cable.
-                level = Handling.SEPARATE if alarm.code == _UB_PORT and not self.all_ports else Handling.SUB_HEALTH
+                level = Handling.SUB_HEALTH if self._is_the_switch(alarm) else Handling.SEPARATE
         times = record.occurrences.get(alarm.code, ()) if alarm.counted else ()
         for rule in self.policy.frequencies:
             often = (
@@ -284,6 +305,8 @@ class _Case:
 
     def deadlines(self, record: Record) -> Iterator[float]:
         for alarm in record.alarms:
+            if alarm.spared_until:
+                yield alarm.spared_until
             if rule := self.policy.durations.get(alarm.code):
                 yield alarm.ended + rule.recover_timeout if alarm.ended else alarm.since + rule.fault_timeout
         if record.stray_since:

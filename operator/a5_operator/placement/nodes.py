@@ -9,6 +9,7 @@ from a5_operator.api import meta, npunode
 from a5_operator.api.meta import Json
 from a5_operator.api.network import NetworkFault, NetworkFaultSpec
 from a5_operator.errors import UserError
+from a5_operator.fabric.faults import Handling
 from a5_operator.fabric.ids import PhysicalId
 from a5_operator.fabric.levels import Network, NodeFabric, Npu
 from a5_operator.fabric.products import Product
@@ -59,7 +60,7 @@ def _hardware(status: npunode.NPUNodeStatus, fabric: NodeFabric) -> Hardware:
         levels = [npu.on[network] for npu in usable if network in npu.on]
         if network in lacks and any(level.addresses or level.missing for level in levels):
             unfit = unfit or Unfit("lacking an address", lacks[network])
-    ports = [fault for fault in status.faults if fault.npu in healthy or fault.npu is None]
+    ports = [fault for fault in status.faults if fault.npu in healthy and fault.level != Handling.NOT_HANDLED]
     meshes = sorted(within_node.groups(fabric, {}), key=min)
     return Hardware(
         npus=max(status.summary.npus, len(fabric.npus)),
