@@ -99,11 +99,13 @@ async def test_a_user_error_spends_no_retries_unless_the_job_asks(lab):
 async def test_an_ascendjob_is_diagnosed_before_it_is_retried(lab):
     await lab.nodes(Product.POD_950, 1)
     weak = "HCCL function error: init, error code is 1"
-    for name, line, retries in (("sure", BAD_VARIABLE, "0"), ("weak", weak, "1"), ("other", "KeyError", "2")):
+    cases = (("sure", BAD_VARIABLE, "0"), ("weak", weak, "1"), ("other", "KeyError", "2"))
+    for name, line, _ in cases:
         roles = {"Master": ascendjobs.role(npus=1, command=printing(line))}
         body = ascendjobs.job(roles, name, labels={"fault-retry-times": "2"})
         body["metadata"]["namespace"] = lab.namespace
         await lab.client.create(ASCEND_JOB, body)
+    for name, _, retries in cases:
         await lab.table(f"{name}.ascendjob", "Finished", words="has failed")
         assert [pod.labels["version"] for pod in await lab.pods(name)] == [retries]
     await lab.until_described("EI0001 would end every retry too", "ascendjob", "sure")

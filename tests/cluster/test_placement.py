@@ -117,7 +117,7 @@ async def test_an_unlabelled_pod_that_takes_a_planned_node_moves_the_job_and_lea
     async with lab.denying("CREATE", "pods/binding"):
         taken = (await released_but_unbound(lab))[0]
         await lab.plain_pod("intruder", taken, manifests.container(1, command=["sleep", "600"]))
-    await lab.until_described(f"did not bind to {taken} within 10 s", "job", "train")
+    await lab.until_described(f"did not bind to {taken} within 6 s", "job", "train")
     assert taken not in {pod.node for pod, _ in await lab.reports(2)}
     await lab.table(reason="Finished")
     await assert_no_retry_was_used(lab)

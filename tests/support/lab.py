@@ -18,7 +18,7 @@ from a5_operator.workloads import pods
 from tests.support import cli, examples, manifests
 
 NAMESPACES = Kind("v1", "namespaces")
-VALUES = ["agent.pollSeconds=0.3", "agent.holdSeconds=2", "operator.bindSeconds=10", "operator.nodeLostSeconds=0"]
+VALUES = ["agent.pollSeconds=2", "agent.holdSeconds=2", "operator.bindSeconds=6", "operator.nodeLostSeconds=0"]
 VALUES += ["mindcluster.enabled=true", "mindcluster.replaceVolcano=true", "ascendJob.enabled=true"]
 UNPLACED = {"a5-operator.io/placement": "off"}
 LAB = "test/lab"
