@@ -4,8 +4,9 @@ import random
 import pytest
 
 from a5_operator.diagnosis import scan
-from a5_operator.diagnosis.job import Witness, judge
+from a5_operator.diagnosis.job import judge
 from a5_operator.diagnosis.layout import Layout, PodPlace
+from a5_operator.diagnosis.verdict import Witness
 from tests.support.logs import acl, hccl, heartbeat, link_error, message, plog, timeout, traceback, trailer
 
 

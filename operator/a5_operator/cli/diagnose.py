@@ -9,7 +9,7 @@ from a5_operator.cli import common
 from a5_operator.errors import UserError, counted
 
 if TYPE_CHECKING:
-    from a5_operator.diagnosis.job import Verdict
+    from a5_operator.diagnosis.verdict import Verdict
 
 
 def diagnose(

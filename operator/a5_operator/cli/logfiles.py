@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from a5_operator.cli import common
-from a5_operator.diagnosis.job import Witness
 from a5_operator.diagnosis.streams import Splitter
+from a5_operator.diagnosis.verdict import Witness
 from a5_operator.errors import UserError
 
 _BLOCK = 2**18

@@ -1,6 +1,5 @@
 """`a5ctl operator` and `a5ctl agent`. The chart runs them."""
 
-import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -56,7 +55,6 @@ def agent(
     context: common.Context = None,
 ) -> None:
     """Run a node's agent: the device plugin, which also delivers tables."""
-    gc.disable()  # Importing makes little garbage, and pods wait for this start.
     from a5_operator import documents
     from a5_operator.agent.config import Config
     from a5_operator.agent.main import Agent, Mounts
@@ -64,8 +62,6 @@ def agent(
     from a5_operator.kube import login
     from a5_operator.kube.client import Client
 
-    gc.freeze()
-    gc.enable()
     with common.about(config):
         settings = documents.load_one(Config, common.read(config))
 

@@ -10,7 +10,7 @@ from a5_operator import documents
 from a5_operator.api import meta
 from a5_operator.api.ranktable import Diagnosis, RankTable
 from a5_operator.api.settings import Settings
-from a5_operator.diagnosis.job import Verdict, Witness
+from a5_operator.diagnosis.verdict import Verdict, Witness
 from a5_operator.kube import logs
 from a5_operator.kube.book import Key
 from a5_operator.kube.client import Client

@@ -2,13 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from enum import Enum, auto
 
 from a5_operator.diagnosis import codes
+from a5_operator.diagnosis.evidence import Moment
 from a5_operator.diagnosis.layout import Layout, Place
-from a5_operator.diagnosis.scan import Evidence, Moment
-from a5_operator.errors import counted
+from a5_operator.diagnosis.places import Places
+from a5_operator.diagnosis.verdict import Verdict, Witness
 
 _SKEW_SECONDS = 1.0
 _WAITS = {"EI0002", "EI0006", "EI0015", "MISSION:0x06", "MISSION:0x09/0x02"}
@@ -27,66 +28,6 @@ _PREFLIGHT = (
     "link or to a rank that never came."
 )
 _FRESH_SECONDS = 600
-_NO_ERROR = "If the job failed, set ASCEND_LOG_PRINT_TO_STDOUT=1, so that HCCL's own log reaches the pod's output."
-
-
-@dataclass(frozen=True)
-class Witness:
-    name: str | None
-    """The pod's. Several logs may share it."""
-    evidence: Evidence
-    failed: bool | None = None
-    """None if that is not known, as for a file."""
-    ended_at: float | None = None
-    """Unix seconds, to the second."""
-    exit: str = ""
-    """Such as "exit code 137, OOMKilled"."""
-
-
-@dataclass(frozen=True)
-class Verdict:
-    code: str | None = None
-    category: str = codes.NONE
-    remote_rank: int | None = None
-    peer_device: str | None = None
-    pod: str | None = None
-    """Where to look, like the four fields after it."""
-    node: str | None = None
-    rack: int | str | None = None
-    npu: int | None = None
-    rank: int | None = None
-    peer: Place | None = None
-    """The other end that the finding names."""
-    reporter: str | None = None
-    """The pod that printed the evidence."""
-    evidence: str = ""
-    summary: str = "the logs hold no CANN error"
-    advice: str = _NO_ERROR
-    echoes: int = 0
-    weak: bool = False
-    futile: bool = False
-    """A retry would fail in the same way."""
-
-    @property
-    def place(self) -> Place:
-        return Place(self.pod, self.node, self.rack, None, self.npu, self.rank)
-
-    def json_object(self) -> dict[str, object]:
-        answer = {"class" if key == "category" else key: value for key, value in asdict(self).items()}
-        return answer | {"evidence": self.evidence or None}
-
-    def __str__(self) -> str:
-        where = f" at {self.place}" if str(self.place) else ""
-        head = f"{self.code} ({self.category}){where}" if self.code else f"Failure{where}" if where else "No finding"
-        sentences = [f"{head}: {self.summary}."]
-        if self.peer and str(self.peer) != str(self.place):
-            sentences.append(f"The other end is {self.peer}.")
-        if self.echoes:
-            sentences.append(f"{counted(self.echoes, 'other pod')} only echoed it.")
-        sentences.append(self.advice)
-        if self.evidence:
-            sentences.append(f"{f'Pod {self.reporter}' if self.reporter else 'The log'} says: {self.evidence}")
-        return " ".join(sentences)
 
 
 class _Role(Enum):
@@ -104,7 +45,7 @@ def judge(witnesses: Sequence[Witness], layout: Layout, generated_table: bool = 
     cast: dict[_Role, list[Witness]] = defaultdict(list)
     for witness in witnesses:
         cast[_role(witness)].append(witness)
-    places = _Places(witnesses, layout)
+    places = Places(witnesses, layout)
     cause, blamed = _cause(cast), None
     if cause is None and cast[_Role.WAIT]:
         cause, blamed = _awaited(cast[_Role.WAIT], places)
@@ -242,53 +183,7 @@ def _earliest(witnesses: list[Witness]) -> Witness | None:
     return min(zip(times, witnesses, strict=True), key=order)[1]
 
 
-class _Places:
-    """The layout, and what the logs add to it: a table names no pods, but each log says which rank printed it."""
-
-    def __init__(self, witnesses: Sequence[Witness], layout: Layout) -> None:
-        self._layout = layout
-        self._ranks: dict[int | None, set[Place]] = defaultdict(set)
-        self._devices: dict[str | None, set[Place]] = defaultdict(set)
-        self._nodes: dict[str | None, set[str | None]] = defaultdict(set)
-        for witness in witnesses:
-            place = self.own(witness)
-            self._ranks[place.rank].add(place)
-            self._devices[witness.evidence.local_device].add(place)
-            self._nodes[place.node].add(place.pod)
-
-    def own(self, witness: Witness) -> Place:
-        layout, said, name = self._layout, witness.evidence, witness.name
-        pod = layout.by_pod(name, said.device)
-        named = (layout.by_device(said.local_device), layout.by_eid(said.local_eid))
-        indexed = pod if pod and pod.npu is not None else None
-        for place in (*named, indexed, layout.by_rank(said.rank)):
-            # Whatever a pod prints, it is where Kubernetes says that it is.
-            if place and (pod is None or place.pod == name):
-                return replace(place, pod=place.pod or name)
-        return pod or Place(pod=name, rank=said.rank)
-
-    def far(self, witness: Witness) -> Place | None:
-        layout, said, finding = self._layout, witness.evidence, witness.evidence.finding
-        if finding is None or finding.category not in (codes.NETWORK, codes.TRANSIENT):
-            return None
-        place = layout.by_device(finding.peer_device) or layout.by_eid(said.remote_eid)
-        if place is None and finding.peer_device:
-            place = _only(self._devices[finding.peer_device])
-        # A smaller communicator numbers its ranks afresh.
-        in_world = not (layout.ranks and said.group_size) or said.group_size == len(layout.ranks)
-        if place is None and finding.remote_rank is not None and in_world:
-            place = layout.by_rank(finding.remote_rank) or _only(self._ranks[finding.remote_rank])
-        if place is None or place.pod:
-            return place
-        pods = {known.pod for known in self._ranks[place.rank]} or (self._nodes[place.node] if place.node else set())
-        return replace(place, pod=next(iter(pods))) if len(pods) == 1 else place
-
-
-def _only(places: set[Place]) -> Place | None:
-    return next(iter(places)) if len(places) == 1 else None
-
-
-def _awaited(waiters: list[Witness], places: _Places) -> tuple[Witness | None, Place | None]:
+def _awaited(waiters: list[Witness], places: Places) -> tuple[Witness | None, Place | None]:
     """With only timeouts: the place that the others waited for, and a witness that names it."""
     edges = [(waiter, far) for waiter in waiters if (far := places.far(waiter))]
     suspects = [waiter for waiter in waiters if waiter.evidence.finding and waiter.evidence.finding.peer_device]

@@ -4,8 +4,10 @@ import functools
 import re
 from collections import defaultdict
 
-from a5_operator.diagnosis.job import Witness
-from a5_operator.diagnosis.scan import Evidence, Scanner, clean, is_ordinary
+from a5_operator.diagnosis.evidence import Evidence
+from a5_operator.diagnosis.scan import Scanner
+from a5_operator.diagnosis.sieve import clean, is_ordinary
+from a5_operator.diagnosis.verdict import Witness
 from a5_operator.errors import UserError
 
 MAX_CONTAINERS = 2**14

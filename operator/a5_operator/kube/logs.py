@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from a5_operator.api import keys
 from a5_operator.api.ranktable import RankTable
 from a5_operator.diagnosis import job, scan
-from a5_operator.diagnosis.job import Verdict, Witness
 from a5_operator.diagnosis.layout import Layout, PodPlace
+from a5_operator.diagnosis.verdict import Verdict, Witness
 from a5_operator.errors import UserError
 from a5_operator.kube import kinds, tables
 from a5_operator.kube.client import ApiError, Client, Query

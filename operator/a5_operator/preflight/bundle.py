@@ -5,7 +5,8 @@ import zipfile
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[1]
-_BORROWED = ("__init__.py", "diagnosis/__init__.py", "diagnosis/codes.py", "diagnosis/scan.py")
+_SCANNER = ("__init__", "codes", "evidence", "scan", "shapes", "sieve")
+_BORROWED = ("__init__.py", *(f"diagnosis/{name}.py" for name in _SCANNER))
 _START = """\
 import os
 import sys

@@ -1,0 +1,57 @@
+"""What one log tells."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+MAX_TEXT = 400
+
+
+class Moment(NamedTuple):
+    stamped: float | None = None
+    """Unix seconds, from the container runtime's timestamp."""
+    printed: float | None = None
+    """CANN's own time. It names no zone, so it compares only with its like."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    category: str
+    remote_rank: int | None
+    """Within the communicator that failed."""
+    peer_device: str | None
+    """X/N: the layer-0 `net_instance_id` and the `local_id`."""
+    weak: bool
+    """Only an HCCL or CCU result, which has many causes."""
+    text: str
+    """The line: printable, and at most MAX_TEXT characters."""
+    stale_address: bool = False
+    """EI0016 about `addr`, which a new table may cure."""
+
+
+@dataclass(frozen=True)
+class Crash:
+    text: str
+    time: Moment
+    provoked: bool
+    """By a signal to stop, or by the loss of another process."""
+    preflight: bool = False
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The fields after `crash` describe the finding, and the process that printed it."""
+
+    finding: Finding | None = None
+    crash: Crash | None = None
+    time: Moment = Moment()  # noqa: RUF009
+    device: int | None = None
+    """The index in its container."""
+    rank: int | None = None
+    group_size: int | None = None
+    local_device: str | None = None
+    local_eid: str | None = None
+    """32 hexadecimal digits, in either byte order, like `remote_eid`."""
+    remote_eid: str | None = None

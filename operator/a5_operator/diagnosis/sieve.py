@@ -1,0 +1,49 @@
+"""Finds the few lines of a log that are worth parsing, by searching whole blocks for fixed strings."""
+
+from __future__ import annotations
+
+import re
+
+_COLOUR = re.compile(rb"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|\(B)")
+_LOUD = re.compile(rb"E(?:[A-Z0-9][0-9]{4}\)? {0,16}:|RROR\])")
+_KEYWORDS = (b"rror", b"errNo", b"Ret", b"ubCqeStatus", b"Traceback (most", b"Segmentation fault")
+# One pass shrinks a block to these few letters. A keyword that is not in that sketch needs no pass of its own.
+_NOT_SKETCHED = bytes(set(range(256)) - set(b"CNRSTbgkoqr>"))
+_SKETCHES = {keyword: keyword.translate(None, _NOT_SKETCHED) for keyword in _KEYWORDS}
+_SKETCHES[b"Ret"] += b">"  # Its arrow: an R alone is everywhere.
+_CONFIRMED_BY = {
+    b"rror": re.compile(rb"rror(?:\s{0,16}(?:code|status|\[)|(?<=FailedError)|(?<=Python error))"),
+    b"Ret": re.compile(rb"Ret\s{0,16}->"),
+}
+
+
+def is_ordinary(lines: bytes) -> bool:
+    """Whether only an attentive scanner needs these whole lines."""
+    return not marked(clean(lines))
+
+
+def clean(block: bytes) -> bytes:
+    """Without colours and invalid bytes, and with one kind of line end."""
+    if b"\x1b" in block:
+        block = _COLOUR.sub(b"", block)
+    if not block.isascii():
+        block = block.decode("utf-8", "ignore").replace("\ufeff", "").encode()
+    return block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block
+
+
+def marked(block: bytes) -> set[int]:
+    """The starts of the lines that are worth parsing."""
+    starts = set()
+    loud = _LOUD.search(block)
+    while loud:
+        starts.add(block.rfind(b"\n", 0, loud.start()) + 1)
+        loud = _LOUD.search(block, block.find(b"\n", loud.end()) + 1 or len(block))
+    sketch = block.translate(None, _NOT_SKETCHED)
+    for keyword, outline in _SKETCHES.items():
+        at = block.find(keyword) if outline in sketch else -1
+        while at >= 0:
+            start, end = block.rfind(b"\n", 0, at) + 1, block.find(b"\n", at) + 1 or len(block)
+            if keyword not in _CONFIRMED_BY or _CONFIRMED_BY[keyword].search(block, start, end):
+                starts.add(start)
+            at = block.find(keyword, end)
+    return starts

@@ -1,0 +1,69 @@
+"""What a job is judged from, and the judgement."""
+
+from dataclasses import asdict, dataclass
+
+from a5_operator.diagnosis import codes
+from a5_operator.diagnosis.evidence import Evidence
+from a5_operator.diagnosis.layout import Place
+from a5_operator.errors import counted
+
+_NO_ERROR = "If the job failed, set ASCEND_LOG_PRINT_TO_STDOUT=1, so that HCCL's own log reaches the pod's output."
+
+
+@dataclass(frozen=True)
+class Witness:
+    name: str | None
+    """The pod's. Several logs may share it."""
+    evidence: Evidence
+    failed: bool | None = None
+    """None if that is not known, as for a file."""
+    ended_at: float | None = None
+    """Unix seconds, to the second."""
+    exit: str = ""
+    """Such as "exit code 137, OOMKilled"."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    code: str | None = None
+    category: str = codes.NONE
+    remote_rank: int | None = None
+    peer_device: str | None = None
+    pod: str | None = None
+    """Where to look, like the four fields after it."""
+    node: str | None = None
+    rack: int | str | None = None
+    npu: int | None = None
+    rank: int | None = None
+    peer: Place | None = None
+    """The other end that the finding names."""
+    reporter: str | None = None
+    """The pod that printed the evidence."""
+    evidence: str = ""
+    summary: str = "the logs hold no CANN error"
+    advice: str = _NO_ERROR
+    echoes: int = 0
+    weak: bool = False
+    futile: bool = False
+    """A retry would fail in the same way."""
+
+    @property
+    def place(self) -> Place:
+        return Place(self.pod, self.node, self.rack, None, self.npu, self.rank)
+
+    def json_object(self) -> dict[str, object]:
+        answer = {"class" if key == "category" else key: value for key, value in asdict(self).items()}
+        return answer | {"evidence": self.evidence or None}
+
+    def __str__(self) -> str:
+        where = f" at {self.place}" if str(self.place) else ""
+        head = f"{self.code} ({self.category}){where}" if self.code else f"Failure{where}" if where else "No finding"
+        sentences = [f"{head}: {self.summary}."]
+        if self.peer and str(self.peer) != str(self.place):
+            sentences.append(f"The other end is {self.peer}.")
+        if self.echoes:
+            sentences.append(f"{counted(self.echoes, 'other pod')} only echoed it.")
+        sentences.append(self.advice)
+        if self.evidence:
+            sentences.append(f"{f'Pod {self.reporter}' if self.reporter else 'The log'} says: {self.evidence}")
+        return " ".join(sentences)
