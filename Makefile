@@ -7,11 +7,11 @@ PROTOCOL := a5_operator/agent/protocol
 demo: .venv/.sandbox
 	@$(BIN)/a5ctl demo
 
-# The sandbox mostly waits, so the other tests run beside it.
-test: lint
+# The sandbox mostly waits, so the rest runs beside it.
+test: .venv/.dev
 	@$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync test-sandbox test-local
 
-test-local: .venv/.dev
+test-local: lint
 	nice $(BIN)/pytest tests/unit tests/integration
 
 test-sandbox: .venv/.dev

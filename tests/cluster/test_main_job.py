@@ -48,12 +48,12 @@ async def run_and_check(lab, product, pods, job="train"):
     ids=lambda value: value if isinstance(value, str) else "+".join(value),
 )
 async def test_each_product_and_scale_out_level(lab, product, scale_outs):
-    # Two nodes in each of two super pods, so that only the scale-out level joins some pairs.
-    await lab.nodes(product, 4, super_pod_nodes=2)
+    # Two nodes in one super pod and a third in another, so that only the scale-out level joins some pairs.
+    await lab.nodes(product, 3, super_pod_nodes=2)
     for scale_out, layers in scale_outs.items():
-        await lab.submit(scale_out, pods=4, containers=[reader(product.npus)], annotations={keys.SCALE_OUT: scale_out})
-        ranks = await run_and_check(lab, product, 4, scale_out)
-        assert len(ranks) == 4 * product.npus
+        await lab.submit(scale_out, pods=3, containers=[reader(product.npus)], annotations={keys.SCALE_OUT: scale_out})
+        ranks = await run_and_check(lab, product, 3, scale_out)
+        assert len(ranks) == 3 * product.npus
         assert {tuple(level["net_layer"] for level in rank["level_list"]) for rank in ranks} == {tuple(layers)}
         await lab.table(scale_out, "Finished")
 
