@@ -7,6 +7,7 @@ import json
 import pytest
 
 from a5_operator.api import keys, meta
+from a5_operator.controller.owners import Owners
 from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds
 from a5_operator.kube.client import STRATEGIC_PATCH, ApiError, Query
@@ -333,6 +334,10 @@ async def test_orphaned_pods_run_on_and_their_table_passes_to_whoever_adopts_the
     stayer, leaver = await one_gang(lab, table, 2)
     await lab.kubectl("delete", kind, "train", "--cascade=orphan")
     await lab.kubectl("delete", "pod", leaver.name)
+    if kind == "Deployment":
+        # Its ReplicaSet replaces the pod meanwhile, and a webhook that never saw the Deployment must know the gang.
+        above = await Owners(lab.client).of_new_pod(await lab.client.get(kinds.POD, stayer.name, lab.namespace))
+        assert above["metadata"]["annotations"][keys.PODS] == "2"
     await lab.apply(workload)
     assert (await one_gang(lab, table, 2, besides=[leaver], generation=2))[0].uid == stayer.uid
     await lab.kubectl("delete", kind, "train", "--cascade=orphan")

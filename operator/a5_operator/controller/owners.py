@@ -44,7 +44,13 @@ class Owners:
         """A controller makes its pods in a burst, and they share one read."""
         pod = pods.parse(body)
         ref = pod.member.ref
-        return None if ref.is_pods else await self._recent(pod.namespace, ref._replace(part=""), pod.owner)
+        if ref.is_pods:
+            return None
+        workload = await self._recent(pod.namespace, ref._replace(part=""), pod.owner)
+        if workload is None and pod.owner and pod.owner.kind == "ReplicaSet":
+            # An orphaned ReplicaSet goes on making pods, and has a copy of its Deployment's annotations.
+            return await self._client.get(_BETWEEN["ReplicaSet"], pod.owner.name, pod.namespace)
+        return workload
 
     async def descendants(self, workload: Json, candidates: list[Pod]) -> list[Pod]:
         """By UID, since a workload may be made again under its name while its old pods linger."""
