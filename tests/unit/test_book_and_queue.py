@@ -46,3 +46,10 @@ async def test_a_key_runs_alone_is_retried_and_holds_no_other_up():
     assert [await done.get(), await done.get()] == ["slow", "slow"]
     worker.cancel()
     assert sorted(runs) == ["failing"] * 3 + ["slow"] * 2
+
+
+def test_an_answer_to_a_delete_with_no_version_changes_nothing():
+    pod, book = {"metadata": {"name": "a", "resourceVersion": "1"}}, Book(None, dict, lambda *_: None)
+    book.put(pod)
+    book.put({"kind": "Status", "status": "Success", "metadata": {}})
+    assert list(book.values()) == [pod]

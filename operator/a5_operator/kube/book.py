@@ -51,7 +51,8 @@ class Book(Mapping[Key, T], Generic[T]):
         return len(self._values)
 
     def put(self, body: Json) -> None:
-        if _version(body) > self._listed_at:
+        # A DELETE may be answered with no version. The watch then brings the news.
+        if "resourceVersion" in body["metadata"] and _version(body) > self._listed_at:
             self._store(body)
 
     def remove(self, body: Json) -> None:
