@@ -109,21 +109,23 @@ async def test_a_drained_or_rejected_pod_costs_no_retry_and_no_blame(lab):
     kubelets = await lab.nodes(Product.POD_950, 3)
     await lab.submit(containers=[reader(stay=True)], backoffLimit=0)
     old = await lab.reports(2)
-    await lab.kubectl("drain", kubelets[0].name, "--ignore-daemonsets")
+    by_name = {kubelet.name: kubelet for kubelet in kubelets}
+    drained, kept = (by_name.pop(pod.node) for pod, _ in old)
+    await lab.kubectl("drain", drained.name, "--ignore-daemonsets")
     new = await lab.reports(2, besides={pod.uid for pod, _ in old})
-    assert [pod.node for pod, _ in new] == [kubelets[2].name, kubelets[1].name]
+    assert [pod.node for pod, _ in new] == [*by_name, kept.name]
 
-    await lab.kubectl("uncordon", kubelets[0].name)
-    async with kubelets[0].paused():
+    await lab.kubectl("uncordon", drained.name)
+    async with drained.paused():
         await lab.submit("late", pods=1, backoffLimit=0)
         await lab.bound(1, "late")
-        await kubelets[0].devices.stop()
+        await drained.devices.stop()
 
     async def rejected():
         return [pod for pod in await lab.pods("late") if pod.phase == "Failed" and pod.disrupted]
 
     (pod,) = await lab.until(rejected, "kubelet to reject the pod")
-    await kubelets[0].devices.start()
+    await drained.devices.start()
     status = await lab.table("late", "Finished", words="has succeeded")
     assert (status.pods[0].node, status.avoided) == (pod.node, {})
     assert (await failures(lab), await failures(lab, "late")) == (0, 0)
