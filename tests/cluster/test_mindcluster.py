@@ -51,7 +51,11 @@ async def test_a_deployment_in_mindclusters_style(lab):
     status = await lab.table("train.deployment")
     for rank, (_, report) in enumerate(reports):
         env = report["env"]
-        assert (report["digest"], env["INDEX"], env["HCCL_IF_IP"]) == (status.digest, str(rank), "127.0.0.1")
+        assert (report["digest"], env["INDEX"], env["HCCL_IF_IP"]) == (
+            status.digest,
+            str(rank),
+            lab.sandbox.kubelets[pod.node].address,
+        )
         assert sorted(env[keys.VISIBLE_DEVICES].split(",")) == list("01234567")
         assert Path(env[keys.TABLE_VARIABLE]).with_name("version").read_text() == "1"
 

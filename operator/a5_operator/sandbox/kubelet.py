@@ -23,6 +23,7 @@ _log = logging.getLogger(__name__)
 class Kubelet:
     def __init__(self, name: str, host: Path, runtime: Runtime, pod_ips: Iterator[IPv4Address]) -> None:
         self.name = name
+        self.address = str(next(pod_ips))
         self.host = host
         """Stands for the node's root directory."""
         self.workers: dict[str, PodWorker] = {}
@@ -47,7 +48,8 @@ class Kubelet:
         if new is None or uid is None:
             return
         if uid not in self.workers:
-            self.workers[uid] = PodWorker(new, str(next(self._pod_ips)), self._runtime, self.host, self.devices)
+            ip = self.address if new["spec"].get("hostNetwork") else str(next(self._pod_ips))
+            self.workers[uid] = PodWorker(new, ip, self.address, self._runtime, self.host, self.devices)
             if self._backlog is None:
                 self._start(self.workers[uid])
             else:

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
-import socket
 from dataclasses import dataclass
 from pathlib import Path
+
+import aiohttp
 
 from a5_operator.api.meta import Json
 from a5_operator.errors import UserError
@@ -13,11 +14,11 @@ from a5_operator.kube.client import STRATEGIC_PATCH, ApiError, Client, ignoring,
 from a5_operator.sandbox import launch
 from a5_operator.sandbox.control_plane import ControlPlane
 from a5_operator.sandbox.device_manager import DeviceError, DeviceManager, Grant
-from a5_operator.sandbox.pki import LOOPBACK
 from a5_operator.sandbox.processes import Child
 
 _RETRY_SECONDS = 0.4
 _PROBE_SECONDS = 0.1
+_PROBE_TIMEOUT = aiohttp.ClientTimeout(1)
 _RESTARTING = {"waiting": {"reason": "CrashLoopBackOff"}}
 
 
@@ -36,9 +37,10 @@ class Runtime:
 
 
 class PodWorker:
-    def __init__(self, pod: Json, ip: str, runtime: Runtime, host: Path, devices: DeviceManager) -> None:
+    def __init__(self, pod: Json, ip: str, host_ip: str, runtime: Runtime, host: Path, devices: DeviceManager) -> None:
         self.pod = pod
-        self.ip = LOOPBACK if pod["spec"].get("hostNetwork") else ip
+        self.ip = ip
+        self._host_ip = host_ip
         self.uid: str = pod["metadata"]["uid"]
         self.children: dict[str, Child] = {}
         self.grants: dict[str, Grant] = {}
@@ -153,14 +155,14 @@ class PodWorker:
             self._runtime.control_plane.write_kubeconfig(kubeconfig, user, metadata["namespace"])
         env = {"PATH": self._runtime.path, "HOME": str(self._directory), "KUBECONFIG": str(kubeconfig)}
         volumes = await launch.make_volumes(client, self.pod, self._directory, self._host)
-        pod = self.pod | {"status": {"podIP": self.ip, "hostIP": LOOPBACK}}
+        pod = self.pod | {"status": {"podIP": self.ip, "hostIP": self._host_ip}}
         return launch.launch(pod, container, grant, volumes, self._host, env | {"HOSTNAME": metadata["name"]})
 
     async def _supervise(self, container: Json, child: Child) -> int:
         status = self._statuses[container["name"]]
         status["state"] = {"running": {"startedAt": now()}}
         status["restartCount"] += "lastState" in status
-        while child.running and not self._deleted.is_set() and not self._answers(container):
+        while child.running and not self._deleted.is_set() and not await self._answers(container):
             await asyncio.sleep(_PROBE_SECONDS)
         status["ready"] = child.running
         await self._report()
@@ -172,14 +174,21 @@ class PodWorker:
                 end.cancel()
         return await child.stop(self.pod["metadata"].get("deletionGracePeriodSeconds", 0))
 
-    def _answers(self, container: Json) -> bool:
-        """Of all probes, only a TCP readiness probe is simulated."""
-        port = container.get("readinessProbe", {}).get("tcpSocket", {}).get("port")
-        if port is None:
+    async def _answers(self, container: Json) -> bool:
+        """Of all probes, only the first success of a TCP or HTTP readiness probe is simulated."""
+        probe = container.get("readinessProbe", {})
+        if (target := probe.get("tcpSocket") or probe.get("httpGet")) is None:
             return True
-        number = {found.get("name"): found["containerPort"] for found in container.get("ports", ())}.get(port, port)
-        with socket.socket() as probe:
-            return probe.connect_ex((self.ip, number)) == 0
+        names = {found.get("name"): found["containerPort"] for found in container.get("ports", ())}
+        port = names.get(target["port"], target["port"])
+        with contextlib.suppress(OSError, aiohttp.ClientError):
+            if "tcpSocket" in probe:
+                (await asyncio.open_connection(self.ip, port))[1].close()
+                return True
+            url = f"http://{self.ip}:{port}/{target['path'].lstrip('/')}"
+            async with aiohttp.request("GET", url, allow_redirects=False, timeout=_PROBE_TIMEOUT) as response:
+                return response.ok
+        return False
 
     async def _report(self) -> None:
         async with self._reporting:
@@ -187,7 +196,7 @@ class PodWorker:
             status = self._refusal | {
                 "phase": self._phase,
                 "startTime": self._started_at,
-                "hostIP": LOOPBACK,
+                "hostIP": self._host_ip,
                 "podIP": self.ip,
                 "conditions": [ready],
                 "initContainerStatuses": [self._statuses[found["name"]] for found in self._init_containers],
