@@ -49,7 +49,7 @@ async def test_a_deployment_in_mindclusters_style(lab):
     await lab.apply(workload)
     reports = await lab.reports(2, None)
     status = await lab.table("train.deployment")
-    for rank, (_, report) in enumerate(reports):
+    for rank, (pod, report) in enumerate(reports):
         env = report["env"]
         assert (report["digest"], env["INDEX"], env["HCCL_IF_IP"]) == (
             status.digest,
