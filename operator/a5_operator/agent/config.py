@@ -8,6 +8,7 @@ from pydantic.alias_generators import to_camel
 from a5_operator import documents
 from a5_operator.drivers.choice import DriverName
 from a5_operator.fabric.nics import NicMapping
+from a5_operator.fabric.simulation import SimulatedCluster
 
 
 class Config(documents.Lenient):
@@ -25,3 +26,6 @@ class Config(documents.Lenient):
     health: dict[str, Any] | None = None
     """Read by health.policy, so that a wrong value is reported and does not stop the agent."""
     roce: NicMapping | None = None
+    metrics_port: int = pydantic.Field(0, ge=0, le=65535)
+    """Of /healthz, /readyz and /metrics. 0 for no listener."""
+    simulate: SimulatedCluster | None = None

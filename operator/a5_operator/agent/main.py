@@ -7,7 +7,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from a5_operator.agent import prober, sockets
+from prometheus_client import CollectorRegistry
+
+from a5_operator.agent import endpoint, prober, sockets
 from a5_operator.agent.config import Config
 from a5_operator.agent.hold import Hold
 from a5_operator.agent.ledger import Ledger
@@ -81,9 +83,11 @@ class Agent:
             node, client, self._nodes, self._npu_nodes, self._inventory, self._ledger, self._registration
         )
 
-    async def run(self) -> None:
+    async def run(self, address: str) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
+                if port := self._config.metrics_port:
+                    tasks.create_task(endpoint.run(address, port, CollectorRegistry(), self._unready))
                 for followed in (self._nodes, self._npu_nodes, self._pods):
                     tasks.create_task(followed.follow(self._client))
                 # The Node's annotations shape the first survey, but the plugin must serve without them too.
@@ -98,6 +102,9 @@ class Agent:
                     tasks.create_task(prober.run(self._name, self._host, self._client, self._inventory, self._nodes))
         finally:
             await self._driver.close()
+
+    def _unready(self) -> str | None:
+        return endpoint.unready(self._inventory.facts is not None, self._inventory.failure, self._registration.failure)
 
     async def _publish(self) -> None:
         await self._npu_nodes.listed.wait()

@@ -82,6 +82,7 @@ PAUSED = f"{GROUP}/paused"
 DERIVED_PRODUCT = f"{GROUP}/derived-product"
 STACK = f"{GROUP}/stack"
 STACK_POSITION = f"{GROUP}/stack-position"
+SIMULATED_INDEX = f"{GROUP}/simulated-index"
 
 # In a container.
 TABLE_DIRECTORY = "/user/serverid/devindex/config"

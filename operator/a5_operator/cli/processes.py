@@ -51,6 +51,7 @@ def agent(
     device_plugins: Annotated[Path, typer.Option(exists=True, help="Where kubelet's device-plugins is mounted.")],
     pod_resources: Annotated[Path, typer.Option(exists=True, help="Where kubelet's pod-resources is mounted.")],
     state: Annotated[Path, typer.Option(exists=True, help="Where the settings' stateDirectory is mounted.")],
+    address: Annotated[str, typer.Option(help="The address of the settings' metricsPort.")] = "127.0.0.1",
     kubeconfig: common.Kubeconfig = None,
     context: common.Context = None,
 ) -> None:
@@ -67,7 +68,7 @@ def agent(
 
     async def run() -> None:
         async with Client(await login.find(kubeconfig, context)) as client:
-            await Agent(node, settings, Mounts(host_root, device_plugins, pod_resources, state), client).run()
+            await Agent(node, settings, Mounts(host_root, device_plugins, pod_resources, state), client).run(address)
 
     _start_logging()
     running.until_signalled(run())

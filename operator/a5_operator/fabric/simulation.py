@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
+from pydantic.alias_generators import to_camel
 
 from a5_operator import documents
 from a5_operator.fabric import chips, eid, faults, products, wiring
@@ -20,6 +21,8 @@ from a5_operator.fabric.products import Family, Product
 
 MAX_NODES = 16384
 
+_RACK_NODES = 8
+_SUPER_POD_NODES = 128
 _MAINBOARDS = {
     Product.POD_950: 0x07,
     Product.SUPER_POD_850: 0x27,
@@ -63,6 +66,19 @@ _PORT_DOWN = {
 }
 
 
+class SimulatedCluster(documents.Lenient):
+    """What all nodes of a simulated cluster have in common, spelt as in the chart."""
+
+    model_config = pydantic.ConfigDict(alias_generator=to_camel, validate_by_name=True, extra="forbid")
+
+    product: Product
+    rack_nodes: int = pydantic.Field(_RACK_NODES, ge=1)
+    super_pod_nodes: int = pydantic.Field(_SUPER_POD_NODES, ge=1)
+
+    def node(self, index: int) -> "SimulatedNode":
+        return SimulatedNode(index=index, **dict(self))
+
+
 class SimulatedNode(documents.Lenient):
     """One node of a simulated cluster. Equal values give equal hardware."""
 
@@ -70,8 +86,8 @@ class SimulatedNode(documents.Lenient):
 
     product: Product
     index: int = pydantic.Field(0, ge=0, lt=MAX_NODES)
-    rack_nodes: int = pydantic.Field(8, ge=1)
-    super_pod_nodes: int = pydantic.Field(128, ge=1)
+    rack_nodes: int = pydantic.Field(_RACK_NODES, ge=1)
+    super_pod_nodes: int = pydantic.Field(_SUPER_POD_NODES, ge=1)
     seed: int = 0
     variant: str | None = None
     """Of the chip, such as 9599."""

@@ -16,7 +16,6 @@ Check = Callable[[], str | None]
 
 @contextlib.asynccontextmanager
 async def serve(address: str, port: int, metrics: CollectorRegistry, alive: Check, ready: Check) -> AsyncIterator[None]:
-    ProcessCollector(registry=metrics)
     application = web.Application()
     application.router.add_get("/healthz", _answering(alive))
     application.router.add_get("/readyz", _answering(ready))
@@ -28,6 +27,7 @@ async def serve(address: str, port: int, metrics: CollectorRegistry, alive: Chec
             await web.TCPSite(runner, address, port).start()
         except OSError as error:
             raise UserError(f"port {port} of {address} cannot be served: {error.strerror}") from None
+        ProcessCollector(registry=metrics)
         yield
     finally:
         await runner.cleanup()

@@ -1,0 +1,39 @@
+"""The agent's /healthz, /readyz and /metrics, on a port of the host."""
+
+import asyncio
+import logging
+
+from prometheus_client import CollectorRegistry
+
+from a5_operator.api.meta import Condition
+from a5_operator.api.reasons import Reason
+from a5_operator.errors import UserError
+from a5_operator.kube import probes
+
+_log = logging.getLogger(__name__)
+_RETRY_SECONDS = 5.0
+
+
+def unready(has_npus: bool, hardware: Condition | None, registration: Condition | None) -> str | None:
+    """A rollout waits for what a new agent could break, and not for the node's own troubles."""
+    if not has_npus:
+        return None if hardware else "The driver has not been read yet."
+    if registration and registration.reason == Reason.NOT_REGISTERED:
+        return registration.message
+    return None
+
+
+async def run(address: str, port: int, metrics: CollectorRegistry, ready: probes.Check) -> None:
+    """Waits for a port that is taken: the device plugin matters more than its metrics."""
+    complaint = None
+    while True:
+        try:
+            # A loop that fails ends the process, so to answer is to be alive.
+            async with probes.serve(address, port, metrics, lambda: None, ready):
+                _log.info("Serving probes and metrics on port %d of %s.", port, address)
+                await asyncio.Event().wait()
+        except UserError as error:
+            if complaint != str(error):
+                complaint = str(error)
+                _log.warning("No probes or metrics: %s. Free it, or set the chart value agent.metricsPort.", error)
+        await asyncio.sleep(_RETRY_SECONDS)
