@@ -1,9 +1,20 @@
 import os
 
 import hypothesis
+import pytest
 
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+async def lab(sandbox):
+    """Each package that needs one has a sandbox of its own."""
+    from tests.support import lab as labs
+
+    async with labs.Lab(sandbox) as opened:
+        yield opened
+        labs.check_logs(sandbox)

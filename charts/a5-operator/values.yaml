@@ -1,14 +1,41 @@
 # Both processes run from one image. Build it with the Dockerfile and push it to your registry.
 image:
+  # Put before the repository. On a site without internet access, this is the one value to set.
+  registry: ""
   repository: a5-operator
   # Empty means the chart's appVersion.
   tag: ""
+  # Such as sha256:0123…, to pin the image whatever its tag.
+  digest: ""
   pullPolicy: IfNotPresent
+# Such as [{name: my-registry}].
 imagePullSecrets: []
 
+# The namespaces that may run labelled pods. Empty means all. Elsewhere, such a pod is refused if it asks for NPUs.
+#   namespaceSelector:
+#     matchLabels: {team: training}
+namespaceSelector: {}
+
+# Try it on kind, or any cluster without NPUs. Every node of the agent then pretends to be this product.
+simulate:
+  # An accelerator-type, such as 950-SuperPod-Atlas-8. Empty means real hardware.
+  product: ""
+  # The nodes in a rack, and in a super pod. 0 means as many as the product has.
+  rackNodes: 0
+  superPodNodes: 0
+
 operator:
+  # All replicas serve the webhook. The one that holds the Lease writes.
+  replicas: 2
+  # Another replica takes over when the leader has been silent for this long.
+  leaseSeconds: 15
+  # The life of a webhook certificate. The operator makes the next one when a third is left.
+  certificateDays: 365
+  # Lets a drain take only one replica at a time. There is none for a single replica.
+  podDisruptionBudget: true
   # The API server must be able to reach this port of the operator's pod.
   webhookPort: 9443
+  # Serves the probes and /metrics.
   healthPort: 8080
   # A pinned pod that has not bound after this long makes its job plan again without that node.
   bindSeconds: 60
@@ -18,8 +45,12 @@ operator:
   maxFailedPercent: 10
   # So many idle nodes in each rack are kept for repairs, and given to no new job.
   spareNodesPerRack: 0
+  # Where the replicas and the install check may run.
   nodeSelector: {}
   tolerations: []
+  # Empty means that the replicas prefer different nodes.
+  affinity: {}
+  # Measured in docs/performance.md.
   resources:
     requests:
       cpu: 100m
@@ -35,13 +66,20 @@ agent:
   # A node without NPUs gets an NPUNode that says NoDriver. Narrow this to leave such nodes out.
   nodeSelector:
     kubernetes.io/os: linux
+  # Add the taints of your NPU nodes.
   tolerations:
     - key: huawei.com/npu
       operator: Exists
+  # Measured in docs/performance.md.
   resources:
     requests:
       cpu: 50m
       memory: 128Mi
+  # Serves the probes and /metrics on the node's address. With 0 there are neither.
+  metricsPort: 9882
+  # How many agents an upgrade replaces at once. Running jobs do not need theirs.
+  maxUnavailable: 10%
+  # Kubelet's --root-dir, which holds device-plugins and pod-resources.
   kubeletRoot: /var/lib/kubelet
   # Holds the files that containers mount. It must survive a reboot.
   stateDirectory: /var/lib/a5-operator
@@ -72,6 +110,39 @@ agent:
     - /usr/lib64/libummu*
     - /usr/lib64/liburma*
     - /usr/lib64/libnl*
+
+# See docs/monitoring.md. The first two need the Prometheus Operator's CRDs.
+metrics:
+  # Scrapes both processes.
+  serviceMonitor:
+    enabled: false
+    # Those that your Prometheus selects by.
+    labels: {}
+    interval: 30s
+  # A PrometheusRule.
+  alerts:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
+
+logs:
+  # json or text.
+  format: json
+  # debug, info or warning.
+  level: info
+
+# Keeps each agent to its own node, and pods from forging their ranks. See docs/security.md.
+admissionPolicies:
+  enabled: true
+
+# A Job that holds `helm install` and `helm upgrade` until the API server reaches the webhook.
+installCheck:
+  enabled: true
+  # Below Helm's own timeout, so that the Job's log has the cause.
+  seconds: 240
 
 # Which faults take an NPU out of service. See docs/health.md. A wrong value here is ignored, and shows in each
 # NPUNode's condition ConfigurationValid.

@@ -10,8 +10,8 @@ from a5_operator.api import keys, meta
 from a5_operator.api.npunode import NPUNode
 from a5_operator.api.ranktable import RankTable
 from a5_operator.fabric.simulation import SimulatedNode
-from a5_operator.kube import kinds
-from a5_operator.kube.client import Query, ignoring
+from a5_operator.kube import kinds, login
+from a5_operator.kube.client import Client, Query, ignoring
 from a5_operator.kube.kinds import Kind
 from a5_operator.sandbox import cluster, waiting
 from a5_operator.workloads import pods
@@ -20,12 +20,14 @@ from tests.support import cli, examples, manifests
 NAMESPACES = Kind("v1", "namespaces")
 VALUES = ["agent.pollSeconds=2", "agent.holdSeconds=2", "operator.bindSeconds=6", "operator.nodeLostSeconds=0"]
 VALUES += ["mindcluster.enabled=true", "mindcluster.replaceVolcano=true", "ascendJob.enabled=true"]
+VALUES += ["operator.replicas=1"]
 UNPLACED = {"a5-operator.io/placement": "off"}
 LAB = "test/lab"
 _WORKLOADS = [Kind("apps/v1", plural) for plural in ("deployments", "replicasets", "statefulsets")]
 _WORKLOADS += [kinds.JOB, Kind("mindxdl.gitee.com/v1", "ascendjobs")]
 _DEFINITIONS = Kind("apiextensions.k8s.io/v1", "customresourcedefinitions")
 _numbers = itertools.count()
+_checked = {}
 
 # Reads the table in its first instruction, reports, and stays if it is told to.
 _PROGRAM = """\
@@ -46,12 +48,26 @@ def _place(pod):
     return pod.member.ref, int(pod.stamps.get(keys.POD_RANK, -1)), pod.name
 
 
+def check_logs(sandbox):
+    """What our processes have logged since the last call."""
+    news = ""
+    for worker in sandbox.workers():
+        for child in worker.children.values() if worker.pod["metadata"]["namespace"] == cluster.NAMESPACE else ():
+            text = child.log.read_text()
+            news, _checked[child.log] = news + text[_checked.get(child.log, 0) :], len(text)
+    print(news[-3000:])
+    assert "Traceback" not in news
+    assert "is forbidden: User" not in news, "the chart's RBAC lacks a rule"
+    assert "Policy 'a5-operator-" not in news, "one of the chart's policies is too strict"
+
+
 class Lab:
     def __init__(self, sandbox):
         self.sandbox, self.client = sandbox, sandbox.client
         self.number = next(_numbers)
         self.namespace = f"lab-{self.number}"
         self.hardware = {}
+        self._clients = contextlib.AsyncExitStack()
 
     async def __aenter__(self):
         await self.sandbox.until_ready()
@@ -62,6 +78,7 @@ class Lab:
         return self
 
     async def __aexit__(self, *_):
+        await self._clients.aclose()
         for kind in _WORKLOADS:
             with ignoring(404):
                 await self.client.request("DELETE", kind.path(self.namespace), {"propagationPolicy": "Background"})
@@ -174,7 +191,7 @@ class Lab:
             Kind("admissionregistration.k8s.io/v1", f"validatingadmissionpolic{end}") for end in ("ies", "ybindings")
         )
         name = f"{self.namespace}-{operation.lower()}"
-        rules = [{"operations": [operation], "apiGroups": [""], "apiVersions": ["v1"], "resources": [resource]}]
+        rules = [{"operations": [operation], "apiGroups": ["*"], "apiVersions": ["*"], "resources": [resource]}]
         rules.append({"operations": ["CREATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["configmaps"]})
         match = {
             "resourceRules": rules,
@@ -198,11 +215,22 @@ class Lab:
         finally:
             await self.client.request("DELETE", bindings.path(name=name))
 
+    async def client_of(self, kubeconfig):
+        return await self._clients.enter_async_context(Client(await login.find(kubeconfig)))
+
+    async def client_named(self, user):
+        plane = self.sandbox.control_plane
+        certificate, key = plane.authority.issue(user)
+        plane.write_kubeconfig(
+            key.with_suffix(".json"), {"client-certificate": str(certificate), "client-key": str(key)}
+        )
+        return await self.client_of(key.with_suffix(".json"))
+
     def worker(self, pod):
         return self.sandbox.kubelets[pod.node].workers[pod.uid]
 
     def process(self, node, name):
         """The operator's or an agent's."""
         workers = self.sandbox.kubelets[node].workers.values()
-        (child,) = (w.children[name] for w in workers if w.pod["metadata"]["namespace"] == cluster.NAMESPACE)
+        (child,) = (w.children[name] for w in workers if name in w.children)
         return child

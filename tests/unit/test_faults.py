@@ -9,7 +9,6 @@ from a5_operator.api.npunode import Fault
 from a5_operator.api.ranktable import Phase
 from a5_operator.controller.books import Books
 from a5_operator.controller.pinning import DESERTED_SECONDS
-from a5_operator.controller.queue import Queue
 from a5_operator.controller.situation import Verdict
 from a5_operator.placement import occupancy, repair
 from a5_operator.placement.hosts import Unfit
@@ -139,7 +138,7 @@ def test_a_node_that_keeps_rejecting_pods_is_left_after_all():
 
 
 async def test_the_last_nodes_to_return_from_an_outage_are_still_part_of_it():
-    books = Books(Queue())
+    books = Books()
 
     def report(index, version, ready):
         node, npu_node = objects(index)

@@ -1,3 +1,19 @@
+{{/* An upgrade with --reuse-values lacks the values that are new. Those that may be set to null stay absent. */}}
+{{- define "a5.complete" -}}
+{{- $optional := list "nodeSelector" "tolerations" "resources" "driverMounts" "driverLibraries" }}
+{{- range $section, $defaults := .Files.Get "files/defaults.json" | fromJson }}
+  {{- if not (hasKey $.Values $section) }}
+    {{- $_ := set $.Values $section $defaults }}
+  {{- else if kindIs "map" $defaults }}
+    {{- range $key, $default := $defaults }}
+      {{- if not (or (hasKey (get $.Values $section) $key) (has $key $optional)) }}
+        {{- $_ := set (get $.Values $section) $key $default }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
 {{- define "a5.selector" -}}
 app.kubernetes.io/name: a5-operator
 app.kubernetes.io/instance: {{ .root.Release.Name | quote }}
@@ -11,14 +27,26 @@ app.kubernetes.io/managed-by: {{ .root.Release.Service }}
 {{- end }}
 
 {{- define "a5.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
+{{- $name := list (trimSuffix "/" .Values.image.registry) .Values.image.repository | compact | join "/" }}
+{{- $tagged := printf "%s:%s" $name (.Values.image.tag | default .Chart.AppVersion | toString) -}}
+image: {{ list $tagged .Values.image.digest | compact | join "@" | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
 {{- define "a5.agentConfig" -}}
-{{- $config := pick .Values.agent "driver" "stateDirectory" "pollSeconds" "holdSeconds" "driverMounts" "driverLibraries" }}
-{{- $_ := set $config "networkProbes" ((.Values.networkProbes).enabled | default false) }}
-{{- $_ = set $config "health" (.Values.health | default dict) }}
+{{- $config := pick .Values.agent "driver" "stateDirectory" "pollSeconds" "holdSeconds" "metricsPort" "driverMounts" "driverLibraries" }}
+{{- $_ := set $config "networkProbes" .Values.networkProbes.enabled }}
+{{- $_ = set $config "health" .Values.health }}
+{{- if .Values.simulate.product }}
+  {{- if not (has .Values.agent.driver (list "auto" "simulated")) }}
+    {{- fail "simulate.product and agent.driver contradict each other: leave one of them out" }}
+  {{- end }}
+  {{- $simulate := dict }}
+  {{- range $key, $value := .Values.simulate }}
+    {{- if ne (toString $value) "0" }}{{ $_ = set $simulate $key $value }}{{ end }}
+  {{- end }}
+  {{- $_ = mergeOverwrite $config (dict "driver" "simulated" "simulate" $simulate) }}
+{{- end }}
 {{- set $config "roce" .Values.roce | toYaml }}
 {{- end }}
 
@@ -47,14 +75,78 @@ metadata:
   labels: {{- include "a5.labels" . | nindent 4 }}
 {{- end }}
 
+{{- define "a5.logFlags" -}}
+- --log-format={{ .Values.logs.format }}
+- --log-level={{ .Values.logs.level }}
+{{- end }}
+
+{{/* What the operator's pods and the install check have in common. Both pass the restricted Pod Security level. */}}
+{{- define "a5.unprivilegedPod" -}}
+serviceAccountName: a5-operator
+imagePullSecrets: {{- toYaml .Values.imagePullSecrets | nindent 2 }}
+nodeSelector: {{- toYaml .Values.operator.nodeSelector | nindent 2 }}
+tolerations: {{- toYaml .Values.operator.tolerations | nindent 2 }}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "a5.unprivilegedContainer" -}}
+{{ include "a5.image" . }}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}
+
+{{/* The namespaces that all of these selectors choose. */}}
+{{- define "a5.namespaces" -}}
+{{- $all := list }}
+{{- range . }}
+  {{- $all = concat $all (.matchExpressions | default list) }}
+  {{- range $key, $value := .matchLabels }}
+    {{- $all = append $all (dict "key" $key "operator" "In" "values" (list (toString $value))) }}
+  {{- end }}
+{{- end -}}
+namespaceSelector: {{ $all | empty | ternary dict (dict "matchExpressions" $all) | toJson }}
+{{- end }}
+
+{{/* The operator adds the caBundle. */}}
 {{- define "a5.webhookClient" -}}
 sideEffects: None
 admissionReviewVersions: [v1]
 clientConfig:
-  caBundle: {{ index .tls "ca.crt" }}
   service:
     name: a5-operator
     namespace: {{ .root.Release.Namespace }}
     port: {{ .root.Values.operator.webhookPort }}
     path: {{ .path }}
+{{- end }}
+
+{{/* A policy's binding, and its head. The spec goes on below it. */}}
+{{- define "a5.policy" -}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: a5-operator-{{ .name }}
+  labels: {{- include "a5.labels" (dict "root" .root "component" "policy") | nindent 4 }}
+spec:
+  policyName: a5-operator-{{ .name }}
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: a5-operator-{{ .name }}
+  labels: {{- include "a5.labels" (dict "root" .root "component" "policy") | nindent 4 }}
+spec:
+  failurePolicy: Fail
+{{- end }}
+
+{{/* In CEL: whether the request is from this service account of ours. */}}
+{{- define "a5.isFrom" -}}
+request.userInfo.username == 'system:serviceaccount:{{ .root.Release.Namespace }}:{{ .account }}'
 {{- end }}

@@ -1,3 +1,4 @@
+{{- include "a5.complete" . }}
 {{- $us := dict "root" . "component" "agent" }}
 {{- $kubelet := .Values.agent.kubeletRoot }}
 apiVersion: v1
@@ -16,6 +17,9 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "a5.labels" $us | nindent 4 }}
 spec:
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxUnavailable: {{ .Values.agent.maxUnavailable }}}
   selector:
     matchLabels: {{- include "a5.selector" $us | nindent 6 }}
   template:
@@ -26,7 +30,7 @@ spec:
     spec:
       serviceAccountName: a5-operator-agent
       priorityClassName: system-node-critical
-      # RoCE addresses are those of the host's NICs. The agent listens on no TCP port.
+      # RoCE addresses are those of the host's NICs.
       hostNetwork: true
       imagePullSecrets: {{- toYaml .Values.imagePullSecrets | nindent 8 }}
       nodeSelector: {{- toYaml .Values.agent.nodeSelector | nindent 8 }}
@@ -48,9 +52,21 @@ spec:
             - --pod-resources=/pod-resources
             - --state=/state
             - --config=/etc/a5-operator/agent.yaml
+            - --address=$(HOST_IP)
+            {{- include "a5.logFlags" . | nindent 12 }}
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: HOST_IP
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+          {{- with int .Values.agent.metricsPort }}
+          ports:
+            - {name: metrics, containerPort: {{ . }}}
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 10
+            timeoutSeconds: 5
+          {{- end }}
           # The default lies in /dev, which is the host's here.
           terminationMessagePath: /etc/termination-log
           resources: {{- toYaml .Values.agent.resources | nindent 12 }}
@@ -66,6 +82,7 @@ spec:
             - {name: pod-resources, mountPath: /pod-resources, readOnly: true}
             - {name: state, mountPath: /state}
             - {name: dev, mountPath: /dev}
+      # docs/security.md gives the reason for each.
       volumes:
         - name: config
           configMap: {name: a5-operator-agent}

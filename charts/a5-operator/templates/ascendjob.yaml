@@ -1,4 +1,5 @@
-{{- if (.Values.ascendJob).enabled }}
+{{- include "a5.complete" . }}
+{{- if .Values.ascendJob.enabled }}
 {{- $labels := include "a5.labels" (dict "root" . "component" "operator") }}
 {{- $name := "ascendjobs.mindxdl.gitee.com" }}
 {{- $found := lookup "apiextensions.k8s.io/v1" "CustomResourceDefinition" "" $name }}

@@ -1,4 +1,5 @@
-{{- if (.Values.networkProbes).enabled }}
+{{- include "a5.complete" . }}
+{{- if .Values.networkProbes.enabled }}
 {{- range $component, $account := dict "operator" "a5-operator" "agent" "a5-operator-agent" }}
 {{- $labels := include "a5.labels" (dict "root" $ "component" $component) }}
 ---

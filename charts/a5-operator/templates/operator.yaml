@@ -1,4 +1,9 @@
+{{- include "a5.complete" . }}
 {{- $us := dict "root" . "component" "operator" }}
+{{- $operator := .Values.operator }}
+{{- if eq (toString $operator.webhookPort) (toString $operator.healthPort) }}
+{{- fail "operator.webhookPort and operator.healthPort are the same: change one of them" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -6,75 +11,101 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "a5.labels" $us | nindent 4 }}
 spec:
-  # There is no leader election, so there must never be two.
-  replicas: 1
-  strategy: {type: Recreate}
+  replicas: {{ $operator.replicas }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels: {{- include "a5.selector" $us | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "a5.labels" $us | nindent 8 }}
+      labels:
+        {{- include "a5.labels" $us | nindent 8 }}
+        a5-operator.io/elects: "true"
     spec:
-      serviceAccountName: a5-operator
+      {{- include "a5.unprivilegedPod" . | nindent 6 }}
       priorityClassName: system-cluster-critical
-      imagePullSecrets: {{- toYaml .Values.imagePullSecrets | nindent 8 }}
-      nodeSelector: {{- toYaml .Values.operator.nodeSelector | nindent 8 }}
-      tolerations: {{- toYaml .Values.operator.tolerations | nindent 8 }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        seccompProfile: {type: RuntimeDefault}
+      affinity:
+        {{- with $operator.affinity }}
+        {{- toYaml . | nindent 8 }}
+        {{- else }}
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {{- include "a5.selector" $us | nindent 20 }}
+        {{- end }}
       containers:
         - name: operator
-          {{- include "a5.image" . | nindent 10 }}
+          {{- include "a5.unprivilegedContainer" . | nindent 10 }}
           command: [a5ctl, operator]
           args:
             - --address=$(POD_IP)
-            - --webhook-port={{ .Values.operator.webhookPort }}
-            - --health-port={{ .Values.operator.healthPort }}
-            - --bind-seconds={{ .Values.operator.bindSeconds }}
-            {{- /* An upgrade with --reuse-values lacks these, and the flags have the same defaults. */}}
-            {{- range $value, $flag := dict "nodeLostSeconds" "node-lost-seconds" "maxFailedPercent" "max-failed-percent" "spareNodesPerRack" "spare-nodes" }}
-            {{- if hasKey $.Values.operator $value }}
-            - --{{ $flag }}={{ get $.Values.operator $value }}
-            {{- end }}
-            {{- end }}
-            {{- if (.Values.networkProbes).enabled }}
+            - --pod=$(POD_NAME)
+            - --namespace={{ .Release.Namespace }}
+            - --webhook-port={{ $operator.webhookPort }}
+            - --health-port={{ $operator.healthPort }}
+            - --lease-seconds={{ $operator.leaseSeconds }}
+            - --certificates=/etc/a5-operator/tls
+            - --certificate-days={{ $operator.certificateDays }}
+            - --bind-seconds={{ $operator.bindSeconds }}
+            - --node-lost-seconds={{ $operator.nodeLostSeconds }}
+            - --max-failed-percent={{ $operator.maxFailedPercent }}
+            - --spare-nodes={{ $operator.spareNodesPerRack }}
+            {{- if .Values.networkProbes.enabled }}
             - --probe-seconds={{ .Values.networkProbes.periodSeconds | default 10 }}
             {{- end }}
-            - --certificates=/etc/a5-operator/tls
-            {{- if (.Values.mindcluster).enabled }}
+            {{- if .Values.mindcluster.enabled }}
             - --mindcluster
             {{- end }}
-            {{- if (.Values.mindcluster).replaceVolcano }}
+            {{- if .Values.mindcluster.replaceVolcano }}
             - --replace-volcano
             {{- end }}
-            {{- if (.Values.ascendJob).enabled }}
+            {{- if .Values.ascendJob.enabled }}
             - --ascend-job
             {{- end }}
+            {{- include "a5.logFlags" . | nindent 12 }}
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
           ports:
-            - {name: webhook, containerPort: {{ .Values.operator.webhookPort }}}
-            - {name: health, containerPort: {{ .Values.operator.healthPort }}}
-          readinessProbe:
-            tcpSocket: {port: webhook}
-            periodSeconds: 2
+            - {name: webhook, containerPort: {{ $operator.webhookPort }}}
+            - {name: health, containerPort: {{ $operator.healthPort }}}
           startupProbe:
             httpGet: {path: /healthz, port: health}
+            periodSeconds: 1
+            failureThreshold: 120
+          readinessProbe:
+            httpGet: {path: /readyz, port: health}
             periodSeconds: 2
-            failureThreshold: 300
+            timeoutSeconds: 5
           livenessProbe:
             httpGet: {path: /healthz, port: health}
             timeoutSeconds: 10
-          resources: {{- toYaml .Values.operator.resources | nindent 12 }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+          lifecycle:
+            # The webhook goes on answering until the Service has dropped this pod.
+            preStop: {sleep: {seconds: 3}}
+          resources: {{- toYaml $operator.resources | nindent 12 }}
           volumeMounts:
-            - {name: tls, mountPath: /etc/a5-operator/tls, readOnly: true}
+            - {name: certificate, mountPath: /etc/a5-operator/tls}
       volumes:
-        - name: tls
-          secret: {secretName: a5-operator-tls}
+        - name: certificate
+          emptyDir: {medium: Memory, sizeLimit: 1Mi}
+{{- if and $operator.podDisruptionBudget (gt (int $operator.replicas) 1) }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: a5-operator
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "a5.labels" $us | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "a5.selector" $us | nindent 6 }}
+{{- end }}

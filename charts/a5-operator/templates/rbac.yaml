@@ -1,3 +1,5 @@
+{{- include "a5.complete" . }}
+{{- $us := dict "root" . "component" "operator" }}
 {{ include "a5.access" (dict "root" . "component" "operator" "name" "a5-operator") }}
 rules:
   # Patch releases a pod. Delete restarts a rank whose table or node has changed.
@@ -25,7 +27,7 @@ rules:
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
   - {apiGroups: [kubeflow.org], resources: [pytorchjobs, mpijobs], verbs: [get]}
   - {apiGroups: [mindxdl.gitee.com], resources: [ascendjobs], verbs: [get]}
-  {{- if or (.Values.mindcluster).enabled (.Values.ascendJob).enabled }}
+  {{- if or .Values.mindcluster.enabled .Values.ascendJob.enabled }}
   # For rings-config-<job>. RBAC cannot name a prefix.
   - {apiGroups: [""], resources: [configmaps], verbs: [get, create, update]}
   {{- end }}
@@ -41,13 +43,40 @@ rules:
   - apiGroups: [a5-operator.io]
     resources: [ranktablechunks]
     verbs: [get, create, deletecollection]
+  # It writes their caBundle. A policy keeps it from the rest.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    resourceNames: [a5-operator-webhook]
+    verbs: [list, watch, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: a5-operator
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "a5.labels" $us | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: [a5-operator-webhook], verbs: [list, watch, update]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [a5-operator], verbs: [get, update]}
+  # RBAC cannot limit this to a name.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: a5-operator
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "a5.labels" $us | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: a5-operator}
+subjects:
+  - {kind: ServiceAccount, name: a5-operator, namespace: {{ .Release.Namespace }}}
 ---
 {{ include "a5.access" (dict "root" . "component" "agent" "name" "a5-operator-agent") }}
 rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch]
-  # Patch keeps the node's labels and annotations current.
+  # Patch keeps the node's labels and annotations current. Policies keep each agent's writes to its own node.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch, patch]
@@ -71,7 +100,7 @@ metadata:
   name: a5-operator-view
   labels:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
-    {{- include "a5.labels" (dict "root" . "component" "operator") | nindent 4 }}
+    {{- include "a5.labels" $us | nindent 4 }}
 rules:
   - apiGroups: [a5-operator.io]
     resources: [ranktables, ranktablechunks]

@@ -1,20 +1,13 @@
+{{- include "a5.complete" . }}
 {{- $us := dict "root" . "component" "operator" }}
-{{- /* An upgrade keeps the certificate that is there. */}}
-{{- $tls := (lookup "v1" "Secret" .Release.Namespace "a5-operator-tls").data }}
-{{- if not $tls }}
-{{- $host := printf "a5-operator.%s.svc" .Release.Namespace }}
-{{- $ca := genCA "a5-operator" 3650 }}
-{{- $cert := genSignedCert "a5-operator-webhook" nil (list $host) 3650 $ca }}
-{{- $tls = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $cert.Cert) "tls.key" (b64enc $cert.Key) }}
-{{- end }}
+{{- $namespaces := include "a5.namespaces" (list .Values.namespaceSelector) }}
+# The operator fills it, so that rendered manifests hold no key and are the same each time.
 apiVersion: v1
 kind: Secret
-type: kubernetes.io/tls
 metadata:
-  name: a5-operator-tls
+  name: a5-operator-webhook
   namespace: {{ .Release.Namespace }}
   labels: {{- include "a5.labels" $us | nindent 4 }}
-data: {{- toYaml $tls | nindent 2 }}
 ---
 apiVersion: v1
 kind: Service
@@ -23,21 +16,23 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "a5.labels" $us | nindent 4 }}
 spec:
-  selector: {{- include "a5.selector" $us | nindent 4 }}
+  selector:
+    {{- include "a5.selector" $us | nindent 4 }}
+    a5-operator.io/elects: "true"
   ports:
     - {name: webhook, port: {{ .Values.operator.webhookPort }}}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
-  name: a5-operator
+  name: a5-operator-webhook
   labels: {{- include "a5.labels" $us | nindent 4 }}
 webhooks:
-  {{- if (.Values.mindcluster).enabled }}
+  {{- if .Values.mindcluster.enabled }}
   # This one sets our label, so it comes first. MindCluster's label may be on the workload alone, and so
   # every NPU pod of a kind that MindCluster knows is looked at.
   - name: mindcluster.a5-operator.io
-    namespaceSelector: {{- toYaml (.Values.mindcluster.namespaceSelector | default dict) | nindent 6 }}
+    {{- include "a5.namespaces" (list .Values.namespaceSelector .Values.mindcluster.namespaceSelector) | nindent 4 }}
     matchConditions:
       - name: no-older-chip
         expression: >-
@@ -45,7 +40,7 @@ webhooks:
             name.startsWith('huawei.com/Ascend') || name == 'huawei.com/npu-core'))
       - name: habits
         expression: >-
-          {{- if (.Values.mindcluster).replaceVolcano }}
+          {{- if .Values.mindcluster.replaceVolcano }}
           object.spec.?schedulerName.orValue('') == 'volcano' ||
           {{- end }}
           object.spec.?volumes.orValue([]).exists(volume, volume.?name.orValue('') == 'ranktable') ||
@@ -56,11 +51,12 @@ webhooks:
     failurePolicy: Fail
     rules:
       - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
-    {{- include "a5.webhookClient" (dict "root" . "tls" $tls "path" "/adopt") | nindent 4 }}
-  {{- else if (.Values.mindcluster).replaceVolcano }}
+    {{- include "a5.webhookClient" (dict "root" . "path" "/adopt") | nindent 4 }}
+  {{- else if .Values.mindcluster.replaceVolcano }}
   {{- fail "mindcluster.replaceVolcano needs mindcluster.enabled: set that to true too" }}
   {{- end }}
   - name: pods.a5-operator.io
+    {{- $namespaces | nindent 4 }}
     # Only labelled pods depend on the operator. While it is down they are refused, and their controllers retry.
     objectSelector:
       matchLabels: {a5-operator.io/managed: "true"}
@@ -68,9 +64,10 @@ webhooks:
     reinvocationPolicy: IfNeeded
     rules:
       - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
-    {{- include "a5.webhookClient" (dict "root" . "tls" $tls "path" "/gate") | nindent 4 }}
+    {{- include "a5.webhookClient" (dict "root" . "path" "/gate") | nindent 4 }}
   # These two keep a Job from spending retries on a pod that was drained, or that kubelet failed to admit.
   - name: policy.a5-operator.io
+    {{- $namespaces | nindent 4 }}
     matchConditions:
       - name: labelled
         expression: object.?spec.?template.?metadata.?labels[?'a5-operator.io/managed'].orValue('') == 'true'
@@ -78,8 +75,9 @@ webhooks:
     timeoutSeconds: 5
     rules:
       - {operations: [CREATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs]}
-    {{- include "a5.webhookClient" (dict "root" . "tls" $tls "path" "/policy") | nindent 4 }}
+    {{- include "a5.webhookClient" (dict "root" . "path" "/policy") | nindent 4 }}
   - name: excuse.a5-operator.io
+    {{- $namespaces | nindent 4 }}
     objectSelector:
       matchLabels: {a5-operator.io/managed: "true"}
     matchConditions:
@@ -89,15 +87,25 @@ webhooks:
     timeoutSeconds: 5
     rules:
       - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods/status]}
-    {{- include "a5.webhookClient" (dict "root" . "tls" $tls "path" "/excuse") | nindent 4 }}
+    {{- include "a5.webhookClient" (dict "root" . "path" "/excuse") | nindent 4 }}
+  # The install check and `a5ctl doctor` call this one with a dry run.
+  - name: ping.a5-operator.io
+    objectSelector:
+      matchLabels: {a5-operator.io/ping: "true"}
+    failurePolicy: Fail
+    timeoutSeconds: 5
+    rules:
+      - {operations: [CREATE], apiGroups: [a5-operator.io], apiVersions: [v1alpha1], resources: [ranktablechunks]}
+    {{- include "a5.webhookClient" (dict "root" . "path" "/ping") | nindent 4 }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
 metadata:
-  name: a5-operator
+  name: a5-operator-webhook
   labels: {{- include "a5.labels" $us | nindent 4 }}
 webhooks:
   - name: jobs.a5-operator.io
+    {{- $namespaces | nindent 4 }}
     # The label is on the pod template, where an objectSelector does not look.
     matchConditions:
       - name: labelled
@@ -108,4 +116,4 @@ webhooks:
     rules:
       - {operations: [CREATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs]}
       - {operations: [CREATE], apiGroups: [apps], apiVersions: [v1], resources: [statefulsets, deployments]}
-    {{- include "a5.webhookClient" (dict "root" . "tls" $tls "path" "/check") | nindent 4 }}
+    {{- include "a5.webhookClient" (dict "root" . "path" "/check") | nindent 4 }}

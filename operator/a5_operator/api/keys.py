@@ -53,8 +53,18 @@ PLACED_BY = f"{GROUP}/placed-by"
 PINNED_TO = f"{GROUP}/pinned-to"
 PINNED_AT = f"{GROUP}/pinned-at"
 
+# On a RankTable.
+EPOCH = f"{GROUP}/epoch"
+
 # On a RankTableChunk, which also has TABLE_UID.
 TABLE_DIGEST = f"{GROUP}/table-digest"
+PING = f"{GROUP}/ping"
+
+# The chart's objects.
+OPERATOR = "a5-operator"
+WEBHOOK = "a5-operator-webhook"
+ELECTS = f"{GROUP}/elects"
+"""A label of the operator's pods."""
 
 # On MindCluster's ConfigMap, which also has TABLE.
 NOTE = f"{GROUP}/note"

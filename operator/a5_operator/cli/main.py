@@ -40,6 +40,7 @@ app.command(context_settings={"ignore_unknown_options": True})(explain.explain) 
 app.command(context_settings=preflight.PASS_THROUGH, add_help_option=False)(preflight.preflight)
 app.command()(processes.operator)
 app.command()(processes.agent)
+app.command(hidden=True)(processes.await_webhook)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,16 +1,21 @@
-"""`a5ctl operator` and `a5ctl agent`. The chart runs them."""
+"""The commands that the chart runs."""
 
+import datetime
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from a5_operator.cli import common
+from a5_operator.cli import common, logs
+from a5_operator.errors import UserError
 
 
 def operator(
     certificates: Annotated[
-        Path, typer.Option(exists=True, help="The directory of the webhook's tls.crt and tls.key.")
+        Path,
+        typer.Option(
+            exists=True, help="The directory of the webhook's tls.crt and tls.key. With --pod, one to write to."
+        ),
     ],
     address: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     webhook_port: Annotated[int, typer.Option(min=1, max=65535)] = 9443,
@@ -23,12 +28,20 @@ def operator(
     mindcluster: Annotated[bool, typer.Option(help="Fill MindCluster's rings-config ConfigMaps.")] = False,
     replace_volcano: Annotated[bool, typer.Option(help="Give Volcano's pods to the default scheduler.")] = False,
     ascend_job: Annotated[bool, typer.Option(help="Run AscendJobs.")] = False,
+    pod: Annotated[
+        str, typer.Option(help="This replica's pod. It then takes a Lease, and makes its certificates.")
+    ] = "",
+    namespace: Annotated[str, typer.Option(help="That pod's namespace.")] = "",
+    lease_seconds: Annotated[int, typer.Option(min=3, help="How long a silent leader keeps the Lease.")] = 15,
+    certificate_days: Annotated[float, typer.Option(min=0.0001, max=3650, help="A certificate's life.")] = 365,
+    log_format: logs.FormatOption = common.Format.TEXT,
+    log_level: logs.LevelOption = logs.Level.INFO,
     kubeconfig: common.Kubeconfig = None,
     context: common.Context = None,
 ) -> None:
     """Run the operator and its webhook."""
     from a5_operator.cli import running
-    from a5_operator.controller import main
+    from a5_operator.controller import main, writer
     from a5_operator.controller.situation import Limits
     from a5_operator.kube import login
     from a5_operator.kube.client import Client
@@ -37,10 +50,13 @@ def operator(
         async with Client(await login.find(kubeconfig, context)) as client:
             listener = main.Listener(address, webhook_port, health_port, certificates)
             limits = Limits(bind_seconds, node_lost_seconds, max_failed_percent)
-            options = main.Options(limits, spare_nodes, probe_seconds, mindcluster, replace_volcano, ascend_job)
-            await main.run(client, listener, options)
+            options = writer.Options(limits, spare_nodes, probe_seconds, mindcluster, replace_volcano, ascend_job)
+            replica = main.Replica(namespace, pod, lease_seconds, datetime.timedelta(days=certificate_days))
+            await main.run(client, listener, options, replica if pod else None)
 
-    _start_logging()
+    if bool(pod) != bool(namespace):
+        raise UserError("--pod and --namespace go together")
+    logs.start(log_format, log_level, process="operator")
     running.until_signalled(run())
 
 
@@ -52,6 +68,8 @@ def agent(
     pod_resources: Annotated[Path, typer.Option(exists=True, help="Where kubelet's pod-resources is mounted.")],
     state: Annotated[Path, typer.Option(exists=True, help="Where the settings' stateDirectory is mounted.")],
     address: Annotated[str, typer.Option(help="The address of the settings' metricsPort.")] = "127.0.0.1",
+    log_format: logs.FormatOption = common.Format.TEXT,
+    log_level: logs.LevelOption = logs.Level.INFO,
     kubeconfig: common.Kubeconfig = None,
     context: common.Context = None,
 ) -> None:
@@ -70,12 +88,23 @@ def agent(
         async with Client(await login.find(kubeconfig, context)) as client:
             await Agent(node, settings, Mounts(host_root, device_plugins, pod_resources, state), client).run(address)
 
-    _start_logging()
+    logs.start(log_format, log_level, process="agent", node=node)
     running.until_signalled(run())
 
 
-def _start_logging() -> None:
-    import logging
+def await_webhook(
+    namespace: Annotated[str, typer.Option(help="The operator's.")],
+    seconds: Annotated[int, typer.Option(min=1, help="How long to wait.")] = 240,
+    kubeconfig: common.Kubeconfig = None,
+    context: common.Context = None,
+) -> None:
+    """Wait until the API server reaches the webhook."""
+    from a5_operator.cli import running
+    from a5_operator.kube import login, ping
+    from a5_operator.kube.client import Client
 
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("a5_operator").setLevel(logging.INFO)
+    async def run() -> None:
+        async with Client(await login.find(kubeconfig, context)) as client:
+            await ping.until_answered(client, namespace, seconds)
+
+    running.until_signalled(run())

@@ -1,11 +1,12 @@
-"""The operator's picture of the cluster. A change queues the jobs that it concerns."""
+"""The operator's picture of the cluster. A standby keeps it too, so that it can take over at once."""
 
 import time
 from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from typing import Any
 
 from a5_operator.api import keys
 from a5_operator.api.ranktable import MAX_PODS
-from a5_operator.controller.queue import Queue
 from a5_operator.controller.situation import Outage
 from a5_operator.kube import kinds
 from a5_operator.kube.book import Book, Key
@@ -25,7 +26,7 @@ _SETTLE_SECONDS = 300
 class Books:
     """A job's key is its RankTable's namespace and name."""
 
-    def __init__(self, queue: Queue[Key]) -> None:
+    def __init__(self) -> None:
         self.pods = Book(Query(kinds.POD, labels=keys.MANAGED_SELECTOR), pods.parse, self._on_pod)
         self.npu_nodes = Book(Query(kinds.NPU_NODE), nodes.parse_npu_node, self._on_npu_node)
         self.machines = Book(Query(kinds.NODE), nodes.parse_node, self._on_machine)
@@ -35,13 +36,25 @@ class Books:
         self.network_faults = Book(Query(kinds.NETWORK_FAULT), nodes.parse_network_fault, self.changed.fire)
         self.departed: deque[str] = deque(maxlen=MAX_PODS)
         """The UIDs of the pods that ended last."""
-        self._queue = queue
+        self.all: list[Book[Any]] = [self.machines, self.npu_nodes, self.network_faults, self.tables, self.pods]
+        self._on_job: Callable[[Key], None] | None = None
         self._pods_of: dict[Key, dict[str, Pod]] = defaultdict(dict)
         self._jobs_on: dict[str, Counter[Key]] = defaultdict(Counter)
         self._with_npus: set[str] = set()
         self._failed: dict[str, int] = {}
         self._recovered: dict[str, tuple[int, float]] = {}
         self._avoiding: dict[Key, TableView] = {}
+
+    async def listed(self) -> None:
+        """Half a picture makes wrong decisions."""
+        for book in self.all:
+            await book.listed.wait()
+
+    def report_to(self, on_job: Callable[[Key], None] | None) -> None:
+        """Of every job now, and then of each that a change concerns."""
+        self._on_job = on_job
+        for key in {*self.tables, *self._pods_of}:
+            self._report(key)
 
     def pods_of(self, key: Key) -> list[Pod]:
         """Some may linger from an earlier workload of the same name, or have lost theirs."""
@@ -73,6 +86,10 @@ class Books:
     def machines_named(self, names: set[str]) -> dict[str, Machine]:
         return {name: machine for name in names if (machine := self.machines.get(Key(None, name)))}
 
+    def _report(self, key: Key) -> None:
+        if self._on_job is not None:
+            self._on_job(key)
+
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if old is not None and (new is None or new.finished or new.uid != old.uid):
             self.changed.fire()
@@ -83,12 +100,12 @@ class Books:
                 del self._pods_of[key]
             if node := _node_of(old):
                 self._jobs_on[node] -= Counter([key])
-            self._queue.add(key)
+            self._report(key)
         if new is not None and (key := _job_of(new)):
             self._pods_of[key][new.uid] = new
             if node := _node_of(new):
                 self._jobs_on[node][key] += 1
-            self._queue.add(key)
+            self._report(key)
 
     def _on_npu_node(self, old: NodeView | None, new: NodeView | None) -> None:
         self._on_nodes({view.fabric.name for view in (old, new) if view})
@@ -101,7 +118,7 @@ class Books:
         for name in names:
             self._note_failure(name)
             for key in self._jobs_on.get(name, ()):
-                self._queue.add(key)
+                self._report(key)
 
     def _note_failure(self, name: str) -> None:
         view, machine = self.npu_nodes.get(Key(None, name)), self.machines.get(Key(None, name))
@@ -120,7 +137,7 @@ class Books:
         if (old and old.promise) != (new and new.promise):
             self.changed.fire()
         for table in filter(None, (old, new)):
-            self._queue.add(Key.of(table.body))
+            self._report(Key.of(table.body))
             self._avoiding.pop(Key.of(table.body), None)
         if new and new.status.avoided:
             self._avoiding[Key.of(new.body)] = new

@@ -25,7 +25,7 @@ async def store(client: Client, owner: Json, table: Table) -> tuple[str, ...]:
             "metadata": {
                 "namespace": metadata["namespace"],
                 "name": names[-1],
-                "labels": {keys.TABLE_UID: metadata["uid"], keys.TABLE_DIGEST: _label(table)},
+                "labels": {keys.TABLE_UID: metadata["uid"], keys.TABLE_DIGEST: _label(table.digest)},
                 "ownerReferences": [meta.owner_reference(owner)],
             },
             "spec": {"data": base64.b64encode(data).decode()},
@@ -35,11 +35,12 @@ async def store(client: Client, owner: Json, table: Table) -> tuple[str, ...]:
     return tuple(names)
 
 
-async def delete_others(client: Client, owner: Json, table: Table) -> None:
-    labels = f"{keys.TABLE_UID}={owner['metadata']['uid']},{keys.TABLE_DIGEST}!={_label(table)}"
+async def delete(client: Client, owner: Json, digest: str) -> None:
+    """Those of one table. "All but ours" would take the next leader's too, if the request came late."""
+    labels = f"{keys.TABLE_UID}={owner['metadata']['uid']},{keys.TABLE_DIGEST}={_label(digest)}"
     query = Query(kinds.CHUNK, owner["metadata"]["namespace"], labels)
     await client.request("DELETE", query.path, parameters=query.parameters)
 
 
-def _label(table: Table) -> str:
-    return table.digest.removeprefix("sha256:")[:32]
+def _label(digest: str) -> str:
+    return digest.removeprefix("sha256:")[:32]

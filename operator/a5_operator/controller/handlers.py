@@ -1,16 +1,17 @@
-"""What kopf calls. Handlers record and return nothing: kopf would patch a result into the object's status."""
+"""What kopf calls to log in, and for each admission request."""
 
-import asyncio
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import kopf
 
+from a5_operator import __version__
+from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.controller.owners import Owners
 from a5_operator.errors import UserError
-from a5_operator.kube.book import Book
+from a5_operator.kube import kinds
 from a5_operator.kube.client import now
 from a5_operator.kube.login import Login
 from a5_operator.workloads import admission, retries
@@ -30,22 +31,6 @@ def register_login(registry: kopf.OperatorRegistry, login: Login) -> None:
             certificate_path=found.cert_file,
             private_key_path=found.key_file,
         )
-
-
-def register_book(
-    registry: kopf.OperatorRegistry, settings: kopf.OperatorSettings, book: Book[Any], relisted: asyncio.Event
-) -> None:
-    """`relisted` is set when kopf lists again, since it then never reports what was deleted meanwhile."""
-    kind = book.query.kind
-    if book.query.labels:
-        settings.watching.label_selectors[kind.api_version, kind.plural] = book.query.labels
-
-    @kopf.on.event(kind.api_version, kind.plural, id=kind.plural, registry=registry)
-    async def record(event: kopf.RawEvent, **_: Any) -> None:
-        body: Json = dict(event["object"])
-        book.apply(event["type"], body)
-        if event["type"] is None:
-            relisted.set()
 
 
 def register_webhooks(registry: kopf.OperatorRegistry, owners: Owners, replace_volcano: bool) -> None:
@@ -78,6 +63,10 @@ def register_webhooks(registry: kopf.OperatorRegistry, owners: Owners, replace_v
             admitted = admission.admit(dict(body), await owners.of_new_pod(dict(body)))
         warnings.extend(admitted.warnings)
         _become(patch, admitted.pod)
+
+    @kopf.on.mutate(*kinds.CHUNK, id="ping", operations=["CREATE"], registry=registry)
+    async def ping(patch: kopf.Patch, **_: Any) -> None:
+        patch.metadata.annotations[keys.PING] = __version__
 
 
 def _become(patch: kopf.Patch, wanted: Json) -> None:

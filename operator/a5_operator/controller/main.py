@@ -1,31 +1,28 @@
-"""Puts the operator together. kopf watches and serves the webhook; our own queue does the work."""
+"""Puts the operator together. On every replica kopf watches and serves the webhook. One of them writes."""
 
 import asyncio
-import contextlib
+import datetime
 import logging
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import kopf
+from prometheus_client import CollectorRegistry
 
 from a5_operator.api import keys
-from a5_operator.api.ranktable import Phase
-from a5_operator.controller import ascendjobs, handlers, network, parallel
+from a5_operator.controller import handlers
 from a5_operator.controller.books import Books
-from a5_operator.controller.examiner import Examiner
+from a5_operator.controller.certificates import Keeper
+from a5_operator.controller.feed import Feed
 from a5_operator.controller.owners import Owners
-from a5_operator.controller.placer import Placer
-from a5_operator.controller.queue import Queue
-from a5_operator.controller.reconciler import Reconciler
-from a5_operator.controller.situation import Limits
-from a5_operator.kube import kinds
-from a5_operator.kube.book import Book, Key
+from a5_operator.controller.writer import Options, Writer
+from a5_operator.kube import kinds, probes
 from a5_operator.kube.client import ApiError, Client
+from a5_operator.kube.lease import Lease
 
 _log = logging.getLogger(__name__)
-_WORKERS = 8
-_RELIST_SECONDS = 300.0
 _RETRY_SECONDS = 1.0
 
 
@@ -38,79 +35,81 @@ class Listener:
 
 
 @dataclass(frozen=True)
-class Options:
-    limits: Limits
-    spare_nodes: int
-    probe_seconds: float
-    mindcluster: bool
-    replace_volcano: bool
-    ascend_job: bool
+class Replica:
+    """An operator in the chart's Deployment. Any other runs alone, and is given its certificate."""
+
+    namespace: str
+    pod: str
+    lease_seconds: int
+    certificate_life: datetime.timedelta
 
 
-async def run(client: Client, listener: Listener, options: Options) -> None:
-    queue = Queue[Key]()
-    books = Books(queue)
-    followed: list[Book[Any]] = [books.machines, books.npu_nodes, books.network_faults, books.tables, books.pods]
-    registry, settings = kopf.OperatorRegistry(), _settings(listener)
+class _WebhookServer(kopf.WebhookServer):
+    listening = False
+
+    async def __call__(self, fn: kopf.WebhookFn) -> AsyncIterator[kopf.WebhookClientConfig]:
+        async for config in super().__call__(fn):
+            self.listening = True
+            yield config
+
+
+async def run(client: Client, listener: Listener, options: Options, replica: Replica | None) -> None:
+    books, owners = Books(), Owners(client)
+    writer = Writer(client, books, owners, options)
+    keeper = Keeper(client, replica.namespace, listener.certificates, replica.certificate_life) if replica else None
+    server = _webhook_server(listener, keeper)
+    registry, settings = kopf.OperatorRegistry(), _settings(server)
     handlers.register_login(registry, client.login)
-    owners = Owners(client)
     handlers.register_webhooks(registry, owners, options.replace_volcano)
+    feeds = [Feed(book, registry, settings) for book in books.all]
+    ours: list[asyncio.Task[None]] = []
 
-    await _await_definitions(client)
-    async with asyncio.TaskGroup() as tasks:
-        ours = []
-        for book in followed:
-            relisted = asyncio.Event()
-            handlers.register_book(registry, settings, book, relisted)
-            ours.append(tasks.create_task(_relist(client, book, relisted)))
-        # kopf does not say when its first lists are complete, and half a picture makes wrong decisions.
-        for book in followed:
-            await book.listed.wait()
-        placer = Placer(client, books, queue.add, options.spare_nodes)
-        examiner = Examiner(client, queue.add)
-        fills_config_maps = options.mindcluster or options.ascend_job
-        reconciler = Reconciler(client, books, queue, placer, owners, examiner, options.limits, fills_config_maps)
-        ours.append(tasks.create_task(_work(reconciler)))
-        if options.ascend_job:
-            ours.append(tasks.create_task(ascendjobs.run(client, books.tables)))
-        if options.probe_seconds:
-            ours.append(tasks.create_task(network.run(client, books.npu_nodes, books.machines, options.probe_seconds)))
-        _log.info("Found %d Nodes, %d NPUNodes, %d NetworkFaults, %d RankTables and %d pods.", *map(len, followed))
-        host = f"[{listener.address}]" if ":" in listener.address else listener.address
-        await kopf.operator(
-            registry=registry,
-            settings=settings,
-            standalone=True,
-            clusterwide=True,
-            liveness_endpoint=f"http://{host}:{listener.health_port}/healthz",
-        )
+    def alive() -> str | None:
+        return next(filter(None, (feed.problem for feed in feeds)), None)
+
+    def ready() -> str | None:
+        if not all(book.listed.is_set() for book in books.all):
+            return "the first lists are not complete"
+        return None if server.listening else "the webhook is not listening"
+
+    async def stop(**_: Any) -> None:
+        """Before kopf would wait for our tasks in vain, and so that the Lease is handed over at once."""
         for task in ours:
             task.cancel()
+        await asyncio.wait(ours)
+
+    kopf.on.cleanup(registry=registry)(stop)
+    serving = probes.serve(listener.address, listener.health_port, CollectorRegistry(), alive, ready)
+    async with serving, asyncio.TaskGroup() as tasks:
+        await _await_definitions(client)
+        ours += (tasks.create_task(feed.relist(client)) for feed in feeds)
+        if replica and keeper:
+            lease = Lease(client, replica.namespace, keys.OPERATOR, replica.pod, replica.lease_seconds)
+            ours += (tasks.create_task(writer.compete(lease, replica.namespace)), tasks.create_task(keeper.run()))
+            await keeper.ready.wait()
+        else:
+            ours.append(tasks.create_task(writer.run_alone()))
+        await kopf.operator(registry=registry, settings=settings, standalone=True, clusterwide=True)
+        await stop()
 
 
-def _settings(listener: Listener) -> kopf.OperatorSettings:
+def _webhook_server(listener: Listener, keeper: Keeper | None) -> _WebhookServer:
+    server = _WebhookServer(addr=listener.address, port=listener.webhook_port)
+    server.certfile, server.pkeyfile = listener.certificates / "tls.crt", listener.certificates / "tls.key"
+    if keeper:
+        server.certfile = server.pkeyfile = keeper.file
+        # kopf would stop listening to load a new file. The keeper loads it in place.
+        server.context, server.file_check_interval = keeper.context, float("inf")
+    return server
+
+
+def _settings(server: kopf.WebhookServer) -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.scanning.disabled = True
     settings.watching.chunk_size = 500
-    settings.admission.server = kopf.WebhookServer(
-        addr=listener.address,
-        port=listener.webhook_port,
-        certfile=listener.certificates / "tls.crt",
-        pkeyfile=listener.certificates / "tls.key",
-    )
+    settings.admission.server = server
     return settings
-
-
-async def _work(reconciler: Reconciler) -> None:
-    async def rejoin(key: Key) -> None:
-        with contextlib.suppress(Exception):  # The queue tries again, and logs it.
-            await reconciler.reconcile(key)
-
-    # Plans wait until every job is back in line, or the first one back would jump it.
-    tables = reconciler.books.tables.items()
-    await parallel.run(map(rejoin, [key for key, table in tables if table.status.phase is Phase.WAITING]))
-    await asyncio.gather(reconciler.placer.run(), reconciler.queue.run(reconciler.reconcile, _WORKERS))
 
 
 async def _await_definitions(client: Client) -> None:
@@ -124,18 +123,4 @@ async def _await_definitions(client: Client) -> None:
                 return
         except ApiError as error:
             _log.warning("Waiting for the CustomResourceDefinitions of %s: %s", keys.GROUP, error)
-        await asyncio.sleep(_RETRY_SECONDS)
-
-
-async def _relist(client: Client, book: Book[Any], relisted: asyncio.Event) -> None:
-    while True:
-        relisted.clear()
-        try:
-            await book.refresh(client)
-        except ApiError as error:
-            _log.warning("%s", error)
-            relisted.set()
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(relisted.wait(), _RELIST_SECONDS)
-        # kopf reports a list object by object. One list of ours covers them all.
         await asyncio.sleep(_RETRY_SECONDS)

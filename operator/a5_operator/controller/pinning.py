@@ -153,6 +153,10 @@ def _hold_to(now: Situation, plan: StoredPlan, ranked: Mapping[int, Pod]) -> Dec
     pods = list(ranked.values())
     if len(plan.nodes) != now.gang.size:
         return _abandon(now, plan, pods, f"The {now.gang.kind} now has {counted(now.gang.size, 'pod')}")
+    # An earlier leader's release may land after its plan has been replaced.
+    if strays := [pod for rank, pod in ranked.items() if pod.pin and plan.nodes[rank] not in ("", pod.pin.node)]:
+        message = f"Pod {strays[0].name} is pinned by an earlier plan, and must be made again."
+        return Decision(not_ready(now.published, Reason.REPLANNING, message), restart=strays)
     asked = _request(now, pods)
     unbound = [(pod, plan.nodes[rank]) for rank, pod in ranked.items() if pod.node is None]
     if pods[0].member.revision != (plan.revision or ""):

@@ -72,6 +72,7 @@ class _Job(NamedTuple):
 class Reconciler:
     client: Client
     books: Books
+    records: Records
     queue: Queue[Key]
     placer: Placer
     owners: Owners
@@ -79,10 +80,6 @@ class Reconciler:
     limits: Limits
     fills_config_maps: bool
     _memories: dict[Key, _Memory] = field(default_factory=dict)
-
-    @property
-    def _records(self) -> Records:
-        return Records(self.client, self.books.tables)
 
     async def reconcile(self, key: Key) -> None:
         memory = self._memories.pop(key, None) or _Memory()
@@ -116,8 +113,8 @@ class Reconciler:
             self.placer.leave(key)
         else:
             self.placer.join(key, job.table.uid, decided.waiter)
-        if decided.table is not None and job.table.status.digest not in (None, status.digest):
-            await chunks.delete_others(self.client, stored, decided.table)
+        if decided.table is not None and (replaced := job.table.status.digest) not in (None, status.digest):
+            await chunks.delete(self.client, stored, str(replaced))
         if self.fills_config_maps and status.phase is not Phase.FINISHED:
             # Before any pod is released, so that none finds the last job's table there.
             await self._mirror(job._replace(table=written), memory)
@@ -148,7 +145,7 @@ class Reconciler:
         if not found.shape.lasting and all(pod.deleting for pod in pods):
             await self._retire(key)
             return None
-        table = await self._records.ensure(key, ref, workload, found, pods)
+        table = await self.records.ensure(key, ref, workload, found, pods)
         if table is None:
             return None
         # A group's earlier runs may have left their pods.
@@ -176,7 +173,7 @@ class Reconciler:
             self.queue.add(job.key, memory.mirror.every_seconds)
 
     async def _retire(self, key: Key) -> None:
-        if seconds := await self._records.retire(key):
+        if seconds := await self.records.retire(key):
             self.queue.add(key, seconds)
 
     def _situation(self, job: _Job, diagnosis: Diagnosis | None) -> Situation:
@@ -209,10 +206,11 @@ class Reconciler:
         if quiet_for > 0 and only_words and not any(new.reason in _URGENT for new in news):
             self.queue.add(job.key, quiet_for)
             return table
-        written = await self._records.write(table, status.json_object())
+        written = await self.records.write(table, status.json_object())
         memory.written_at = time.monotonic()
         for new in news:
-            _log.info("%s/%s: %s: %s", *job.key, new.reason, new.message)
+            fields = {"namespace": job.key.namespace, "ranktable": job.key.name, "reason": new.reason}
+            _log.info("%s/%s: %s: %s", *job.key, new.reason, new.message, extra=fields)
             warning = status.phase is Phase.BLOCKED or new.type == ranktable.DEGRADED or new.reason in _SETBACKS
             message = f"RankTable {job.key.name}: {new.message}" if job.ref.part else new.message
             await events.record(self.client, job.workload, new.reason, message, warning)

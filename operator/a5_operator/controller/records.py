@@ -5,12 +5,14 @@ import time
 
 from a5_operator.api import keys, meta
 from a5_operator.api.meta import Json
-from a5_operator.api.ranktable import RankTableSpec, Workload
+from a5_operator.api.ranktable import Phase, RankTableSpec, Workload
 from a5_operator.api.reasons import Reason
+from a5_operator.controller import parallel
 from a5_operator.controller.situation import not_ready
 from a5_operator.kube import kinds
 from a5_operator.kube.book import Book, Key
-from a5_operator.kube.client import Client
+from a5_operator.kube.client import Client, ignoring
+from a5_operator.kube.lease import Term
 from a5_operator.placement import occupancy
 from a5_operator.placement.occupancy import TableView
 from a5_operator.workloads.gang import Gang
@@ -22,6 +24,16 @@ from a5_operator.workloads.shape import Ref
 class Records:
     client: Client
     book: Book[TableView]
+    term: Term
+
+    async def stamp_all(self) -> None:
+        """A plan is a conditional update, so an earlier leader's fails once the table has our epoch."""
+
+        async def stamp(table: TableView) -> None:
+            with ignoring(404):
+                await self._update(table, table.body)
+
+        await parallel.run(map(stamp, [table for table in self.book.values() if self._lacks_stamp(table)]))
 
     async def ensure(self, key: Key, ref: Ref, workload: Json, gang: Gang, pods: list[Pod]) -> TableView | None:
         """None for a gang that has had no pod yet."""
@@ -39,12 +51,12 @@ class Records:
                 return None
             metadata = {"namespace": key.namespace, "name": key.name, "ownerReferences": owners}
             body = {"apiVersion": keys.API_VERSION, "kind": "RankTable", "metadata": metadata, "spec": spec}
-            return self._keep(await self.client.create(kinds.RANK_TABLE, body))
+            return self._keep(await self.client.create(kinds.RANK_TABLE, self._stamped(body)))
         metadata = known.body["metadata"]
-        if known.body["spec"] == spec and (ref.is_pods or _is_owned(known, workload)):
+        if known.body["spec"] == spec and (ref.is_pods or _is_owned(known, workload)) and not self._lacks_stamp(known):
             return known
         changed = known.body | {"spec": spec, "metadata": metadata | {"ownerReferences": owners}}
-        return self._keep(await self.client.update(kinds.RANK_TABLE, changed))
+        return await self._update(known, changed)
 
     async def retire(self, key: Key) -> float | None:
         """For a gang that is no more. If its table still tells others which nodes to avoid, for how many seconds."""
@@ -61,7 +73,19 @@ class Records:
         return seconds
 
     async def write(self, table: TableView, status: Json) -> TableView:
+        self.term.meet(table.epoch)
         return self._keep(await self.client.update(kinds.RANK_TABLE, table.body | {"status": status}, "status"))
+
+    async def _update(self, table: TableView, body: Json) -> TableView:
+        self.term.meet(table.epoch)
+        return self._keep(await self.client.update(kinds.RANK_TABLE, self._stamped(body)))
+
+    def _lacks_stamp(self, table: TableView) -> bool:
+        return table.epoch != self.term.epoch and table.status.phase is not Phase.FINISHED
+
+    def _stamped(self, body: Json) -> Json:
+        annotations = (body["metadata"].get("annotations") or {}) | {keys.EPOCH: str(self.term.epoch)}
+        return body | {"metadata": body["metadata"] | {"annotations": annotations}}
 
     def _keep(self, body: Json) -> TableView:
         self.book.put(body)

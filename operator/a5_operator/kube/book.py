@@ -34,6 +34,7 @@ class Book(Mapping[Key, T], Generic[T]):
         """`on_change` gets the old and the new value. Neither it nor `parse` may raise."""
         self.query = query
         self.listed = asyncio.Event()
+        self.changes = 0
         self._parse = parse
         self._on_change = on_change
         self._values: dict[Key, T] = {}
@@ -104,12 +105,14 @@ class Book(Mapping[Key, T], Generic[T]):
             return
         old, new = self._values.get(key), self._parse(body)
         self._versions[key] = version
+        self.changes += 1
         if new != old:
             self._values[key] = new
             self._on_change(old, new)
 
     def _drop(self, key: Key) -> None:
         if self._versions.pop(key, None) is not None:
+            self.changes += 1
             self._on_change(self._values.pop(key), None)
 
 

@@ -1,8 +1,9 @@
 """Requests to the API server. Objects stay raw JSON: the typed models cost 100 MB and seconds to import."""
 
 import contextlib
+import copy
 import datetime
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from typing import NamedTuple
 
 import aiohttp
@@ -61,6 +62,7 @@ def now() -> str:
 class Client:
     def __init__(self, login: Login) -> None:
         self.login = login
+        self._before_write: Callable[[], None] = lambda: None
         try:
             tls = rest.RESTClientObject(login.configuration).ssl_context
         except OSError as error:
@@ -76,6 +78,12 @@ class Client:
 
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
+
+    def fenced(self, check: Callable[[], None]) -> "Client":
+        """This client, calling `check` before each write."""
+        fenced = copy.copy(self)
+        fenced._before_write = check
+        return fenced
 
     async def get(self, kind: Kind, name: str, namespace: str | None = None) -> Json | None:
         with ignoring(404):
@@ -157,6 +165,8 @@ class Client:
         headers = {"Content-Type": content_type}
         if authorization := await self.login.authorization():
             headers["Authorization"] = authorization
+        if method != "GET":
+            self._before_write()
         try:
             async with self._session.request(
                 method,

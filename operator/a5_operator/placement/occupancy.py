@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from a5_operator import documents
+from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.api.network import NetworkFaultSpec
 from a5_operator.api.ranktable import RankTable, RankTableStatus, StoredPlan
@@ -19,8 +20,9 @@ from a5_operator.placement.nodes import NO_HARDWARE, NodeView, with_suspects
 from a5_operator.placement.request import Plan
 from a5_operator.workloads.needs import Needs
 from a5_operator.workloads.pods import Pod
-from a5_operator.workloads.shape import Ref
+from a5_operator.workloads.shape import Ref, number
 
+_MAX_EPOCH = 2**30
 _LEAVING = Turn(2**63, "", "", "")
 """Behind everyone, so that a waiting job has the nodes of a job that is winding down kept for it."""
 
@@ -50,6 +52,12 @@ class TableView:
     @property
     def uid(self) -> str:
         return str(self.body["metadata"]["uid"])
+
+    @property
+    def epoch(self) -> int:
+        """Of the leader that last took it over. One that a Lease could not count past is none."""
+        found = number((self.body["metadata"].get("annotations") or {}).get(keys.EPOCH, "")) or 0
+        return found if found < _MAX_EPOCH else 0
 
     @property
     def in_line(self) -> bool:

@@ -28,6 +28,7 @@ CHART = Path(__file__).with_name("chart")
 NAMESPACE = "a5-operator"
 ROLE = f"sandbox.{keys.GROUP}/role"
 _CONTROL_NODE = "control"
+_INSTALL_CHECK = "a5-operator-install-check"
 # A Unix socket's path has at most 107 bytes, and a node's take 67 of them.
 _MAX_DIRECTORY_BYTES = 40
 
@@ -69,6 +70,9 @@ class Sandbox:
     def workers(self) -> Iterator[PodWorker]:
         return (worker for kubelet in self.kubelets.values() for worker in kubelet.workers.values())
 
+    def operators(self) -> list[PodWorker]:
+        return [worker for worker in self.kubelets[_CONTROL_NODE].workers.values() if "operator" in worker.children]
+
     async def install(self, values: Sequence[str]) -> None:
         cleanup = self._cleanup
         logs = network.serve_logs(self.control_plane.authority, self._runtime, self.workers)
@@ -83,15 +87,28 @@ class Sandbox:
             "agent": {"driver": "simulated", "nodeSelector": {ROLE: "npu"}},
         }
         (self._directory / "values.json").write_bytes(orjson.dumps(ours))
-        await self.control_plane.run(
-            *("helm", "install", "a5-operator", str(CHART.resolve()), "--namespace", NAMESPACE, "--create-namespace"),
-            *("--values", str(self._directory / "values.json"), *(f"--set={value}" for value in values)),
-        )
-        # Only now, so that the garbage collector knows our resources from its start.
-        self.control_plane.start_controllers()
         proxy = asyncio.create_task(network.Proxy(self.workers).run(self.client))
         cleanup.push_async_callback(asyncio.wait, [proxy])
         cleanup.callback(proxy.cancel)
+        arguments = ("--create-namespace", "--values", str(self._directory / "values.json"))
+        install = asyncio.create_task(
+            self.helm("install", CHART.resolve(), *arguments, *(f"--set={v}" for v in values))
+        )
+        cleanup.push_async_callback(asyncio.wait, [install])
+        cleanup.callback(install.cancel)
+
+        async def defined() -> bool:
+            return install.done() or bool(await self.client.get(kinds.JOB, _INSTALL_CHECK, NAMESPACE))
+
+        # Only then, so that the garbage collector knows our resources from its start.
+        await waiting.until(defined, "Helm")
+        self.control_plane.start_controllers()
+        with self._telling_why():
+            await install
+
+    async def helm(self, command: str, *arguments: str | Path) -> str:
+        """For our release."""
+        return await self.control_plane.run("helm", command, "a5-operator", *arguments, "--namespace", NAMESPACE)
 
     async def add_nodes(self, nodes: Sequence[SimulatedNode], labels: Mapping[str, str] | None = None) -> list[Kubelet]:
         """Nodes with a kubelet and an agent each. Returns when they and the operator are ready for jobs."""
@@ -116,11 +133,16 @@ class Sandbox:
     async def until_ready(self, kubelets: Sequence[Kubelet] = ()) -> None:
         async def ready() -> bool:
             self.control_plane.check()
-            has_operator = any(worker.ready for worker in self.kubelets[_CONTROL_NODE].workers.values())
+            has_operator = any(worker.ready for worker in self.operators())
             return has_operator and all(kubelet.devices.healthy for kubelet in kubelets)
 
-        try:
+        with self._telling_why():
             await waiting.until(ready, "the operator and the agents")
+
+    @contextlib.contextmanager
+    def _telling_why(self) -> Iterator[None]:
+        try:
+            yield
         except UserError as error:
             ours = (worker for worker in self.workers() if worker.pod["metadata"]["namespace"] == NAMESPACE)
             tails = [child.tail() for worker in ours for child in worker.children.values()]

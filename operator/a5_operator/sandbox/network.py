@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import random
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterable
 
@@ -93,8 +94,8 @@ class Proxy:
         self, service: Json, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError):
-            if worker := next((worker for worker in self._workers() if _serves(worker, service)), None):
-                pod_reader, pod_writer = await asyncio.open_connection(worker.ip, port)
+            if serving := [worker for worker in self._workers() if _serves(worker, service)]:
+                pod_reader, pod_writer = await asyncio.open_connection(random.choice(serving).ip, port)
                 await asyncio.gather(_copy(reader, pod_writer), _copy(pod_reader, writer))
 
 
@@ -102,7 +103,8 @@ def _serves(worker: PodWorker, service: Json) -> bool:
     metadata, spec = worker.pod["metadata"], service["spec"]
     selected = spec["selector"].items() <= metadata.get("labels", {}).items()
     beside = metadata["namespace"] == service["metadata"]["namespace"]
-    return selected and beside and (worker.ready or spec.get("publishNotReadyAddresses", False))
+    ready = worker.ready and not metadata.get("deletionTimestamp")
+    return selected and beside and (ready or spec.get("publishNotReadyAddresses", False))
 
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

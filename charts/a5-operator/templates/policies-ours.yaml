@@ -1,0 +1,91 @@
+{{- include "a5.complete" . }}
+{{- /* What RBAC cannot say of our own two accounts. */}}
+{{- if .Values.admissionPolicies.enabled }}
+{{- $agent := include "a5.isFrom" (dict "root" . "account" "a5-operator-agent") }}
+{{- $operator := include "a5.isFrom" (dict "root" . "account" "a5-operator") }}
+{{ include "a5.policy" (dict "root" . "name" "own-node") }}
+  matchConstraints:
+    resourceRules:
+      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [nodes]}
+      - operations: [CREATE, UPDATE]
+        apiGroups: [a5-operator.io]
+        apiVersions: ["*"]
+        resources: [npunodes, npunodes/status, npuprobes/status]
+  matchConditions:
+    - {name: agent, expression: {{ quote $agent }}}
+  validations:
+    - expression: >-
+        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]) == [object.metadata.name]
+      reason: Forbidden
+      message: an agent may write only the objects of the node that its pod's token names
+---
+{{ include "a5.policy" (dict "root" . "name" "node-keys") }}
+  matchConstraints:
+    resourceRules:
+      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [nodes]}
+  matchConditions:
+    - {name: agent, expression: {{ quote $agent }}}
+  variables:
+    - name: labels
+      expression: >-
+        ['accelerator', 'accelerator-type', 'host-arch', 'servertype', 'node.kubernetes.io/npu.chip.name',
+         'mind-cluster/npu-chip-memory', 'huawei.com/driver.version', 'huawei.com/topotree.superpodid',
+         'huawei.com/topotree.rackid', 'huawei.com/topotree.serverid', 'a5-operator.io/soc', 'a5-operator.io/npu-arch',
+         'a5-operator.io/ai-cores', 'a5-operator.io/npu-memory-gib', 'a5-operator.io/unified-buffer-kib']
+    - name: annotations
+      expression: >-
+        ['superPodID', 'rackID', 'serverIndex', 'a5-operator.io/derived-product', 'a5-operator.io/simulated-index']
+  validations:
+    {{- range list "labels" "annotations" }}
+    - expression: >-
+        [object, oldObject].all(node, node.metadata.?{{ . }}.orValue({}).all(key,
+          key in variables.{{ . }} || object.metadata.?{{ . }}[?key] == oldObject.metadata.?{{ . }}[?key]))
+      reason: Forbidden
+      message: an agent may change only the {{ . }} that describe its NPUs
+    {{- end }}
+    - expression: >-
+        object.?spec == oldObject.?spec && object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+      reason: Forbidden
+      message: an agent may not change its Node's spec, finalizers or owners
+---
+{{ include "a5.policy" (dict "root" . "name" "ca-bundle") }}
+  matchConstraints:
+    resourceRules:
+      - operations: [UPDATE]
+        apiGroups: [admissionregistration.k8s.io]
+        apiVersions: [v1]
+        resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+  matchConditions:
+    - {name: operator, expression: {{ quote $operator }}}
+  variables:
+    - name: sides
+      expression: >-
+        [object, oldObject].map(side, side.?webhooks.orValue([]).map(hook, [
+          dyn(hook.name), dyn(hook.?rules), dyn(hook.?objectSelector), dyn(hook.?namespaceSelector),
+          dyn(hook.?matchConditions), dyn(hook.?failurePolicy), dyn(hook.clientConfig.?service), dyn(hook.clientConfig.?url)]))
+  validations:
+    - expression: variables.sides[0] == variables.sides[1]
+      reason: Forbidden
+      message: the operator may not change what its webhooks are called for, or where
+---
+{{ include "a5.policy" (dict "root" . "name" "pod-writes") }}
+  matchConstraints:
+    resourceRules:
+      - {operations: [UPDATE, DELETE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+  matchConditions:
+    - {name: operator, expression: {{ quote $operator }}}
+  validations:
+    - expression: >-
+        oldObject.metadata.?labels[?'a5-operator.io/managed'].orValue('') == 'true' ||
+        oldObject.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'AscendJob')
+      reason: Forbidden
+      message: the operator may change or delete only labelled pods, and those of AscendJobs
+    - expression: >-
+        object == null ||
+        object.spec.containers.map(c, c.image) == oldObject.spec.containers.map(c, c.image) &&
+        object.spec.?initContainers.orValue([]).map(c, c.image) ==
+          oldObject.spec.?initContainers.orValue([]).map(c, c.image)
+      reason: Forbidden
+      message: the operator may not change a pod's images
+{{- end }}

@@ -1,0 +1,136 @@
+{{- include "a5.complete" . }}
+{{- /* What keeps a pod from forging its place in a gang. Only pods with one of our labels are looked at. */}}
+{{- if .Values.admissionPolicies.enabled }}
+{{- $operator := include "a5.isFrom" (dict "root" . "account" "a5-operator") }}
+{{- $labelled := "objectSelector: {matchLabels: {a5-operator.io/managed: \"true\"}}" }}
+{{ include "a5.policy" (dict "root" . "name" "stamps") }}
+  matchConstraints:
+    {{ $labelled }}
+    resourceRules:
+      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+  matchConditions:
+    - {name: not-the-operator, expression: {{ printf "!(%s)" $operator | quote }}}
+  variables:
+    - name: stamps
+      expression: >-
+        ['a5-operator.io/table', 'a5-operator.io/table-uid', 'a5-operator.io/pod-rank', 'a5-operator.io/first-rank',
+         'a5-operator.io/rank-count', 'a5-operator.io/pod-count', 'a5-operator.io/leader-address',
+         'a5-operator.io/pinned-to', 'a5-operator.io/pinned-at', 'a5-operator.io/placed-by'].filter(key,
+          object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key]) +
+        ['a5-operator.io/managed'].filter(key, object.metadata.?labels[?key] != oldObject.metadata.?labels[?key])
+    # These say which gang a pod is in, and where. Taking one off, as to debug a pod, claims nothing.
+    - name: claims
+      expression: >-
+        ['a5-operator.io/group', 'a5-operator.io/index', 'controller-uid', 'batch.kubernetes.io/controller-uid',
+         'batch.kubernetes.io/job-completion-index', 'apps.kubernetes.io/pod-index', 'pod-template-hash',
+         'jobset.sigs.k8s.io/jobset-name', 'jobset.sigs.k8s.io/replicatedjob-name', 'jobset.sigs.k8s.io/job-index',
+         'leaderworkerset.sigs.k8s.io/name', 'leaderworkerset.sigs.k8s.io/group-index',
+         'leaderworkerset.sigs.k8s.io/worker-index', 'training.kubeflow.org/replica-type',
+         'training.kubeflow.org/replica-index', 'volcano.sh/task-spec', 'volcano.sh/task-index'].filter(key,
+          !(object.metadata.?labels[?key] in [optional.none(), oldObject.metadata.?labels[?key]]) ||
+          !(object.metadata.?annotations[?key] in [optional.none(), oldObject.metadata.?annotations[?key]]))
+    - name: gated
+      expression: >-
+        [object, oldObject].map(pod, pod.spec.?schedulingGates.orValue([]).exists(g, g.name == 'a5-operator.io/gang'))
+    {{- include "a5.administers" . | nindent 4 }}
+    {{- include "a5.controls" . | nindent 4 }}
+  validations:
+    - expression: size(variables.stamps) == 0 || variables.administers
+      reason: Forbidden
+      messageExpression: >-
+        variables.stamps.join(', ') + ' cannot be changed on a labelled pod. Delete the pod to have it made again'
+    - expression: size(variables.claims) == 0 || variables.controls || variables.administers
+      reason: Forbidden
+      messageExpression: variables.claims.join(', ') + ' gives a labelled pod its rank, and cannot be changed'
+    - expression: variables.gated[0] == variables.gated[1] || variables.administers
+      reason: Forbidden
+      message: only the operator lifts the gate a5-operator.io/gang. `kubectl get ranktables` says what it waits for
+---
+{{ include "a5.policy" (dict "root" . "name" "leader") }}
+  matchConstraints:
+    objectSelector:
+      matchExpressions: [{key: a5-operator.io/leader, operator: Exists}]
+    resourceRules:
+      - {operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+  matchConditions:
+    - {name: not-the-operator, expression: {{ printf "!(%s)" $operator | quote }}}
+  validations:
+    - expression: >-
+        !object.metadata.?labels[?'a5-operator.io/leader'].hasValue() || oldObject != null &&
+        object.metadata.?labels[?'a5-operator.io/leader'] == oldObject.metadata.?labels[?'a5-operator.io/leader']
+      reason: Forbidden
+      message: the label a5-operator.io/leader draws a job's rendezvous to a pod, and only the operator sets it
+---
+{{ include "a5.policy" (dict "root" . "name" "new-pods") }}
+  matchConstraints:
+    {{ $labelled }}
+    resourceRules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+  validations:
+    # The webhook has run by now, and has taken off any stamps. One that it has not gated it has not seen.
+    - expression: >-
+        object.spec.?schedulingGates.orValue([]).exists(gate, gate.name == 'a5-operator.io/gang') &&
+          !object.metadata.?annotations[?'a5-operator.io/table'].hasValue() ||
+        !(object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
+          string(c.?resources.?limits[?'huawei.com/npu'].orValue('0')) != '0')
+      reason: Forbidden
+      message: >-
+        a5-operator does not serve this namespace. Remove the label a5-operator.io/managed, or have the namespace
+        match the chart value namespaceSelector
+    - expression: >-
+        object.metadata.?ownerReferences.orValue([]).exists(owner, owner.?controller.orValue(false)) ||
+        !['controller-uid', 'batch.kubernetes.io/controller-uid', 'pod-template-hash', 'apps.kubernetes.io/pod-index']
+          .exists(key, key in object.metadata.labels)
+      reason: Forbidden
+      message: >-
+        this pod has no controller, and labels by which another workload would adopt it into its gang. Remove
+        controller-uid, pod-template-hash and apps.kubernetes.io/pod-index from its labels
+---
+{{ include "a5.policy" (dict "root" . "name" "owners") }}
+  matchConstraints:
+    resourceRules:
+      - {operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+      - {operations: [CREATE, UPDATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs]}
+      - {operations: [CREATE, UPDATE], apiGroups: [apps], apiVersions: [v1], resources: [replicasets, statefulsets]}
+  matchConditions:
+    - name: labelled
+      expression: >-
+        (request.kind.kind == 'Pod' ? object.?metadata : object.?spec.?template.?metadata)
+          .?labels[?'a5-operator.io/managed'].orValue('') == 'true'
+    - name: new-owner
+      expression: oldObject == null || object.metadata.?ownerReferences != oldObject.metadata.?ownerReferences
+  variables:
+    {{- include "a5.controls" . | nindent 4 }}
+  validations:
+    - expression: >-
+        size(variables.owners) == 0 || variables.controls ||
+        oldObject != null && variables.owners[0] in oldObject.metadata.?ownerReferences.orValue([])
+      reason: Forbidden
+      messageExpression: >-
+        'only the controller of ' + variables.owners[0].kind + ' ' + variables.owners[0].name +
+        ' may add to its gang. Remove metadata.ownerReferences'
+{{- end }}
+
+{{- define "a5.administers" -}}
+# Whoever may write a table could give any rank anyway.
+- name: administers
+  expression: >-
+    authorizer.group('a5-operator.io').resource('ranktables').subresource('status')
+      .namespace(request.namespace).check('update').allowed()
+{{- end }}
+
+{{- define "a5.controls" -}}
+- name: owners
+  expression: >-
+    object.metadata.?ownerReferences.orValue([]).filter(owner, owner.?controller.orValue(false) && (
+      owner.kind in ['Job', 'ReplicaSet', 'StatefulSet', 'Deployment', 'JobSet', 'LeaderWorkerSet', 'PyTorchJob',
+                     'MPIJob', 'AscendJob'] ||
+      owner.kind == 'Pod' && request.kind.kind == 'StatefulSet'))
+# A workload's controller may write its status, and its users may not. A LeaderWorkerSet's makes what its pods own.
+- name: controls
+  expression: >-
+    variables.owners.exists(owner, ['update', 'patch'].exists(verb, (owner.kind == 'Pod'
+      ? authorizer.group('leaderworkerset.x-k8s.io').resource('leaderworkersets')
+      : authorizer.group(owner.apiVersion.split('/')[0]).resource(owner.kind.lowerAscii() + 's'))
+      .subresource('status').namespace(request.namespace).check(verb).allowed()))
+{{- end }}

@@ -1,0 +1,2225 @@
+# Made from the chart by `make generate`. Set the image in kustomization.yaml.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: a5-operator
+  labels:
+    # For the agent.
+    pod-security.kubernetes.io/enforce: privileged
+---
+# Source: a5-operator/templates/operator.yaml
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: a5-operator
+  namespace: a5-operator
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: operator
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: a5-operator
+      app.kubernetes.io/instance: "a5-operator"
+      app.kubernetes.io/component: operator
+
+---
+# Source: a5-operator/templates/rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: a5-operator
+  namespace: a5-operator
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: operator
+    app.kubernetes.io/version: "0.1.0"
+---
+# Source: a5-operator/templates/rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: a5-operator-agent
+  namespace: a5-operator
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+---
+# Source: a5-operator/templates/webhook.yaml
+# The operator fills it, so that rendered manifests hold no key and are the same each time.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: a5-operator-webhook
+  namespace: a5-operator
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: operator
+    app.kubernetes.io/version: "0.1.0"
+---
+# Source: a5-operator/templates/agent.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: a5-operator-agent
+  namespace: a5-operator
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+data:
+  agent.yaml: |
+    driver: auto
+    driverLibraries:
+    - driver/lib64/common/*.so*
+    - driver/lib64/driver/*.so*
+    - /usr/lib64/libummu*
+    - /usr/lib64/liburma*
+    - /usr/lib64/libnl*
+    driverMounts:
+    - driver/lib64
+    - driver/include
+    - driver/topo
+    - /etc/ascend_install.info
+    - /etc/hixlep
+    - /usr/local/dcmi
+    - /usr/local/bin/npu-smi
+    - /var/queue_schedule
+    - /usr/lib64/urma
+    - /usr/bin/urma_admin
+    - /usr/bin/urma_perftest
+    - /usr/bin/urma_ping
+    health:
+      faultCode: ""
+      faultCustomization: ""
+      flapping:
+        releaseSeconds: 0
+        times: 3
+        windowSeconds: 86400
+      foreignProcessSeconds: 60
+      hotReset:
+        attempts: 3
+        enabled: false
+        idleSeconds: 60
+        windowSeconds: 21600
+      overrides: {}
+    holdSeconds: 20
+    metricsPort: 9882
+    networkProbes: false
+    pollSeconds: 10
+    roce:
+      npuNics: []
+    stateDirectory: /var/lib/a5-operator
+---
+# Source: a5-operator/templates/crds.yaml
+# Written by `make generate` from the models in a5_operator.api. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: npunodes.a5-operator.io
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: a5-operator.io
+  scope: Cluster
+  names:
+    kind: NPUNode
+    singular: npunode
+    plural: npunodes
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Status
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Product
+      type: string
+      jsonPath: .status.product
+    - name: NPUs
+      type: integer
+      jsonPath: .status.summary.npus
+    - name: Healthy
+      type: integer
+      jsonPath: .status.summary.healthy
+    - name: Used
+      type: integer
+      jsonPath: .status.summary.allocated
+    - name: SuperPod
+      type: integer
+      jsonPath: .status.superPodId
+    - name: Rack
+      type: integer
+      jsonPath: .status.rackId
+    - name: Networks
+      type: string
+      jsonPath: .status.summary.networks
+    - name: Problem
+      type: string
+      jsonPath: .status.conditions[?(@.status=="False")].reason
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Chip
+      type: string
+      jsonPath: .status.chip.name
+      priority: 1
+    - name: SoC
+      type: string
+      jsonPath: .status.chip.soc
+      priority: 1
+    - name: Driver
+      type: string
+      jsonPath: .status.driver.version
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.status=="False")].message
+      priority: 1
+    subresources:
+      status: {}
+    schema:
+      openAPIV3Schema:
+        description: 'The NPUs of the node of the same name: their ids, health, addresses and links, and who holds
+          them.'
+        properties:
+          metadata:
+            type: object
+          status:
+            description: Written by the node's agent alone.
+            properties:
+              product:
+                type: string
+                description: The accelerator-type that the hardware is. Some boards have none.
+              mainboard:
+                type: string
+              chip:
+                description: The chip of every NPU of the node.
+                properties:
+                  name:
+                    type: string
+                  aiCores:
+                    type: integer
+                  memoryMiB:
+                    type: integer
+                  soc:
+                    type: string
+                    description: CANN's name for the variant, such as Ascend950PR_9599.
+                  architecture:
+                    type: integer
+                    description: CANN's NpuArch, which is 3510 on A5.
+                  vectorCores:
+                    type: integer
+                  l2MiB:
+                    type: integer
+                  buffersKiB:
+                    description: The on-chip buffers of each core, in KiB. UB here is the Unified Buffer.
+                    properties:
+                      ub:
+                        type: integer
+                      l1:
+                        type: integer
+                      l0a:
+                        type: integer
+                      l0b:
+                        type: integer
+                      l0c:
+                        type: integer
+                    required:
+                    - ub
+                    - l1
+                    - l0a
+                    - l0b
+                    - l0c
+                    type: object
+                  source:
+                    type: string
+                    description: 'Of what the driver does not say: platform-file for CANN''s own, else table.'
+                required:
+                - name
+                type: object
+              driver:
+                description: Where the facts come from.
+                properties:
+                  source:
+                    enum:
+                    - dcmi
+                    - rootinfo
+                    - simulated
+                    type: string
+                  version:
+                    type: string
+                required:
+                - source
+                type: object
+              topology:
+                description: The topology file that reach was resolved against.
+                properties:
+                  path:
+                    type: string
+                  digest:
+                    pattern: ^sha256:[0-9a-f]{64}$
+                    type: string
+                required:
+                - path
+                - digest
+                type: object
+              superPodId:
+                maximum: 4294967295
+                minimum: 0
+                type: integer
+              rackId:
+                maximum: 4294967295
+                minimum: 0
+                type: integer
+              serverIndex:
+                maximum: 4294967295
+                minimum: 0
+                type: integer
+              npus:
+                items:
+                  description: One NPU.
+                  properties:
+                    physicalId:
+                      description: 'Its place in the host: kubelet''s npu-<n> and the table''s device_id.'
+                      maximum: 64
+                      minimum: 0
+                      type: integer
+                    logicalId:
+                      description: The driver's handle, and the number in /dev/davinci<n>.
+                      minimum: 0
+                      type: integer
+                    localId:
+                      description: Its id in the topology file.
+                      maximum: 63
+                      minimum: 0
+                      type: integer
+                    health:
+                      enum:
+                      - Healthy
+                      - Unhealthy
+                      type: string
+                    numaNode:
+                      type: integer
+                    levels:
+                      items:
+                        description: An NPU on one network.
+                        properties:
+                          network:
+                            enum: &id001
+                            - Mesh
+                            - UB
+                            - UBG
+                            - UBoE
+                            - RoCE
+                            type: string
+                            description: Mesh is layer 0, UB layer 1, UBG and UBoE layer 2, and RoCE layer 3.
+                          instance:
+                            description: The net_instance_id. Only NPUs of one instance can link on this network.
+                            type: string
+                          addresses:
+                            items:
+                              description: One address, as it goes into a rank table.
+                              properties:
+                                type:
+                                  enum:
+                                  - EID
+                                  - IPV4
+                                  - IPV6
+                                  type: string
+                                address:
+                                  maxLength: 64
+                                  type: string
+                                ports:
+                                  description: Written die/port, or d2h for a host NIC.
+                                  items:
+                                    type: string
+                                  maxItems: 16
+                                  minItems: 1
+                                  type: array
+                                plane:
+                                  type: string
+                              required:
+                              - type
+                              - address
+                              - ports
+                              - plane
+                              type: object
+                            maxItems: 24
+                            type: array
+                          reach:
+                            description: What the level's addresses reach, by the node's topology file.
+                            properties:
+                              peers:
+                                description: The local ids of the NPUs that are wired directly to this one.
+                                items:
+                                  type: integer
+                                type: array
+                              edges:
+                                description: The positions of those wires in the file's edge_list.
+                                items:
+                                  type: integer
+                                type: array
+                              planes:
+                                items:
+                                  description: Two NPUs of one instance with an equal entry have a link.
+                                  properties:
+                                    id:
+                                      type: string
+                                    protocol:
+                                      description: The protocol that an edge must have for this kind of address,
+                                        or any.
+                                      type: string
+                                    ports:
+                                      description: How many of the address's ports the topology file has wired.
+                                      minimum: 1
+                                      type: integer
+                                  required:
+                                  - id
+                                  - protocol
+                                  - ports
+                                  type: object
+                                type: array
+                            type: object
+                          missing:
+                            type: string
+                            description: What the hardware should have here and lacks.
+                        required:
+                        - network
+                        - instance
+                        type: object
+                      maxItems: 5
+                      type: array
+                  required:
+                  - physicalId
+                  - logicalId
+                  - localId
+                  - health
+                  - levels
+                  type: object
+                maxItems: 65
+                type: array
+              allocations:
+                items:
+                  description: The NPUs that kubelet gave to one pod.
+                  properties:
+                    podUid:
+                      maxLength: 64
+                      type: string
+                    namespace:
+                      maxLength: 253
+                      type: string
+                    pod:
+                      maxLength: 253
+                      type: string
+                    npus:
+                      description: Physical ids.
+                      items:
+                        type: integer
+                      maxItems: 65
+                      type: array
+                  required:
+                  - podUid
+                  - namespace
+                  - pod
+                  - npus
+                  type: object
+                type: array
+              faults:
+                items:
+                  description: Something that is wrong with an NPU, or with the node's driver.
+                  properties:
+                    npu:
+                      maximum: 64
+                      minimum: 0
+                      type: integer
+                      description: The physical id. Absent if it concerns all, or an NPU that was never seen.
+                    code:
+                      description: The driver's, in hexadecimal, or a word for what the agent found.
+                      maxLength: 32
+                      type: string
+                    level:
+                      description: How it is handled.
+                      maxLength: 32
+                      type: string
+                    disrupts:
+                      description: The driver has reported a fault that a running job does not survive. Nothing
+                        else leads to an eviction.
+                      type: boolean
+                    network:
+                      enum: *id001
+                      type: string
+                      description: 'For a port''s fault: the network that the NPU has lost, wholly or in part.'
+                    message:
+                      maxLength: 512
+                      type: string
+                    since:
+                      description: Unix seconds.
+                      type: integer
+                  required:
+                  - code
+                  - level
+                  - since
+                  type: object
+                maxItems: 1024
+                type: array
+              summary:
+                description: Figures for the columns of kubectl get.
+                properties:
+                  npus:
+                    description: How many NPUs the node should have.
+                    type: integer
+                  healthy:
+                    type: integer
+                  allocated:
+                    type: integer
+                  networks:
+                    description: The networks on which every NPU has an address.
+                    type: string
+                type: object
+              conditions:
+                items:
+                  description: One aspect of the object's state.
+                  properties:
+                    type:
+                      maxLength: 64
+                      type: string
+                    status:
+                      enum:
+                      - 'True'
+                      - 'False'
+                      type: string
+                    reason:
+                      description: The cause, as one word for programs.
+                      maxLength: 64
+                      type: string
+                    message:
+                      description: What is needed, what was found and what to do.
+                      maxLength: 4096
+                      type: string
+                    lastTransitionTime:
+                      type: string
+                      format: date-time
+                    observedGeneration:
+                      type: integer
+                  required:
+                  - type
+                  - status
+                  - reason
+                  type: object
+                type: array
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+            type: object
+          apiVersion:
+            type: string
+          kind:
+            type: string
+        required:
+        - metadata
+        type: object
+---
+# Source: a5-operator/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: ranktables.a5-operator.io
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: a5-operator.io
+  scope: Namespaced
+  names:
+    kind: RankTable
+    singular: ranktable
+    plural: ranktables
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Pods
+      type: integer
+      jsonPath: .spec.pods
+    - name: Ranks
+      type: integer
+      jsonPath: .status.ranks
+    - name: Racks
+      type: integer
+      jsonPath: .status.plan.racks
+    - name: SuperPods
+      type: integer
+      jsonPath: .status.plan.superPods
+    - name: Scale-out
+      type: string
+      jsonPath: .status.scaleOut
+    - name: Generation
+      type: integer
+      jsonPath: .status.generation
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Failure
+      type: string
+      jsonPath: .status.diagnosis.class
+      priority: 1
+    - name: Bytes
+      type: integer
+      jsonPath: .status.size
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      priority: 1
+    subresources:
+      status: {}
+    schema:
+      openAPIV3Schema:
+        description: The HCCL rank table of one gang, and how far that gang has come.
+        properties:
+          metadata:
+            type: object
+          spec:
+            description: What the workload asks for. The operator copies it here; change the workload instead.
+            properties:
+              workload:
+                description: The workload that owns the table.
+                properties:
+                  apiVersion:
+                    type: string
+                  kind:
+                    type: string
+                  name:
+                    maxLength: 253
+                    type: string
+                  part:
+                    type: string
+                    description: Which replica or group, for a workload that has several gangs.
+                required:
+                - kind
+                - name
+                type: object
+              pods:
+                description: The size of the gang.
+                minimum: 0
+                type: integer
+              scaleOut:
+                enum:
+                - auto
+                - ubg
+                - uboe
+                - roce
+                - uboe-or-ubg
+                type: string
+              placement:
+                enum:
+                - required
+                - preferred
+                - 'off'
+                type: string
+              superPodBlock:
+                type: integer
+                description: So many NPUs with consecutive ranks share a super pod.
+              rackBlock:
+                type: integer
+                description: So many NPUs with consecutive ranks share a rack.
+              oneMemoryDomain:
+                type: boolean
+              rankTable:
+                description: False for placement alone.
+                type: boolean
+              preflight:
+                type: boolean
+              hcclLogs:
+                description: HCCL writes its log to the container's output.
+                type: boolean
+              retryUserErrors:
+                type: boolean
+              repair:
+                description: The job consents to being evicted from faulty hardware.
+                type: boolean
+            required:
+            - workload
+            - pods
+            type: object
+          status:
+            description: Generation and the fields after it describe the table that was last published.
+            properties:
+              phase:
+                enum:
+                - Waiting
+                - Blocked
+                - Ready
+                - Finished
+                type: string
+                description: Containers start only while it is Ready. Blocked needs someone to act.
+              conditions:
+                items:
+                  description: One aspect of the object's state.
+                  properties:
+                    type:
+                      maxLength: 64
+                      type: string
+                    status:
+                      enum:
+                      - 'True'
+                      - 'False'
+                      type: string
+                    reason:
+                      description: The cause, as one word for programs.
+                      maxLength: 64
+                      type: string
+                    message:
+                      description: What is needed, what was found and what to do.
+                      maxLength: 4096
+                      type: string
+                    lastTransitionTime:
+                      type: string
+                      format: date-time
+                    observedGeneration:
+                      type: integer
+                  required:
+                  - type
+                  - status
+                  - reason
+                  type: object
+                type: array
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+              plan:
+                description: Where the pods go. No other job is planned onto what it holds.
+                properties:
+                  nodes:
+                    description: By pod rank. Empty for a rank that will need no new pod, since the job has begun
+                      to finish.
+                    items:
+                      maxLength: 253
+                      type: string
+                    maxItems: 8192
+                    type: array
+                  racks:
+                    type: integer
+                  superPods:
+                    type: integer
+                  summary:
+                    type: string
+                  revision:
+                    type: string
+                    description: Of the pods that it is for, where the workload has revisions.
+                  abandoned:
+                    description: True while the job's pods are being removed, before it is planned again.
+                    type: boolean
+                  repair:
+                    description: The next plan is to change as few of these nodes as it can.
+                    type: boolean
+                  refusedAt:
+                    type: integer
+                    description: The Unix time at which the repair first found no node.
+                  lapsed:
+                    description: The repair has waited so long that other jobs may have these nodes.
+                    type: boolean
+                  desertedAt:
+                    type: integer
+                    description: The Unix time since which none of the job's pods has been on its nodes, while some
+                      are missing.
+                  priority:
+                    type: integer
+                  submitted:
+                    description: When the workload was created. With the priority, this is its place in line.
+                    type: string
+                  npusPerPod:
+                    minimum: 0
+                    type: integer
+                  resources:
+                    additionalProperties:
+                      type: integer
+                    description: Each pod's other requests, with cpu in millicores.
+                    type: object
+                  hostPorts:
+                    items:
+                      type: string
+                    type: array
+                  labels:
+                    additionalProperties:
+                      type: string
+                    description: Those of one pod, for other jobs' anti-affinity.
+                    type: object
+                required:
+                - nodes
+                - summary
+                - priority
+                - submitted
+                - npusPerPod
+                type: object
+              replans:
+                description: How often a plan had to be given up.
+                type: integer
+              bindTimeouts:
+                description: How many plans in a row ended because a pod did not bind.
+                type: integer
+              pausedUntil:
+                type: integer
+                description: After several such plans, the Unix time before which there is no next one.
+              avoided:
+                additionalProperties:
+                  type: integer
+                description: Nodes on which a pod did not bind in time, and the Unix time until which plans leave
+                  them out.
+                type: object
+              faults:
+                description: Those under the job now, or those that it is being repaired for.
+                items:
+                  description: A fault of one of the job's NPUs, or of a whole node.
+                  properties:
+                    pod:
+                      maxLength: 253
+                      type: string
+                    podRank:
+                      type: integer
+                    rank:
+                      type: integer
+                    node:
+                      maxLength: 253
+                      type: string
+                    npu:
+                      type: integer
+                      description: The physical id.
+                    code:
+                      type: string
+                    message:
+                      type: string
+                    disrupts:
+                      description: The job does not survive it.
+                      type: boolean
+                    since:
+                      description: Unix seconds.
+                      type: integer
+                  required:
+                  - pod
+                  - podRank
+                  - node
+                  - code
+                  - disrupts
+                  - since
+                  type: object
+                maxItems: 32
+                type: array
+              repairs:
+                description: How often its pods were restarted to leave a faulty or drained node.
+                type: integer
+              diagnosis:
+                description: The first cause of the job's latest failure. It rests on text that the job wrote.
+                properties:
+                  pod:
+                    maxLength: 253
+                    type: string
+                  node:
+                    maxLength: 253
+                    type: string
+                  rack:
+                    type: integer
+                  npu:
+                    type: integer
+                    description: The physical id.
+                  rank:
+                    type: integer
+                  code:
+                    maxLength: 64
+                    type: string
+                  class:
+                    description: user, transient, network, hardware, unknown, or none when there is no CANN error.
+                    maxLength: 16
+                    type: string
+                  remoteRank:
+                    type: integer
+                  peerDevice:
+                    maxLength: 4096
+                    type: string
+                  peer:
+                    description: The other end.
+                    properties:
+                      pod:
+                        maxLength: 253
+                        type: string
+                      node:
+                        maxLength: 253
+                        type: string
+                      rack:
+                        type: integer
+                      npu:
+                        type: integer
+                        description: The physical id.
+                      rank:
+                        type: integer
+                    type: object
+                  advice:
+                    maxLength: 4096
+                    type: string
+                  message:
+                    description: All of it in words.
+                    maxLength: 4096
+                    type: string
+                  generation:
+                    description: Of the table that the pods had.
+                    type: integer
+                  restarts:
+                    description: Of the container that had restarted most.
+                    type: integer
+                  failedAt:
+                    description: The Unix time of the last failure that it covers.
+                    type: integer
+                  repeats:
+                    description: How many attempts in a row ended with this code.
+                    type: integer
+                  final:
+                    description: True if a retry would fail in the same way, so that none is spent.
+                    type: boolean
+                required:
+                - class
+                - advice
+                - message
+                - generation
+                - failedAt
+                type: object
+              generation:
+                description: Rises whenever the pods or the bytes change. 0 until the first table.
+                type: integer
+              pods:
+                items:
+                  description: One pod of the table. Its position in the list is its pod rank.
+                  properties:
+                    uid:
+                      maxLength: 64
+                      type: string
+                    node:
+                      maxLength: 253
+                      type: string
+                    npus:
+                      description: Physical ids, ascending and joined by commas.
+                      pattern: ^[0-9]{1,2}(,[0-9]{1,2})*$
+                      type: string
+                  required:
+                  - uid
+                  - node
+                  - npus
+                  type: object
+                maxItems: 8192
+                type: array
+              ranks:
+                type: integer
+              networks:
+                description: The levels that the table has.
+                items:
+                  enum: &id001
+                  - Mesh
+                  - UB
+                  - UBG
+                  - UBoE
+                  - RoCE
+                  type: string
+                type: array
+              scaleOut:
+                enum: *id001
+                type: string
+                description: The scale-out level that was chosen, if any.
+              digest:
+                pattern: ^sha256:[0-9a-f]{64}$
+                type: string
+              size:
+                description: The table's length in bytes.
+                maximum: 1073741824
+                minimum: 0
+                type: integer
+              chunks:
+                description: The RankTableChunks that, joined in this order, are the table packed with zstd.
+                items:
+                  maxLength: 253
+                  type: string
+                maxItems: 256
+                type: array
+              addresses:
+                additionalProperties:
+                  description: A table's addresses on one network, and nothing else of it.
+                  properties:
+                    count:
+                      type: integer
+                    digest:
+                      type: string
+                  required:
+                  - count
+                  - digest
+                  type: object
+                description: By network. A running job restarts if a digest changes while its count stays.
+                type: object
+            type: object
+          apiVersion:
+            type: string
+          kind:
+            type: string
+        required:
+        - metadata
+        - spec
+        type: object
+---
+# Source: a5-operator/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: ranktablechunks.a5-operator.io
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: a5-operator.io
+  scope: Namespaced
+  names:
+    kind: RankTableChunk
+    singular: ranktablechunk
+    plural: ranktablechunks
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        description: A part of a RankTable's packed bytes. Read the whole with a5ctl ranktable get.
+        properties:
+          metadata:
+            type: object
+          spec:
+            description: Cannot be changed.
+            properties:
+              data:
+                description: At most 512 KiB of the packed table, in base64.
+                maxLength: 699052
+                type: string
+                x-kubernetes-validations:
+                - message: a chunk cannot be changed
+                  rule: self == oldSelf
+            required:
+            - data
+            type: object
+          apiVersion:
+            type: string
+          kind:
+            type: string
+        required:
+        - metadata
+        - spec
+        type: object
+---
+# Source: a5-operator/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: npuprobes.a5-operator.io
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: a5-operator.io
+  scope: Cluster
+  names:
+    kind: NPUProbe
+    singular: npuprobe
+    plural: npuprobes
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Status
+      type: string
+      jsonPath: .status.summary
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    subresources:
+      status: {}
+    schema:
+      openAPIV3Schema:
+        description: The network probes of the node of the same name.
+        properties:
+          metadata:
+            type: object
+          spec:
+            description: Written by the operator.
+            properties:
+              periodSeconds:
+                minimum: 0.1
+                type: number
+              targets:
+                items:
+                  description: One address of an NPU of this node probes one of a peer.
+                  properties:
+                    network:
+                      enum: &id001
+                      - Mesh
+                      - UB
+                      - UBG
+                      - UBoE
+                      - RoCE
+                      type: string
+                    npu:
+                      maximum: 64
+                      minimum: 0
+                      type: integer
+                    plane:
+                      description: 'For a direct wire, # and its position in the topology file''s edge_list.'
+                      type: string
+                    peerNode:
+                      maxLength: 253
+                      type: string
+                    peerNpu:
+                      maximum: 64
+                      minimum: 0
+                      type: integer
+                    address:
+                      description: The peer's. Empty for a direct wire, whose ports only the node's topology file
+                        knows.
+                      maxLength: 64
+                      type: string
+                  required:
+                  - network
+                  - npu
+                  - plane
+                  - peerNode
+                  - peerNpu
+                  type: object
+                maxItems: 6240
+                type: array
+              wiredAddresses:
+                additionalProperties:
+                  type: string
+                description: Of the NPUs of other nodes that are wired directly to this one's, by local id/die/port.
+                type: object
+            type: object
+          status:
+            description: Written by the node's agent alone, and only when a state changes.
+            properties:
+              observedGeneration:
+                type: integer
+              summary:
+                type: string
+              levels:
+                items:
+                  description: Whether a network is probed. In any state but Probing, nothing is known of it.
+                  properties:
+                    network:
+                      enum: *id001
+                      type: string
+                    state:
+                      enum:
+                      - Probing
+                      - NoPeers
+                      - NotSupported
+                      - Failed
+                      - Refused
+                      type: string
+                    message:
+                      maxLength: 4096
+                      type: string
+                  required:
+                  - network
+                  - state
+                  type: object
+                maxItems: 5
+                type: array
+              failing:
+                items:
+                  description: A target that fails, with the figures of the period in which that was found.
+                  properties:
+                    pair:
+                      description: Written network npu plane peerNode peerNpu.
+                      type: string
+                    symptom:
+                      enum:
+                      - Dead
+                      - Lossy
+                      - Slow
+                      type: string
+                    lossPercent:
+                      maximum: 100
+                      minimum: 0
+                      type: integer
+                    delayMicroseconds:
+                      type: integer
+                      description: The round trip.
+                  required:
+                  - pair
+                  - symptom
+                  - lossPercent
+                  type: object
+                maxItems: 6240
+                type: array
+              unproven:
+                description: The pairs on probed networks that have no result. All others that are not failing have
+                  answered.
+                items:
+                  type: string
+                maxItems: 6240
+                type: array
+              uboeEids:
+                additionalProperties:
+                  type: string
+                description: By IP address. The driver probes by EID, and a rank table has only the address.
+                type: object
+            type: object
+          apiVersion:
+            type: string
+          kind:
+            type: string
+        required:
+        - metadata
+        type: object
+---
+# Source: a5-operator/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: networkfaults.a5-operator.io
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: a5-operator.io
+  scope: Cluster
+  names:
+    kind: NetworkFault
+    singular: networkfault
+    plural: networkfaults
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Network
+      type: string
+      jsonPath: .spec.network
+    - name: Scope
+      type: string
+      jsonPath: .spec.scope
+    - name: Suspect
+      type: string
+      jsonPath: .spec.suspect
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Message
+      type: string
+      jsonPath: .spec.message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        description: A part of a network that failing probes point to. It is deleted when they pass again.
+        properties:
+          metadata:
+            type: object
+          spec:
+            description: Written by the operator.
+            properties:
+              network:
+                enum:
+                - Mesh
+                - UB
+                - UBG
+                - UBoE
+                - RoCE
+                type: string
+              nodes:
+                description: The nodes that new jobs avoid if they need this network.
+                items:
+                  maxLength: 253
+                  type: string
+                type: array
+              message:
+                maxLength: 4096
+                type: string
+              scope:
+                enum:
+                - Port
+                - NPU
+                - Node
+                - Rack
+                - SuperPod
+                type: string
+              suspect:
+                description: 'The part in words, such as: plane 0 of npu-3 of node-7.'
+                type: string
+            required:
+            - network
+            - nodes
+            type: object
+          apiVersion:
+            type: string
+          kind:
+            type: string
+        required:
+        - metadata
+        - spec
+        type: object
+
+---
+# Source: a5-operator/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: a5-operator
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: operator
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  # Patch releases a pod. Delete restarts a rank whose table or node has changed.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch, patch, delete]
+  # A failed job is diagnosed from its pods' logs.
+  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  # One Service leads to each gang's pod rank 0.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [create, patch, delete]
+  # Workloads are read by name, and never watched. A rule for a kind that is absent does nothing.
+  # Patch takes away a Job's retries after an error that would only repeat.
+  - {apiGroups: [batch], resources: [jobs], verbs: [get, patch]}
+  - {apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [get]}
+  - {apiGroups: [apps], resources: [statefulsets, deployments, replicasets], verbs: [get]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
+  - {apiGroups: [kubeflow.org], resources: [pytorchjobs, mpijobs], verbs: [get]}
+  - {apiGroups: [mindxdl.gitee.com], resources: [ascendjobs], verbs: [get]}
+  - apiGroups: [a5-operator.io]
+    resources: [npunodes, networkfaults]
+    verbs: [list, watch]
+  - apiGroups: [a5-operator.io]
+    resources: [ranktables]
+    verbs: [list, watch, create, update, delete]
+  - apiGroups: [a5-operator.io]
+    resources: [ranktables/status]
+    verbs: [update]
+  - apiGroups: [a5-operator.io]
+    resources: [ranktablechunks]
+    verbs: [get, create, deletecollection]
+  # It writes their caBundle. A policy keeps it from the rest.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    resourceNames: [a5-operator-webhook]
+    verbs: [list, watch, update]
+---
+# Source: a5-operator/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: a5-operator-agent
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch]
+  # Patch keeps the node's labels and annotations current. Policies keep each agent's writes to its own node.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch, patch]
+  - apiGroups: [a5-operator.io]
+    resources: [npunodes]
+    verbs: [list, watch, create]
+  - apiGroups: [a5-operator.io]
+    resources: [npunodes/status]
+    verbs: [update]
+  - apiGroups: [a5-operator.io]
+    resources: [ranktables]
+    verbs: [list, watch]
+  - apiGroups: [a5-operator.io]
+    resources: [ranktablechunks]
+    verbs: [get]
+---
+# Source: a5-operator/templates/rbac.yaml
+# Whoever may view a namespace may read its rank tables.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: a5-operator-view
+  labels:
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: operator
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [a5-operator.io]
+    resources: [ranktables, ranktablechunks]
+    verbs: [get, list, watch]
+
+---
+# Source: a5-operator/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: a5-operator
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: operator
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: a5-operator}
+subjects:
+  - {kind: ServiceAccount, name: a5-operator, namespace: a5-operator}
+---
+# Source: a5-operator/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: a5-operator-agent
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: a5-operator-agent}
+subjects:
+  - {kind: ServiceAccount, name: a5-operator-agent, namespace: a5-operator}
+---
+# Source: a5-operator/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: a5-operator
+  namespace: a5-operator
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: operator
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: [a5-operator-webhook], verbs: [list, watch, update]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [a5-operator], verbs: [get, update]}
+  # RBAC cannot limit this to a name.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+---
+# Source: a5-operator/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: a5-operator
+  namespace: a5-operator
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: operator
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: a5-operator}
+subjects:
+  - {kind: ServiceAccount, name: a5-operator, namespace: a5-operator}
+---
+# Source: a5-operator/templates/webhook.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: a5-operator
+  namespace: a5-operator
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: operator
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selector:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: operator
+    a5-operator.io/elects: "true"
+  ports:
+    - {name: webhook, port: 9443}
+---
+# Source: a5-operator/templates/agent.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: a5-operator-agent
+  namespace: a5-operator
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxUnavailable: 10%}
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: a5-operator
+      app.kubernetes.io/instance: "a5-operator"
+      app.kubernetes.io/component: agent
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: a5-operator
+        app.kubernetes.io/instance: "a5-operator"
+        app.kubernetes.io/component: agent
+        app.kubernetes.io/version: "0.1.0"
+      annotations:
+        a5-operator.io/config-checksum: "2b7fdfa164624dd70dfdf0dee26fd2d682dc5dae97cc3ea2126c32f0dd91a8c1"
+    spec:
+      serviceAccountName: a5-operator-agent
+      priorityClassName: system-node-critical
+      # RoCE addresses are those of the host's NICs.
+      hostNetwork: true
+      imagePullSecrets:
+        []
+      nodeSelector:
+        kubernetes.io/os: linux
+      # This label stops the agent on a node, so that the driver can be replaced.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions: [{key: a5-operator.io/paused, operator: NotIn, values: ["true"]}]
+      tolerations:
+        - key: huawei.com/npu
+          operator: Exists
+      containers:
+        - name: agent
+          image: "a5-operator:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command: [a5ctl, agent]
+          args:
+            - --node=$(NODE_NAME)
+            - --host-root=/host
+            - --device-plugins=/device-plugins
+            - --pod-resources=/pod-resources
+            - --state=/state
+            - --config=/etc/a5-operator/agent.yaml
+            - --address=$(HOST_IP)
+            - --log-format=json
+            - --log-level=info
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: HOST_IP
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+          ports:
+            - {name: metrics, containerPort: 9882}
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 10
+            timeoutSeconds: 5
+          # The default lies in /dev, which is the host's here.
+          terminationMessagePath: /etc/termination-log
+          resources:
+            requests:
+              cpu: 50m
+              memory: 128Mi
+          securityContext:
+            # The driver refuses some calls to anyone but root in a privileged container.
+            privileged: true
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - {name: config, mountPath: /etc/a5-operator, readOnly: true}
+            - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            - {name: device-plugins, mountPath: /device-plugins}
+            - {name: pod-resources, mountPath: /pod-resources, readOnly: true}
+            - {name: state, mountPath: /state}
+            - {name: dev, mountPath: /dev}
+      # docs/security.md gives the reason for each.
+      volumes:
+        - name: config
+          configMap: {name: a5-operator-agent}
+        # The agent looks for files that a node may lack. Mounting each by name would create the missing
+        # ones as directories, and a directory at /etc/hccl_rootinfo.json is fatal to HCCL.
+        - name: host
+          hostPath: {path: /, type: Directory}
+        - name: device-plugins
+          hostPath: {path: "/var/lib/kubelet/device-plugins", type: Directory}
+        - name: pod-resources
+          hostPath: {path: "/var/lib/kubelet/pod-resources", type: Directory}
+        - name: state
+          hostPath: {path: "/var/lib/a5-operator", type: DirectoryOrCreate}
+        # A container's own /dev is a copy from its start, and would miss a driver that loads later.
+        - name: dev
+          hostPath: {path: /dev, type: Directory}
+
+---
+# Source: a5-operator/templates/operator.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: a5-operator
+  namespace: a5-operator
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: operator
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  replicas: 2
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: a5-operator
+      app.kubernetes.io/instance: "a5-operator"
+      app.kubernetes.io/component: operator
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: a5-operator
+        app.kubernetes.io/instance: "a5-operator"
+        app.kubernetes.io/component: operator
+        app.kubernetes.io/version: "0.1.0"
+        a5-operator.io/elects: "true"
+    spec:
+      serviceAccountName: a5-operator
+      imagePullSecrets:
+        []
+      nodeSelector:
+        {}
+      tolerations:
+        []
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      priorityClassName: system-cluster-critical
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels:
+                    app.kubernetes.io/name: a5-operator
+                    app.kubernetes.io/instance: "a5-operator"
+                    app.kubernetes.io/component: operator
+      containers:
+        - name: operator
+          image: "a5-operator:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          command: [a5ctl, operator]
+          args:
+            - --address=$(POD_IP)
+            - --pod=$(POD_NAME)
+            - --namespace=a5-operator
+            - --webhook-port=9443
+            - --health-port=8080
+            - --lease-seconds=15
+            - --certificates=/etc/a5-operator/tls
+            - --certificate-days=365
+            - --bind-seconds=60
+            - --node-lost-seconds=30
+            - --max-failed-percent=10
+            - --spare-nodes=0
+            - --log-format=json
+            - --log-level=info
+          env:
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+          ports:
+            - {name: webhook, containerPort: 9443}
+            - {name: health, containerPort: 8080}
+          startupProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 1
+            failureThreshold: 120
+          readinessProbe:
+            httpGet: {path: /readyz, port: health}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 10
+          lifecycle:
+            # The webhook goes on answering until the Service has dropped this pod.
+            preStop: {sleep: {seconds: 3}}
+          resources:
+            requests:
+              cpu: 100m
+              memory: 256Mi
+          volumeMounts:
+            - {name: certificate, mountPath: /etc/a5-operator/tls}
+      volumes:
+        - name: certificate
+          emptyDir: {medium: Memory, sizeLimit: 1Mi}
+---
+# Source: a5-operator/templates/webhook.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: a5-operator-webhook
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: operator
+    app.kubernetes.io/version: "0.1.0"
+webhooks:
+  - name: pods.a5-operator.io
+    namespaceSelector: {}
+    # Only labelled pods depend on the operator. While it is down they are refused, and their controllers retry.
+    objectSelector:
+      matchLabels: {a5-operator.io/managed: "true"}
+    failurePolicy: Fail
+    reinvocationPolicy: IfNeeded
+    rules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+    sideEffects: None
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service:
+        name: a5-operator
+        namespace: a5-operator
+        port: 9443
+        path: /gate
+  # These two keep a Job from spending retries on a pod that was drained, or that kubelet failed to admit.
+  - name: policy.a5-operator.io
+    namespaceSelector: {}
+    matchConditions:
+      - name: labelled
+        expression: object.?spec.?template.?metadata.?labels[?'a5-operator.io/managed'].orValue('') == 'true'
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    rules:
+      - {operations: [CREATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs]}
+    sideEffects: None
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service:
+        name: a5-operator
+        namespace: a5-operator
+        port: 9443
+        path: /policy
+  - name: excuse.a5-operator.io
+    namespaceSelector: {}
+    objectSelector:
+      matchLabels: {a5-operator.io/managed: "true"}
+    matchConditions:
+      - name: not-admitted
+        expression: object.?status.?reason.orValue('').matches('^(UnexpectedAdmissionError|OutOf)')
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    rules:
+      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods/status]}
+    sideEffects: None
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service:
+        name: a5-operator
+        namespace: a5-operator
+        port: 9443
+        path: /excuse
+  # The install check and `a5ctl doctor` call this one with a dry run.
+  - name: ping.a5-operator.io
+    objectSelector:
+      matchLabels: {a5-operator.io/ping: "true"}
+    failurePolicy: Fail
+    timeoutSeconds: 5
+    rules:
+      - {operations: [CREATE], apiGroups: [a5-operator.io], apiVersions: [v1alpha1], resources: [ranktablechunks]}
+    sideEffects: None
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service:
+        name: a5-operator
+        namespace: a5-operator
+        port: 9443
+        path: /ping
+---
+# Source: a5-operator/templates/webhook.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata:
+  name: a5-operator-webhook
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: operator
+    app.kubernetes.io/version: "0.1.0"
+webhooks:
+  - name: jobs.a5-operator.io
+    namespaceSelector: {}
+    # The label is on the pod template, where an objectSelector does not look.
+    matchConditions:
+      - name: labelled
+        expression: object.?spec.?template.?metadata.?labels[?'a5-operator.io/managed'].orValue('') == 'true'
+    # This only brings the news sooner. A workload that slips through is refused in its RankTable.
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    rules:
+      - {operations: [CREATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs]}
+      - {operations: [CREATE], apiGroups: [apps], apiVersions: [v1], resources: [statefulsets, deployments]}
+    sideEffects: None
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service:
+        name: a5-operator
+        namespace: a5-operator
+        port: 9443
+        path: /check
+
+---
+# Source: a5-operator/templates/policies-ours.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: a5-operator-own-node
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [nodes]}
+      - operations: [CREATE, UPDATE]
+        apiGroups: [a5-operator.io]
+        apiVersions: ["*"]
+        resources: [npunodes, npunodes/status, npuprobes/status]
+  matchConditions:
+    - {name: agent, expression: "request.userInfo.username == 'system:serviceaccount:a5-operator:a5-operator-agent'"}
+  validations:
+    - expression: >-
+        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]) == [object.metadata.name]
+      reason: Forbidden
+      message: an agent may write only the objects of the node that its pod's token names
+---
+# Source: a5-operator/templates/policies-ours.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: a5-operator-node-keys
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [nodes]}
+  matchConditions:
+    - {name: agent, expression: "request.userInfo.username == 'system:serviceaccount:a5-operator:a5-operator-agent'"}
+  variables:
+    - name: labels
+      expression: >-
+        ['accelerator', 'accelerator-type', 'host-arch', 'servertype', 'node.kubernetes.io/npu.chip.name',
+         'mind-cluster/npu-chip-memory', 'huawei.com/driver.version', 'huawei.com/topotree.superpodid',
+         'huawei.com/topotree.rackid', 'huawei.com/topotree.serverid', 'a5-operator.io/soc', 'a5-operator.io/npu-arch',
+         'a5-operator.io/ai-cores', 'a5-operator.io/npu-memory-gib', 'a5-operator.io/unified-buffer-kib']
+    - name: annotations
+      expression: >-
+        ['superPodID', 'rackID', 'serverIndex', 'a5-operator.io/derived-product', 'a5-operator.io/simulated-index']
+  validations:
+    - expression: >-
+        [object, oldObject].all(node, node.metadata.?labels.orValue({}).all(key,
+          key in variables.labels || object.metadata.?labels[?key] == oldObject.metadata.?labels[?key]))
+      reason: Forbidden
+      message: an agent may change only the labels that describe its NPUs
+    - expression: >-
+        [object, oldObject].all(node, node.metadata.?annotations.orValue({}).all(key,
+          key in variables.annotations || object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key]))
+      reason: Forbidden
+      message: an agent may change only the annotations that describe its NPUs
+    - expression: >-
+        object.?spec == oldObject.?spec && object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+      reason: Forbidden
+      message: an agent may not change its Node's spec, finalizers or owners
+---
+# Source: a5-operator/templates/policies-ours.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: a5-operator-ca-bundle
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - operations: [UPDATE]
+        apiGroups: [admissionregistration.k8s.io]
+        apiVersions: [v1]
+        resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+  matchConditions:
+    - {name: operator, expression: "request.userInfo.username == 'system:serviceaccount:a5-operator:a5-operator'"}
+  variables:
+    - name: sides
+      expression: >-
+        [object, oldObject].map(side, side.?webhooks.orValue([]).map(hook, [
+          dyn(hook.name), dyn(hook.?rules), dyn(hook.?objectSelector), dyn(hook.?namespaceSelector),
+          dyn(hook.?matchConditions), dyn(hook.?failurePolicy), dyn(hook.clientConfig.?service), dyn(hook.clientConfig.?url)]))
+  validations:
+    - expression: variables.sides[0] == variables.sides[1]
+      reason: Forbidden
+      message: the operator may not change what its webhooks are called for, or where
+---
+# Source: a5-operator/templates/policies-ours.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: a5-operator-pod-writes
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {operations: [UPDATE, DELETE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+  matchConditions:
+    - {name: operator, expression: "request.userInfo.username == 'system:serviceaccount:a5-operator:a5-operator'"}
+  validations:
+    - expression: >-
+        oldObject.metadata.?labels[?'a5-operator.io/managed'].orValue('') == 'true' ||
+        oldObject.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'AscendJob')
+      reason: Forbidden
+      message: the operator may change or delete only labelled pods, and those of AscendJobs
+    - expression: >-
+        object == null ||
+        object.spec.containers.map(c, c.image) == oldObject.spec.containers.map(c, c.image) &&
+        object.spec.?initContainers.orValue([]).map(c, c.image) ==
+          oldObject.spec.?initContainers.orValue([]).map(c, c.image)
+      reason: Forbidden
+      message: the operator may not change a pod's images
+
+---
+# Source: a5-operator/templates/policies-pods.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: a5-operator-stamps
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    objectSelector: {matchLabels: {a5-operator.io/managed: "true"}}
+    resourceRules:
+      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+  matchConditions:
+    - {name: not-the-operator, expression: "!(request.userInfo.username == 'system:serviceaccount:a5-operator:a5-operator')"}
+  variables:
+    - name: stamps
+      expression: >-
+        ['a5-operator.io/table', 'a5-operator.io/table-uid', 'a5-operator.io/pod-rank', 'a5-operator.io/first-rank',
+         'a5-operator.io/rank-count', 'a5-operator.io/pod-count', 'a5-operator.io/leader-address',
+         'a5-operator.io/pinned-to', 'a5-operator.io/pinned-at', 'a5-operator.io/placed-by'].filter(key,
+          object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key]) +
+        ['a5-operator.io/managed'].filter(key, object.metadata.?labels[?key] != oldObject.metadata.?labels[?key])
+    # These say which gang a pod is in, and where. Taking one off, as to debug a pod, claims nothing.
+    - name: claims
+      expression: >-
+        ['a5-operator.io/group', 'a5-operator.io/index', 'controller-uid', 'batch.kubernetes.io/controller-uid',
+         'batch.kubernetes.io/job-completion-index', 'apps.kubernetes.io/pod-index', 'pod-template-hash',
+         'jobset.sigs.k8s.io/jobset-name', 'jobset.sigs.k8s.io/replicatedjob-name', 'jobset.sigs.k8s.io/job-index',
+         'leaderworkerset.sigs.k8s.io/name', 'leaderworkerset.sigs.k8s.io/group-index',
+         'leaderworkerset.sigs.k8s.io/worker-index', 'training.kubeflow.org/replica-type',
+         'training.kubeflow.org/replica-index', 'volcano.sh/task-spec', 'volcano.sh/task-index'].filter(key,
+          !(object.metadata.?labels[?key] in [optional.none(), oldObject.metadata.?labels[?key]]) ||
+          !(object.metadata.?annotations[?key] in [optional.none(), oldObject.metadata.?annotations[?key]]))
+    - name: gated
+      expression: >-
+        [object, oldObject].map(pod, pod.spec.?schedulingGates.orValue([]).exists(g, g.name == 'a5-operator.io/gang'))
+    # Whoever may write a table could give any rank anyway.
+    - name: administers
+      expression: >-
+        authorizer.group('a5-operator.io').resource('ranktables').subresource('status')
+          .namespace(request.namespace).check('update').allowed()
+    - name: owners
+      expression: >-
+        object.metadata.?ownerReferences.orValue([]).filter(owner, owner.?controller.orValue(false) && (
+          owner.kind in ['Job', 'ReplicaSet', 'StatefulSet', 'Deployment', 'JobSet', 'LeaderWorkerSet', 'PyTorchJob',
+                         'MPIJob', 'AscendJob'] ||
+          owner.kind == 'Pod' && request.kind.kind == 'StatefulSet'))
+    # A workload's controller may write its status, and its users may not. A LeaderWorkerSet's makes what its pods own.
+    - name: controls
+      expression: >-
+        variables.owners.exists(owner, ['update', 'patch'].exists(verb, (owner.kind == 'Pod'
+          ? authorizer.group('leaderworkerset.x-k8s.io').resource('leaderworkersets')
+          : authorizer.group(owner.apiVersion.split('/')[0]).resource(owner.kind.lowerAscii() + 's'))
+          .subresource('status').namespace(request.namespace).check(verb).allowed()))
+  validations:
+    - expression: size(variables.stamps) == 0 || variables.administers
+      reason: Forbidden
+      messageExpression: >-
+        variables.stamps.join(', ') + ' cannot be changed on a labelled pod. Delete the pod to have it made again'
+    - expression: size(variables.claims) == 0 || variables.controls || variables.administers
+      reason: Forbidden
+      messageExpression: variables.claims.join(', ') + ' gives a labelled pod its rank, and cannot be changed'
+    - expression: variables.gated[0] == variables.gated[1] || variables.administers
+      reason: Forbidden
+      message: only the operator lifts the gate a5-operator.io/gang. `kubectl get ranktables` says what it waits for
+---
+# Source: a5-operator/templates/policies-pods.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: a5-operator-leader
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    objectSelector:
+      matchExpressions: [{key: a5-operator.io/leader, operator: Exists}]
+    resourceRules:
+      - {operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+  matchConditions:
+    - {name: not-the-operator, expression: "!(request.userInfo.username == 'system:serviceaccount:a5-operator:a5-operator')"}
+  validations:
+    - expression: >-
+        !object.metadata.?labels[?'a5-operator.io/leader'].hasValue() || oldObject != null &&
+        object.metadata.?labels[?'a5-operator.io/leader'] == oldObject.metadata.?labels[?'a5-operator.io/leader']
+      reason: Forbidden
+      message: the label a5-operator.io/leader draws a job's rendezvous to a pod, and only the operator sets it
+---
+# Source: a5-operator/templates/policies-pods.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: a5-operator-new-pods
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    objectSelector: {matchLabels: {a5-operator.io/managed: "true"}}
+    resourceRules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+  validations:
+    # The webhook has run by now, and has taken off any stamps. One that it has not gated it has not seen.
+    - expression: >-
+        object.spec.?schedulingGates.orValue([]).exists(gate, gate.name == 'a5-operator.io/gang') &&
+          !object.metadata.?annotations[?'a5-operator.io/table'].hasValue() ||
+        !(object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
+          string(c.?resources.?limits[?'huawei.com/npu'].orValue('0')) != '0')
+      reason: Forbidden
+      message: >-
+        a5-operator does not serve this namespace. Remove the label a5-operator.io/managed, or have the namespace
+        match the chart value namespaceSelector
+    - expression: >-
+        object.metadata.?ownerReferences.orValue([]).exists(owner, owner.?controller.orValue(false)) ||
+        !['controller-uid', 'batch.kubernetes.io/controller-uid', 'pod-template-hash', 'apps.kubernetes.io/pod-index']
+          .exists(key, key in object.metadata.labels)
+      reason: Forbidden
+      message: >-
+        this pod has no controller, and labels by which another workload would adopt it into its gang. Remove
+        controller-uid, pod-template-hash and apps.kubernetes.io/pod-index from its labels
+---
+# Source: a5-operator/templates/policies-pods.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: a5-operator-owners
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+      - {operations: [CREATE, UPDATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs]}
+      - {operations: [CREATE, UPDATE], apiGroups: [apps], apiVersions: [v1], resources: [replicasets, statefulsets]}
+  matchConditions:
+    - name: labelled
+      expression: >-
+        (request.kind.kind == 'Pod' ? object.?metadata : object.?spec.?template.?metadata)
+          .?labels[?'a5-operator.io/managed'].orValue('') == 'true'
+    - name: new-owner
+      expression: oldObject == null || object.metadata.?ownerReferences != oldObject.metadata.?ownerReferences
+  variables:
+    - name: owners
+      expression: >-
+        object.metadata.?ownerReferences.orValue([]).filter(owner, owner.?controller.orValue(false) && (
+          owner.kind in ['Job', 'ReplicaSet', 'StatefulSet', 'Deployment', 'JobSet', 'LeaderWorkerSet', 'PyTorchJob',
+                         'MPIJob', 'AscendJob'] ||
+          owner.kind == 'Pod' && request.kind.kind == 'StatefulSet'))
+    # A workload's controller may write its status, and its users may not. A LeaderWorkerSet's makes what its pods own.
+    - name: controls
+      expression: >-
+        variables.owners.exists(owner, ['update', 'patch'].exists(verb, (owner.kind == 'Pod'
+          ? authorizer.group('leaderworkerset.x-k8s.io').resource('leaderworkersets')
+          : authorizer.group(owner.apiVersion.split('/')[0]).resource(owner.kind.lowerAscii() + 's'))
+          .subresource('status').namespace(request.namespace).check(verb).allowed()))
+  validations:
+    - expression: >-
+        size(variables.owners) == 0 || variables.controls ||
+        oldObject != null && variables.owners[0] in oldObject.metadata.?ownerReferences.orValue([])
+      reason: Forbidden
+      messageExpression: >-
+        'only the controller of ' + variables.owners[0].kind + ' ' + variables.owners[0].name +
+        ' may add to its gang. Remove metadata.ownerReferences'
+
+---
+# Source: a5-operator/templates/policies-ours.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: a5-operator-own-node
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: a5-operator-own-node
+  validationActions: [Deny]
+---
+# Source: a5-operator/templates/policies-ours.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: a5-operator-node-keys
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: a5-operator-node-keys
+  validationActions: [Deny]
+---
+# Source: a5-operator/templates/policies-ours.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: a5-operator-ca-bundle
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: a5-operator-ca-bundle
+  validationActions: [Deny]
+---
+# Source: a5-operator/templates/policies-ours.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: a5-operator-pod-writes
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: a5-operator-pod-writes
+  validationActions: [Deny]
+---
+# Source: a5-operator/templates/policies-pods.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: a5-operator-stamps
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: a5-operator-stamps
+  validationActions: [Deny]
+---
+# Source: a5-operator/templates/policies-pods.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: a5-operator-leader
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: a5-operator-leader
+  validationActions: [Deny]
+---
+# Source: a5-operator/templates/policies-pods.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: a5-operator-new-pods
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: a5-operator-new-pods
+  validationActions: [Deny]
+---
+# Source: a5-operator/templates/policies-pods.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: a5-operator-owners
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: a5-operator-owners
+  validationActions: [Deny]

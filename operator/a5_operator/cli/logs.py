@@ -1,0 +1,41 @@
+"""How the two processes log."""
+
+import logging
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from a5_operator.cli import common
+
+
+class Level(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+
+
+LevelOption = Annotated[Level, typer.Option(case_sensitive=False, help="The least that is logged.")]
+FormatOption = Annotated[common.Format, typer.Option(case_sensitive=False, help="Lines of text, or one object each.")]
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return common.plain(super().formatMessage(record))
+
+
+def start(form: common.Format, level: Level, **always: str) -> None:
+    """Libraries log only warnings: below that they would print whole objects."""
+    from pythonjsonlogger.orjson import OrjsonFormatter
+
+    handler = logging.StreamHandler()
+    if form is common.Format.JSON:
+        names = {"levelname": "level", "name": "logger"}
+        handler.setFormatter(
+            OrjsonFormatter([*names, "message"], rename_fields=names, static_fields=always, timestamp="time")
+        )
+    else:
+        handler.setFormatter(_Text("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.captureWarnings(True)
+    logging.getLogger("a5_operator").setLevel(level.upper())
