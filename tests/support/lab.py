@@ -221,10 +221,9 @@ class Lab:
     async def client_named(self, user):
         plane = self.sandbox.control_plane
         certificate, key = plane.authority.issue(user)
-        plane.write_kubeconfig(
-            key.with_suffix(".json"), {"client-certificate": str(certificate), "client-key": str(key)}
-        )
-        return await self.client_of(key.with_suffix(".json"))
+        kubeconfig = key.with_name(user.replace(":", "-"))
+        plane.write_kubeconfig(kubeconfig, {"client-certificate": str(certificate), "client-key": str(key)})
+        return await self.client_of(kubeconfig)
 
     def worker(self, pod):
         return self.sandbox.kubelets[pod.node].workers[pod.uid]
