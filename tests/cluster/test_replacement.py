@@ -137,7 +137,7 @@ async def test_with_the_operator_down_only_labelled_pods_wait(lab):
     try:
 
         async def stopped():
-            return not lab.sandbox.kubelets["control"].workers
+            return not lab.sandbox.operators()
 
         await lab.until(stopped, "the operator to stop")
         await lab.submit(pods=1, containers=[reader(4)])

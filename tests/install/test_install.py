@@ -190,13 +190,7 @@ async def test_after_uninstall_everything_still_deletes(lab):
     async def gone():
         return not [name for name in (lab.namespace, NAMESPACE) if await lab.client.get(NAMESPACES, name)]
 
-    try:
-        await lab.until(gone, "the namespaces and their pods to go", 25)
-    finally:
-        print(
-            await lab.kubectl("get", "pods,ranktables", "-A"),
-            await lab.kubectl("describe", "ns", lab.namespace, NAMESPACE),
-        )
+    await lab.until(gone, "the namespaces and their pods to go")
     await lab.sandbox.remove_node(kubelet.name)
     lab.hardware.clear()
     assert await lab.client.get(kinds.NODE, kubelet.name) is None

@@ -129,6 +129,9 @@ class Sandbox:
         if kubelet := self.kubelets.pop(name, None):
             await kubelet.stop()
         await self.client.request("DELETE", kinds.NODE.path(name=name))
+        # The pod garbage collector would take a minute to end its agent.
+        agents = Query(kinds.POD, NAMESPACE, fields=f"spec.nodeName={name}")
+        await self.client.request("DELETE", agents.path, {"gracePeriodSeconds": 0}, agents.parameters)
 
     async def until_ready(self, kubelets: Sequence[Kubelet] = ()) -> None:
         async def ready() -> bool:
