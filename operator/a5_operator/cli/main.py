@@ -19,6 +19,7 @@ from a5_operator.cli import (
     processes,
     ranktable,
     simulate,
+    topology,
 )
 from a5_operator.errors import UserError
 
@@ -32,6 +33,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(simulate.simulate)
 app.command()(plan.plan)
+app.command()(topology.topology)
 app.add_typer(ranktable.app, name="ranktable")
 app.add_typer(network.app, name="network")
 app.add_typer(npu.app, name="npu")

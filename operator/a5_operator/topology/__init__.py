@@ -1,0 +1,1 @@
+"""The picture of a cluster that `a5ctl topology` draws."""

@@ -1,0 +1,34 @@
+"""The picture as one HTML page. Its policy lets it run its own script and style, and load nothing."""
+
+import base64
+import hashlib
+import string
+from importlib import resources
+
+import orjson
+
+from a5_operator.topology.picture import TROUBLE_MARKS, TROUBLE_WORDS, USE_WORDS, Picture, Trouble
+
+
+def render(picture: Picture, source: str) -> str:
+    """`source` says which cluster this is, and when."""
+    template, style, script = (
+        resources.files(__package__).joinpath(f"page.{ending}").read_text("utf-8") for ending in ("html", "css", "js")
+    )
+    data = picture.json_object() | {
+        "source": source,
+        "problems": [{"problem": problem, "nodes": nodes} for problem, nodes in picture.problems()],
+        "uses": USE_WORDS,
+        "troubles": {kind: {"words": TROUBLE_WORDS[kind], "mark": TROUBLE_MARKS[kind]} for kind in Trouble},
+    }
+    # Only a < can end a script element, and in JSON it occurs only in strings.
+    inert = orjson.dumps(data, option=orjson.OPT_NON_STR_KEYS).decode().replace("<", "\\u003c")
+    policy = (
+        f"default-src 'none'; script-src {_allowed(script)}; style-src {_allowed(style)}; img-src data:; "
+        "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
+    )
+    return string.Template(template).substitute(policy=policy, style=style, script=script, data=inert)
+
+
+def _allowed(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

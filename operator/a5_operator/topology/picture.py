@@ -1,0 +1,141 @@
+"""A cluster by health and job. The names of these fields are the keys of `-o json`."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Use(StrEnum):
+    """What an NPU is doing. Where several hold, the first counts."""
+
+    QUARANTINED = "quarantined"
+    FAULTY = "faulty"
+    JOB = "job"
+    OTHER_POD = "other_pod"
+    PLANNED = "planned"
+    UNAVAILABLE = "unavailable"
+    FREE = "free"
+
+
+class Trouble(StrEnum):
+    """What may be wrong with a node, the gravest first."""
+
+    LOST = "lost"
+    MALFORMED = "malformed"
+    NOT_READY = "not_ready"
+    FAULTY = "faulty"
+    QUARANTINED = "quarantined"
+    CORDONED = "cordoned"
+    SUSPECT = "suspect"
+    WARNING = "warning"
+
+
+USE_WORDS = {
+    Use.JOB: "in jobs",
+    Use.PLANNED: "planned",
+    Use.OTHER_POD: "in other pods",
+    Use.FREE: "free",
+    Use.UNAVAILABLE: "unavailable",
+    Use.QUARANTINED: "quarantined",
+    Use.FAULTY: "faulty",
+}
+TROUBLE_WORDS = {
+    Trouble.LOST: "lost",
+    Trouble.MALFORMED: "malformed",
+    Trouble.NOT_READY: "not ready",
+    Trouble.FAULTY: "faulty",
+    Trouble.QUARANTINED: "quarantined",
+    Trouble.CORDONED: "cordoned",
+    Trouble.SUSPECT: "network suspect",
+    Trouble.WARNING: "warning",
+}
+TROUBLE_MARKS = dict(zip(Trouble, "?%!xq=~*", strict=True))
+
+
+@dataclass(frozen=True, slots=True)
+class Npu:
+    id: int
+    """The physical id."""
+    use: Use
+    job: str | None = None
+    """The job that holds it or is planned onto it, even if it has failed since."""
+    pod: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    kind: Trouble
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    name: str
+    product: str | None
+    super_pod: int | None
+    rack: int | None
+    npus: tuple[Npu, ...]
+    problems: tuple[Problem, ...]
+    """The gravest first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    id: str
+    """The RankTable's namespace/name."""
+    kind: str
+    workload: str
+    phase: str
+    reason: str
+    message: str
+    pods: int
+    npus: int
+    """Those that it holds, in the whole cluster."""
+    planned_npus: int
+    nodes: int
+    racks: int
+
+
+@dataclass(frozen=True)
+class Picture:
+    nodes: tuple[Node, ...]
+    """By super pod, rack and name."""
+    jobs: tuple[Job, ...]
+    """The largest first."""
+
+    def uses(self) -> dict[Use, int]:
+        counts = Counter(npu.use for node in self.nodes for npu in node.npus)
+        return {use: counts[use] for use in USE_WORDS}
+
+    def troubles(self) -> dict[Trouble, int]:
+        """How many nodes have each."""
+        counts = Counter(kind for node in self.nodes for kind in {problem.kind for problem in node.problems})
+        return {kind: counts[kind] for kind in Trouble}
+
+    def problems(self) -> list[tuple[Problem, list[str]]]:
+        """Each once, with its nodes: a rack's suspect is one problem."""
+        found = defaultdict(list)
+        for node in self.nodes:
+            for problem in node.problems:
+                found[problem].append(node.name)
+        return sorted(found.items(), key=lambda item: gravity(item[0]))
+
+    def json_object(self) -> dict[str, object]:
+        totals = {
+            "super_pods": len({node.super_pod for node in self.nodes} - {None}),
+            "racks": count_racks(self.nodes),
+            "nodes": len(self.nodes),
+            "npus": sum(len(node.npus) for node in self.nodes),
+            "npus_by_use": {use.value: count for use, count in self.uses().items()},
+            "nodes_by_problem": {kind.value: count for kind, count in self.troubles().items()},
+        }
+        return {"totals": totals, "jobs": self.jobs, "nodes": self.nodes}
+
+
+def gravity(problem: Problem) -> int:
+    return list(Trouble).index(problem.kind)
+
+
+def count_racks(nodes: Iterable[Node]) -> int:
+    return len({(node.super_pod, node.rack) for node in nodes if node.rack is not None})

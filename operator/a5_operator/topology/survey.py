@@ -1,0 +1,207 @@
+"""From the cluster's objects to its picture. Whether a node can take a job is the planner's own verdict."""
+
+import contextlib
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from a5_operator import documents
+from a5_operator.api import keys, meta, ranktable
+from a5_operator.api.meta import Condition, Json, Model
+from a5_operator.api.npunode import MAX_NPUS, READY, Allocation, Fault, Place
+from a5_operator.api.ranktable import Phase, RankTable
+from a5_operator.errors import UserError
+from a5_operator.fabric.faults import Handling
+from a5_operator.fabric.ids import PhysicalId, device_name
+from a5_operator.placement import sources, within_node
+from a5_operator.placement.hosts import Host
+from a5_operator.placement.line import Turn
+from a5_operator.placement.nodes import NO_HARDWARE
+from a5_operator.topology.picture import Job, Node, Npu, Picture, Problem, Trouble, Use, count_racks, gravity
+from a5_operator.workloads.manifest import Metadata, Part
+
+
+class _Device(Model):
+    physical_id: PhysicalId
+    health: str
+
+
+class _Report(Model):
+    """An NPUNode's status without its levels, which are most of its bytes and most of what can be malformed."""
+
+    product: str | None = None
+    super_pod_id: Place | None = None
+    rack_id: Place | None = None
+    npus: tuple[_Device, ...] = ()
+    allocations: tuple[Allocation, ...] = ()
+    faults: tuple[Fault, ...] = ()
+    conditions: tuple[Condition, ...] = ()
+
+
+class _Named(Part):
+    metadata: Metadata
+
+
+def picture(items: Iterable[Json]) -> Picture:
+    """From Nodes and NPUNodes, and any Pods, RankTables and NetworkFaults that are there too."""
+    found, pods = defaultdict(list), []
+    for item in items:
+        if documents.kind_of(item) == "pod":
+            pods.append(_metadata(item))
+        else:
+            found[documents.kind_of(item)].append(item)
+    # Without the pods, each plan shows whole among a host's tenants.
+    hosts = sources.cluster(item for group in found.values() for item in group).hosts
+    reports = {_metadata(item).name: _report(item) for item in found["npunode"]}
+    tables = [documents.validate(RankTable, item) for item in found["ranktable"]]
+    jobs_by_pod = _jobs_by_pod(tables, pods)
+    nodes = [
+        _node(host, reports.get(host.machine.name, _Report()), jobs_by_pod)
+        for host in hosts
+        if host.machine.name in reports
+        or host.machine.allocatable.get(keys.RESOURCE)
+        or keys.PRODUCT in host.machine.labels
+    ]
+    return Picture(tuple(sorted(nodes, key=_position)), _jobs(tables, nodes))
+
+
+def _metadata(item: Json) -> Metadata:
+    try:
+        return documents.validate(_Named, item).metadata
+    except UserError as error:
+        raise UserError(f"a {documents.kind_of(item)}: {error}") from None
+
+
+def _report(item: Json) -> _Report:
+    with contextlib.suppress(UserError):  # The host says that it is malformed, and why.
+        return documents.validate(_Report, item.get("status"))
+    return _Report()
+
+
+def _job_id(table: RankTable) -> str:
+    return f"{table.metadata.namespace or ''}/{table.metadata.name}"
+
+
+def _jobs_by_pod(tables: list[RankTable], pods: list[Metadata]) -> dict[str, str]:
+    """A table lists its pods only once it is published. Before that, the pods name the table."""
+    by_uid = {table.metadata.uid: _job_id(table) for table in tables if table.metadata.uid}
+    stamped = {pod.uid: by_uid.get((pod.annotations or {}).get(keys.TABLE_UID, "")) for pod in pods}
+    seated = {seat.uid: _job_id(table) for table in tables for seat in table.status.pods}
+    return {uid: job for uid, job in stamped.items() if uid and job} | seated
+
+
+def _position(node: Node) -> tuple[object, ...]:
+    """Nodes with no place come last, and node-9 comes before node-10."""
+    name = re.sub("[0-9]+", lambda digits: digits[0].zfill(12), node.name)
+    return node.super_pod is None, node.super_pod, node.rack is None, node.rack, name, node.name
+
+
+def _node(host: Host, report: _Report, jobs_by_pod: Mapping[str, str]) -> Node:
+    labels, place = host.machine.labels, (report.super_pod_id, report.rack_id)
+    if not report.npus:  # The labels say where it stood when its agent last knew.
+        with contextlib.suppress(UserError):
+            place = keys.place_number(labels, keys.SUPER_POD_LABEL), keys.place_number(labels, keys.RACK_LABEL)
+    npus = tuple(_npus(host, report, jobs_by_pod))
+    problems = sorted(dict.fromkeys([*_node_problems(host, report), *_npu_problems(npus, report)]), key=gravity)
+    return Node(host.machine.name, report.product or labels.get(keys.PRODUCT), *place, npus, tuple(problems))
+
+
+def _npus(host: Host, report: _Report, jobs_by_pod: Mapping[str, str]) -> Iterator[Npu]:
+    holders = {npu: allocation for allocation in report.allocations for npu in allocation.npus}
+    jobs = {npu: jobs_by_pod.get(holder.pod_uid) for npu, holder in holders.items()}
+    planned = _planned(host, jobs)
+    quarantined = {fault.npu for fault in report.faults if fault.level == Handling.QUARANTINE}
+    for npu, healthy in sorted(_health(host, report).items()):
+        holder = holders.get(npu)
+        facts = {
+            Use.QUARANTINED: npu in quarantined,
+            Use.FAULTY: not healthy,
+            Use.JOB: jobs.get(npu),
+            Use.OTHER_POD: holder,
+            Use.PLANNED: npu in planned,
+            Use.UNAVAILABLE: host.machine.unfit or host.hardware.unfit,
+        }
+        use = next((use for use, holds in facts.items() if holds), Use.FREE)
+        pod = f"{holder.namespace}/{holder.pod}" if holder else None
+        yield Npu(npu, use, jobs.get(npu) or planned.get(npu), pod)
+
+
+def _health(host: Host, report: _Report) -> dict[PhysicalId, bool]:
+    """An NPU that the node should have and the driver does not list is a faulty one."""
+    health = {npu.physical_id: npu.health.casefold() == "healthy" for npu in report.npus}
+    health = {fault.npu: False for fault in report.faults if fault.npu is not None} | health
+    unseen = [PhysicalId(npu) for npu in range(MAX_NPUS) if npu not in health]
+    return health | dict.fromkeys(unseen[: max(host.hardware.npus - len(health), 0)], False)
+
+
+def _planned(host: Host, held: Mapping[PhysicalId, str | None]) -> dict[PhysicalId, str]:
+    """The NPUs that plans are yet to take, as the agent would choose them."""
+    awaited: Counter[str] = Counter()
+    for tenant in host.tenants:
+        if tenant.promised and isinstance(tenant.job, Turn):
+            awaited[f"{tenant.job.namespace}/{tenant.job.name}"] += tenant.needs.npus
+    free = set[PhysicalId]().union(*host.hardware.meshes) - held.keys()
+    planned: dict[PhysicalId, str] = {}
+    for job, count in sorted((awaited - Counter(filter(None, held.values()))).items()):
+        if left := free - planned.keys():
+            planned |= dict.fromkeys(within_node.choose(min(count, len(left)), left, (), host.hardware.meshes), job)
+    return planned
+
+
+def _node_problems(host: Host, report: _Report) -> Iterator[Problem]:
+    if host.machine.lost_since is not None:
+        yield Problem(Trouble.LOST, "The Node is not Ready, so its last report may be stale.")
+    elif host.machine.unfit:
+        yield Problem(Trouble.CORDONED, "The Node takes no new pods.")
+    if host.hardware.unfit == NO_HARDWARE.unfit:
+        yield Problem(Trouble.NOT_READY, "It has no NPUNode. Is the agent running there?")
+    elif (unfit := host.hardware.unfit) and "malformed" in unfit.reason:
+        yield Problem(Trouble.MALFORMED, f"Its NPUNode is malformed: {unfit.detail}")
+    elif unfit:
+        yield Problem(Trouble.NOT_READY, unfit.detail)
+    for network, why in host.hardware.suspects.items():
+        yield Problem(Trouble.SUSPECT, f"{network}: {why}")
+    for condition in report.conditions:
+        if not condition.holds and condition.type != READY:
+            yield Problem(Trouble.WARNING, f"{condition.reason}: {condition.message}")
+
+
+def _npu_problems(npus: tuple[Npu, ...], report: _Report) -> Iterator[Problem]:
+    out = {npu.id: Trouble(npu.use) for npu in npus if npu.use in (Use.FAULTY, Use.QUARANTINED)}
+    for fault in report.faults:
+        if fault.npu is None:
+            where, kind = "The node", Trouble.FAULTY
+        else:
+            where, kind = device_name(fault.npu), out.get(fault.npu, Trouble.WARNING)
+        yield Problem(kind, f"{where}: {fault.code} ({fault.level}) {fault.message}".rstrip())
+    if unexplained := sorted(out.keys() - {fault.npu for fault in report.faults}):
+        yield Problem(Trouble.FAULTY, f"Unhealthy or missing: {', '.join(f'npu-{npu}' for npu in unexplained)}")
+
+
+def _jobs(tables: list[RankTable], nodes: list[Node]) -> tuple[Job, ...]:
+    npus: dict[str | None, list[tuple[Node, Npu]]] = defaultdict(list)
+    for node in nodes:
+        for npu in node.npus:
+            npus[npu.job].append((node, npu))
+    jobs = [_job(table, npus[_job_id(table)]) for table in tables]
+    current = (job for job in jobs if job.nodes or job.phase != Phase.FINISHED)
+    return tuple(sorted(current, key=lambda job: (-job.npus - job.planned_npus, job.id)))
+
+
+def _job(table: RankTable, npus: list[tuple[Node, Npu]]) -> Job:
+    degraded = meta.find(table.status.conditions, ranktable.DEGRADED)
+    told = degraded if degraded and degraded.holds else meta.find(table.status.conditions, ranktable.READY)
+    held = sum(npu.pod is not None for _, npu in npus)
+    return Job(
+        id=_job_id(table),
+        kind=table.spec.workload.kind,
+        workload=table.spec.workload.name,
+        phase=table.status.phase,
+        reason=told.reason if told else "",
+        message=told.message if told else "",
+        pods=table.spec.pods,
+        npus=held,
+        planned_npus=len(npus) - held,
+        nodes=len({node.name for node, _ in npus}),
+        racks=count_racks(node for node, _ in npus),
+    )

@@ -1,0 +1,32 @@
+"""`a5ctl topology` on a snapshot."""
+
+import json
+import os
+
+from tests.support.cli import a5ctl
+from tests.support.snapshots import Snapshot
+
+
+def topology(*arguments, **variables):
+    cluster = Snapshot(3)
+    cluster.job("train", [0, 1])
+    cluster.fault(1, 3)
+    env = {key: value for key, value in os.environ.items() if "COLOR" not in key} | variables
+    return a5ctl("topology", "--cluster", "-", *arguments, stdin=cluster.encoded(), env=env)
+
+
+def test_a_pipe_gets_plain_text_of_the_width_asked_for():
+    text = topology(COLUMNS="50").stdout.decode()
+    assert "node-0001 [AAAxAAAA]x" in text
+    assert all(line.isprintable() and len(line) <= 50 for line in text.splitlines())
+
+
+def test_json_has_the_totals_of_what_is_selected():
+    found = json.loads(topology("--job", "train", "--faulty", "-o", "json").stdout)
+    assert (found["totals"]["nodes"], found["totals"]["npus_by_use"]["job"], found["jobs"][0]["npus"]) == (1, 7, 16)
+    assert found["nodes"][0]["npus"][3] == {"id": 3, "use": "faulty", "job": "team/train", "pod": "team/train-1"}
+
+
+def test_a_filter_that_matches_nothing_is_a_finding():
+    done = topology("--job", "other", "--html")
+    assert (done.returncode, done.stdout, "No job or node matches" in done.stderr) == (1, b"", True)

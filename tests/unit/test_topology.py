@@ -1,0 +1,200 @@
+"""The picture of a cluster, and its two drawings."""
+
+import base64
+import hashlib
+import json
+import re
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import pytest
+
+from a5_operator.api import keys, snapshot
+from a5_operator.fabric.products import Product
+from a5_operator.topology import page, survey, terminal
+from a5_operator.topology.picture import Picture
+from a5_operator.topology.selection import Selection
+from tests.support.snapshots import Snapshot
+
+MARKUP = "</script><!--<b>$data [bold]\x1b[2J\r\n"
+
+
+@pytest.fixture(scope="module")
+def busy():
+    cluster = Snapshot(6, rack_nodes=3)
+    cluster.job("llama", [0, 1])
+    cluster.job("eval", [2], range(4), namespace="other")
+    cluster.job("next", [3], range(4), bound=False)
+    cluster.job("big")
+    cluster.hold(2, "notebook", [6, 7])
+    cluster.fault(1, 3)
+    cluster.suspect([3, 4])
+    cluster.quarantine(4, 5)
+    cluster.cordon(5)
+    return survey.picture(cluster.items)
+
+
+def drawn(picture, width=80, detail=False):
+    return [line.plain for line in terminal.draw(picture, width, detail)]
+
+
+def uses(node):
+    return [npu.use for npu in node.npus]
+
+
+def test_a_small_cluster_shows_every_npu(busy):
+    assert "\n".join(drawn(busy)) == (
+        """\
+1 super pod, 2 racks, 6 nodes, 48 NPUs
+  NPUs:  19 in jobs   4 planned   2 in other pods   13 free   8 unavailable
+         1 quarantined   1 faulty
+  Nodes: 1 faulty   1 quarantined   1 cordoned   2 network suspect
+
+Super pod 0  2 racks, 6 nodes, 48 NPUs, 13 free
+  rack 0  node-0000 [AAAAAAAA]  node-0001 [AAAxAAAA]x node-0002 [BBBB..oo]
+  rack 1  node-0003 [++++....]~ node-0004 [.....q..]q node-0005 [--------]=
+
+A mark is an NPU, or after ] the node:
+  A a job below   # another job   + planned   o other pod   . free
+  - unavailable   x faulty   q quarantined   = cordoned   ~ network suspect
+
+  JOB          NPUS  PLANNED  NODES  RACKS  STATE
+A team/llama     16        0      2      1  Ready
+B other/eval      4        0      1      1  Ready
++ team/next       0        4      1      1  WaitingForScheduler
+  team/big        0        0      0      -  WaitingForCapacity
+
+  PROBLEMS
+x node-0001: npu-3: 8C084E00 (SeparateNPU) Memory error.
+q node-0004: npu-5: Quarantined (ManuallySeparateNPU) Loud fan.
+= node-0005: The Node takes no new pods.
+~ node-0003, node-0004: UB: Probes are lost"""
+    )
+
+
+@pytest.mark.parametrize("width", [40, 80, 200])
+def test_a_large_cluster_has_a_mark_for_each_node_within_the_width(busy, width):
+    nodes = (
+        replace(busy.nodes[index % 6], name=f"node-{index}", super_pod=index // 128, rack=index // 8)
+        for index in range(1024)
+    )
+    large = Picture(tuple(nodes), busy.jobs)
+    lines = drawn(large, width)
+    racks = re.findall(r"([0-9]+)\[(.{8})\]", "\n".join(lines))
+    assert [int(rack) for rack, _ in racks] == list(range(128))
+    assert "".join(marks for _, marks in racks) == ("Ax:~q=" * 171)[:1024]
+    assert max(map(len, lines)) <= width
+    assert len(lines) < 8000 / width + 30
+    assert "".join(drawn(large, width, detail=True)).count("[BBBB..oo]") == 171
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "words", "npus"),
+    [
+        (lambda c: c.lose(0), "lost", "not Ready", ["unavailable"] * 8),
+        (lambda c: c.stop_serving(0), "not_ready", "Kubelet does not answer", ["unavailable"] * 8),
+        (lambda c: c.npu_nodes.pop(0), "not_ready", "no NPUNode", []),
+        (lambda c: c.status(0)["npus"][0].pop("levels"), "malformed", "levels is missing", ["unavailable"] * 8),
+        (lambda c: c.status(0).update(npus=3), "malformed", "status.npus", []),
+        (lambda c: c.status(0)["npus"].pop(0), "faulty", "missing: npu-0", ["faulty"] + ["free"] * 7),
+        (lambda c: c.fault(0, 1, "SubHealthFault", healthy=True), "warning", "npu-1: 8C084E00", ["free"] * 8),
+    ],
+)
+def test_a_troubled_node_stays_in_its_rack_and_says_why(change, kind, words, npus):
+    cluster = Snapshot(2)
+    change(cluster)
+    troubled, sound = survey.picture(cluster.items).nodes
+    (problem,) = troubled.problems
+    assert (problem.kind, troubled.super_pod, troubled.rack, uses(troubled)) == (kind, 0, 0, npus)
+    assert words in problem.message
+    assert (sound.problems, uses(sound)) == ((), ["free"] * 8)
+
+
+def test_a_plan_counts_only_until_its_pod_has_the_npus():
+    cluster = Snapshot(2)
+    cluster.job("train", [0, 1], range(4), bound=False)
+    cluster.hold(0, "train-0", range(4, 8))
+    cluster.pod("train-0", "train")
+    picture = survey.picture(cluster.items)
+    assert list(map(uses, picture.nodes)) == [["free"] * 4 + ["job"] * 4, ["planned"] * 4 + ["free"] * 4]
+    assert [(job.npus, job.planned_npus) for job in picture.jobs] == [(4, 4)]
+
+
+def test_finished_jobs_and_nodes_without_npus_are_left_out():
+    cluster = Snapshot(1, Product.PLAIN_350_16)
+    cluster.nodes.append(snapshot.bare_node("control-plane"))
+    cluster.job("done")["status"]["phase"] = "Finished"
+    picture = survey.picture(cluster.items)
+    assert (picture.jobs, drawn(picture)[0]) == ((), "1 node, 16 NPUs")
+    assert drawn(picture)[3:5] == ["In no super pod  1 node, 16 NPUs, 16 free", "  node-0000 [................]"]
+
+
+@pytest.mark.parametrize(
+    ("selection", "nodes", "jobs"),
+    [
+        (Selection(job=" Job/LLAMA"), [0, 1], ["llama"]),
+        (Selection(job="team/next"), [3], ["next"]),
+        (Selection(job="big"), [], ["big"]),
+        (Selection(job="eval", namespace="team"), [], []),
+        (Selection(namespace="other"), range(6), ["eval"]),
+        (Selection(super_pod=0, rack=1), [3, 4, 5], ["next"]),
+        (Selection(super_pod=1), [], []),
+        (Selection(node="*-000[02]"), [0, 2], ["llama", "eval"]),
+        (Selection(faulty=True, job="llama"), [1], ["llama"]),
+    ],
+)
+def test_filters(busy, selection, nodes, jobs):
+    found = selection.of(busy)
+    assert found.nodes == tuple(busy.nodes[index] for index in nodes)
+    assert [job.workload for job in found.jobs] == jobs
+
+
+@pytest.fixture(scope="module")
+def marked_up():
+    cluster = Snapshot(1)
+    for item in cluster.items:
+        item["metadata"]["name"] = f"{MARKUP}node"
+    cluster.status(0).pop("product")
+    cluster.nodes[0]["metadata"]["labels"][keys.PRODUCT] = MARKUP
+    cluster.job(f"{MARKUP}job", [0])["status"]["conditions"][0]["reason"] = f"{MARKUP}reason"
+    cluster.quarantine(0, 1, f"{MARKUP}fault")
+    return survey.picture(cluster.items)
+
+
+def test_the_clusters_text_does_not_steer_the_terminal(marked_up):
+    text = " ".join(drawn(marked_up, 400))
+    assert text.isprintable()
+    for where in ("node", "job", "reason", "fault"):
+        assert rf"</script><!--<b>$data [bold]\x1b[2J\r\n{where}" in text
+
+
+class Elements(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.found = []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.found.append({"tag": tag, "text": ""} | dict(attributes))
+
+    def handle_data(self, data):
+        if self.found and self.cdata_elem:
+            self.found[-1]["text"] += data
+
+
+def test_the_clusters_text_adds_nothing_to_the_page(busy, marked_up):
+    plain, found = (Elements(page.render(picture, MARKUP)).found for picture in (busy, marked_up))
+    (data,) = (element for element in found if element not in plain)
+    assert (len(found), data["type"], "<" in data["text"]) == (len(plain), "application/json", False)
+    assert json.loads(data["text"])["nodes"][0]["name"] == f"{MARKUP}node"
+
+
+def test_the_pages_policy_allows_its_own_code_and_nothing_else(busy):
+    found = Elements(page.render(busy, "")).found
+    (policy,) = (element["content"] for element in found if element.get("http-equiv") == "Content-Security-Policy")
+    rules = dict(rule.split(" ", 1) for rule in policy.split("; "))
+    assert (rules["default-src"], rules["require-trusted-types-for"]) == ("'none'", "'script'")
+    for tag in ("script", "style"):
+        (code,) = (element["text"] for element in found if element["tag"] == tag and "type" not in element)
+        assert rules[f"{tag}-src"] == f"'sha256-{base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()}'"
+    assert {element.get("src") or element.get("href") for element in found} == {None, "data:,"}
