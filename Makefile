@@ -23,10 +23,11 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# Rewrites the files that come from the models, the chart and the .proto files.
+# Rewrites the files that come from the models, the chart, the commands and the .proto files.
 generate: .venv/.dev
 	$(BIN)/python -m a5_operator.api.crds > charts/a5-operator/templates/crds.yaml
 	$(BIN)/python hack/chart.py
+	$(BIN)/python hack/reference.py
 	cd operator && ../$(BIN)/python -m grpc_tools.protoc -I. \
 		--python_out=. --pyi_out=. --grpc_python_out=. $(PROTOCOL)/*.proto
 

@@ -80,15 +80,19 @@ spec:
                 description: The accelerator-type that the hardware is. Some boards have none.
               mainboard:
                 type: string
+                description: The mainboard's id, in hexadecimal.
               chip:
                 description: The chip of every NPU of the node.
                 properties:
                   name:
+                    description: As the driver reports it.
                     type: string
                   aiCores:
                     type: integer
+                    description: Of one NPU.
                   memoryMiB:
                     type: integer
+                    description: Of one NPU.
                   soc:
                     type: string
                     description: CANN's name for the variant, such as Ascend950PR_9599.
@@ -97,20 +101,27 @@ spec:
                     description: CANN's NpuArch, which is 3510 on A5.
                   vectorCores:
                     type: integer
+                    description: Of one NPU.
                   l2MiB:
                     type: integer
+                    description: The L2 cache of one NPU.
                   buffersKiB:
                     description: The on-chip buffers of each core, in KiB. UB here is the Unified Buffer.
                     properties:
                       ub:
+                        description: The vector unit's.
                         type: integer
                       l1:
+                        description: Stages the cube unit's input.
                         type: integer
                       l0a:
+                        description: The cube unit's left matrix.
                         type: integer
                       l0b:
+                        description: The cube unit's right matrix.
                         type: integer
                       l0c:
+                        description: The cube unit's result.
                         type: integer
                     required:
                     - ub
@@ -129,6 +140,7 @@ spec:
                 description: Where the facts come from.
                 properties:
                   source:
+                    description: libdcmi.so, the root-info file or the simulator.
                     enum:
                     - dcmi
                     - rootinfo
@@ -136,6 +148,7 @@ spec:
                     type: string
                   version:
                     type: string
+                    description: The driver's version.
                 required:
                 - source
                 type: object
@@ -143,8 +156,10 @@ spec:
                 description: The topology file that reach was resolved against.
                 properties:
                   path:
+                    description: On the node.
                     type: string
                   digest:
+                    description: Of its content. The nodes of one job must agree on it.
                     pattern: ^sha256:[0-9a-f]{64}$
                     type: string
                 required:
@@ -155,14 +170,17 @@ spec:
                 maximum: 4294967295
                 minimum: 0
                 type: integer
+                description: Absent if the node is in no super pod.
               rackId:
                 maximum: 4294967295
                 minimum: 0
                 type: integer
+                description: Absent if the node is in no known rack.
               serverIndex:
                 maximum: 4294967295
                 minimum: 0
                 type: integer
+                description: The driver's number for this server.
               npus:
                 items:
                   description: One NPU.
@@ -186,8 +204,10 @@ spec:
                       - Healthy
                       - Unhealthy
                       type: string
+                      description: Kubelet gives an Unhealthy NPU to no new pod.
                     numaNode:
                       type: integer
+                      description: The host's NUMA node that it is attached to.
                     levels:
                       items:
                         description: An NPU on one network.
@@ -214,7 +234,9 @@ spec:
                                   - IPV4
                                   - IPV6
                                   type: string
+                                  description: The table's addr_type.
                                 address:
+                                  description: An EID or an IP address.
                                   maxLength: 64
                                   type: string
                                 ports:
@@ -225,6 +247,7 @@ spec:
                                   minItems: 1
                                   type: array
                                 plane:
+                                  description: The table's plane_id.
                                   type: string
                               required:
                               - type
@@ -252,6 +275,7 @@ spec:
                                   description: Two NPUs of one instance with an equal entry have a link.
                                   properties:
                                     id:
+                                      description: The plane_id.
                                       type: string
                                     protocol:
                                       description: The protocol that an edge must have for this kind of address,
@@ -291,12 +315,15 @@ spec:
                   description: The NPUs that kubelet gave to one pod.
                   properties:
                     podUid:
+                      description: The pod's UID.
                       maxLength: 64
                       type: string
                     namespace:
+                      description: The pod's namespace.
                       maxLength: 253
                       type: string
                     pod:
+                      description: The pod's name.
                       maxLength: 253
                       type: string
                     npus:
@@ -338,6 +365,7 @@ spec:
                       type: string
                       description: 'For a port''s fault: the network that the NPU has lost, wholly or in part.'
                     message:
+                      description: The fault in words.
                       maxLength: 512
                       type: string
                     since:
@@ -357,8 +385,10 @@ spec:
                     description: How many NPUs the node should have.
                     type: integer
                   healthy:
+                    description: How many are Healthy.
                     type: integer
                   allocated:
+                    description: How many are held by pods.
                     type: integer
                   networks:
                     description: The networks on which every NPU has an address.
@@ -369,9 +399,11 @@ spec:
                   description: One aspect of the object's state.
                   properties:
                     type:
+                      description: The aspect.
                       maxLength: 64
                       type: string
                     status:
+                      description: Whether it holds.
                       enum:
                       - 'True'
                       - 'False'
@@ -386,9 +418,11 @@ spec:
                       type: string
                     lastTransitionTime:
                       type: string
+                      description: When the status last changed.
                       format: date-time
                     observedGeneration:
                       type: integer
+                      description: The metadata.generation that it describes.
                   required:
                   - type
                   - status
@@ -479,10 +513,13 @@ spec:
                 description: The workload that owns the table.
                 properties:
                   apiVersion:
+                    description: Its group and version.
                     type: string
                   kind:
+                    description: Such as Job or StatefulSet.
                     type: string
                   name:
+                    description: In the RankTable's namespace.
                     maxLength: 253
                     type: string
                   part:
@@ -504,12 +541,14 @@ spec:
                 - roce
                 - uboe-or-ubg
                 type: string
+                description: The scale-out level to add. auto takes the first that links every pair.
               placement:
                 enum:
                 - required
                 - preferred
                 - 'off'
                 type: string
+                description: Whether the job waits for its blocks, may give them up, or is not planned.
               superPodBlock:
                 type: integer
                 description: So many NPUs with consecutive ranks share a super pod.
@@ -517,16 +556,19 @@ spec:
                 type: integer
                 description: So many NPUs with consecutive ranks share a rack.
               oneMemoryDomain:
+                description: The job stays in one UB memory domain.
                 type: boolean
               rankTable:
                 description: False for placement alone.
                 type: boolean
               preflight:
+                description: An all-reduce must pass before the command starts.
                 type: boolean
               hcclLogs:
                 description: HCCL writes its log to the container's output.
                 type: boolean
               retryUserErrors:
+                description: Retries go on after an error that would only repeat.
                 type: boolean
               repair:
                 description: The job consents to being evicted from faulty hardware.
@@ -551,9 +593,11 @@ spec:
                   description: One aspect of the object's state.
                   properties:
                     type:
+                      description: The aspect.
                       maxLength: 64
                       type: string
                     status:
+                      description: Whether it holds.
                       enum:
                       - 'True'
                       - 'False'
@@ -568,9 +612,11 @@ spec:
                       type: string
                     lastTransitionTime:
                       type: string
+                      description: When the status last changed.
                       format: date-time
                     observedGeneration:
                       type: integer
+                      description: The metadata.generation that it describes.
                   required:
                   - type
                   - status
@@ -593,9 +639,12 @@ spec:
                     type: array
                   racks:
                     type: integer
+                    description: How many it uses.
                   superPods:
                     type: integer
+                    description: How many it uses.
                   summary:
+                    description: The plan in words.
                     type: string
                   revision:
                     type: string
@@ -617,11 +666,13 @@ spec:
                     description: The Unix time since which none of the job's pods has been on its nodes, while some
                       are missing.
                   priority:
+                    description: The pods' priority.
                     type: integer
                   submitted:
                     description: When the workload was created. With the priority, this is its place in line.
                     type: string
                   npusPerPod:
+                    description: What it holds for each pod.
                     minimum: 0
                     type: integer
                   resources:
@@ -630,6 +681,7 @@ spec:
                     description: Each pod's other requests, with cpu in millicores.
                     type: object
                   hostPorts:
+                    description: Each pod's, written port/protocol.
                     items:
                       type: string
                     type: array
@@ -666,21 +718,27 @@ spec:
                   description: A fault of one of the job's NPUs, or of a whole node.
                   properties:
                     pod:
+                      description: The name of the pod on it.
                       maxLength: 253
                       type: string
                     podRank:
+                      description: That pod's place in the gang.
                       type: integer
                     rank:
                       type: integer
+                      description: The NPU's rank id.
                     node:
+                      description: The node's name.
                       maxLength: 253
                       type: string
                     npu:
                       type: integer
                       description: The physical id.
                     code:
+                      description: As on the NPUNode, or a word for the node's state.
                       type: string
                     message:
+                      description: The fault in words.
                       type: string
                     disrupts:
                       description: The job does not survive it.
@@ -707,46 +765,58 @@ spec:
                   pod:
                     maxLength: 253
                     type: string
+                    description: The pod's name.
                   node:
                     maxLength: 253
                     type: string
+                    description: The node's name.
                   rack:
                     type: integer
+                    description: The rack's id.
                   npu:
                     type: integer
                     description: The physical id.
                   rank:
                     type: integer
+                    description: The rank id.
                   code:
                     maxLength: 64
                     type: string
+                    description: CANN's error code.
                   class:
                     description: user, transient, network, hardware, unknown, or none when there is no CANN error.
                     maxLength: 16
                     type: string
                   remoteRank:
                     type: integer
+                    description: The other end's rank in that communicator, as printed.
                   peerDevice:
                     maxLength: 4096
                     type: string
+                    description: The other end's layer 0 net_instance_id/local_id, as printed.
                   peer:
                     description: The other end.
                     properties:
                       pod:
                         maxLength: 253
                         type: string
+                        description: The pod's name.
                       node:
                         maxLength: 253
                         type: string
+                        description: The node's name.
                       rack:
                         type: integer
+                        description: The rack's id.
                       npu:
                         type: integer
                         description: The physical id.
                       rank:
                         type: integer
+                        description: The rank id.
                     type: object
                   advice:
+                    description: What to do.
                     maxLength: 4096
                     type: string
                   message:
@@ -783,9 +853,11 @@ spec:
                   description: One pod of the table. Its position in the list is its pod rank.
                   properties:
                     uid:
+                      description: The pod's UID.
                       maxLength: 64
                       type: string
                     node:
+                      description: The node's name.
                       maxLength: 253
                       type: string
                     npus:
@@ -801,6 +873,7 @@ spec:
                 type: array
               ranks:
                 type: integer
+                description: How many NPUs the table lists.
               networks:
                 description: The levels that the table has.
                 items:
@@ -819,6 +892,7 @@ spec:
               digest:
                 pattern: ^sha256:[0-9a-f]{64}$
                 type: string
+                description: Of the table's bytes.
               size:
                 description: The table's length in bytes.
                 maximum: 1073741824
@@ -836,8 +910,10 @@ spec:
                   description: A table's addresses on one network, and nothing else of it.
                   properties:
                     count:
+                      description: How many there are.
                       type: integer
                     digest:
+                      description: Of the addresses, in rank order.
                       type: string
                   required:
                   - count
@@ -940,6 +1016,7 @@ spec:
             description: Written by the operator.
             properties:
               periodSeconds:
+                description: How often results are gathered.
                 minimum: 0.1
                 type: number
               targets:
@@ -954,7 +1031,9 @@ spec:
                       - UBoE
                       - RoCE
                       type: string
+                      description: The one that the probes cross.
                     npu:
+                      description: The sender's physical id.
                       maximum: 64
                       minimum: 0
                       type: integer
@@ -962,9 +1041,11 @@ spec:
                       description: 'For a direct wire, # and its position in the topology file''s edge_list.'
                       type: string
                     peerNode:
+                      description: The name of the peer's node.
                       maxLength: 253
                       type: string
                     peerNpu:
+                      description: The peer's physical id.
                       maximum: 64
                       minimum: 0
                       type: integer
@@ -993,7 +1074,9 @@ spec:
             properties:
               observedGeneration:
                 type: integer
+                description: The metadata.generation whose targets these results are for.
               summary:
+                description: The results in a few words.
                 type: string
               levels:
                 items:
@@ -1002,6 +1085,7 @@ spec:
                     network:
                       enum: *id001
                       type: string
+                      description: The one that this entry is for.
                     state:
                       enum:
                       - Probing
@@ -1010,7 +1094,9 @@ spec:
                       - Failed
                       - Refused
                       type: string
+                      description: Only Probing gives results.
                     message:
+                      description: The state's cause in words.
                       maxLength: 4096
                       type: string
                   required:
@@ -1032,7 +1118,9 @@ spec:
                       - Lossy
                       - Slow
                       type: string
+                      description: How it fails.
                     lossPercent:
+                      description: Of the probes sent.
                       maximum: 100
                       minimum: 0
                       type: integer
@@ -1118,6 +1206,7 @@ spec:
                 - UBoE
                 - RoCE
                 type: string
+                description: The one that is suspected.
               nodes:
                 description: The nodes that new jobs avoid if they need this network.
                 items:
@@ -1125,6 +1214,7 @@ spec:
                   type: string
                 type: array
               message:
+                description: The finding in words.
                 maxLength: 4096
                 type: string
               scope:
@@ -1135,6 +1225,7 @@ spec:
                 - Rack
                 - SuperPod
                 type: string
+                description: How large the part is.
               suspect:
                 description: 'The part in words, such as: plane 0 of npu-3 of node-7.'
                 type: string

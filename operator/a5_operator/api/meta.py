@@ -42,13 +42,17 @@ class Condition(Model):
     """One aspect of the object's state."""
 
     type: str = pydantic.Field(max_length=64)
+    """The aspect."""
     status: Literal["True", "False"]
+    """Whether it holds."""
     reason: str = pydantic.Field(max_length=64)
     """The cause, as one word for programs."""
     message: str = pydantic.Field("", max_length=MAX_MESSAGE)
     """What is needed, what was found and what to do."""
     last_transition_time: str | None = pydantic.Field(None, json_schema_extra={"format": "date-time"})
+    """When the status last changed."""
     observed_generation: int | None = None
+    """The metadata.generation that it describes."""
 
     @property
     def holds(self) -> bool:

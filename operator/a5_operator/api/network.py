@@ -18,11 +18,15 @@ class Target(Model):
     """One address of an NPU of this node probes one of a peer."""
 
     network: Network
+    """The one that the probes cross."""
     npu: PhysicalId = Field(ge=0, le=MAX_DEVICE_ID)
+    """The sender's physical id."""
     plane: str
     """For a direct wire, # and its position in the topology file's edge_list."""
     peer_node: Name
+    """The name of the peer's node."""
     peer_npu: PhysicalId = Field(ge=0, le=MAX_DEVICE_ID)
+    """The peer's physical id."""
     address: str = Field("", max_length=64)
     """The peer's. Empty for a direct wire, whose ports only the node's topology file knows."""
 
@@ -31,6 +35,7 @@ class NPUProbeSpec(Model):
     """Written by the operator."""
 
     period_seconds: float = Field(10, ge=0.1)
+    """How often results are gathered."""
     targets: tuple[Target, ...] = Field((), max_length=MAX_TARGETS)
     wired_addresses: dict[str, str] = Field(default_factory=dict)
     """Of the NPUs of other nodes that are wired directly to this one's, by local id/die/port."""
@@ -48,8 +53,11 @@ class LevelReport(Model):
     """Whether a network is probed. In any state but Probing, nothing is known of it."""
 
     network: Network
+    """The one that this entry is for."""
     state: LevelState
+    """Only Probing gives results."""
     message: str = Field("", max_length=MAX_MESSAGE)
+    """The state's cause in words."""
 
 
 class Symptom(StrEnum):
@@ -64,7 +72,9 @@ class FailingPair(Model):
     pair: str
     """Written network npu plane peerNode peerNpu."""
     symptom: Symptom
+    """How it fails."""
     loss_percent: int = Field(ge=0, le=100)
+    """Of the probes sent."""
     delay_microseconds: int | None = None
     """The round trip."""
 
@@ -73,7 +83,9 @@ class NPUProbeStatus(Model):
     """Written by the node's agent alone, and only when a state changes."""
 
     observed_generation: int | None = None
+    """The metadata.generation whose targets these results are for."""
     summary: str = ""
+    """The results in a few words."""
     levels: tuple[LevelReport, ...] = Field((), max_length=len(Network))
     failing: tuple[FailingPair, ...] = Field((), max_length=MAX_TARGETS)
     unproven: tuple[str, ...] = Field((), max_length=MAX_TARGETS)
@@ -102,10 +114,13 @@ class NetworkFaultSpec(Model):
     """Written by the operator."""
 
     network: Network
+    """The one that is suspected."""
     nodes: tuple[Name, ...]
     """The nodes that new jobs avoid if they need this network."""
     message: str = Field("", max_length=MAX_MESSAGE)
+    """The finding in words."""
     scope: Scope = Scope.NODE
+    """How large the part is."""
     suspect: str = ""
     """The part in words, such as: plane 0 of npu-3 of node-7."""
 

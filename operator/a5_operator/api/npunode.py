@@ -38,16 +38,20 @@ class AddressStatus(Model):
     """One address, as it goes into a rank table."""
 
     type: Annotated[AddressType, _any_case(AddressType)]
+    """The table's addr_type."""
     address: str = Field(max_length=64)
+    """An EID or an IP address."""
     ports: tuple[str, ...] = Field(min_length=1, max_length=MAX_PORTS)
     """Written die/port, or d2h for a host NIC."""
     plane: str
+    """The table's plane_id."""
 
 
 class PlaneStatus(Model):
     """Two NPUs of one instance with an equal entry have a link."""
 
     id: str
+    """The plane_id."""
     protocol: str
     """The protocol that an edge must have for this kind of address, or any."""
     ports: int = Field(ge=1)
@@ -117,7 +121,9 @@ class NpuStatus(Model):
     local_id: LocalId = Field(ge=0, le=63)
     """Its id in the topology file."""
     health: Annotated[Health, _any_case(Health)]
+    """Kubelet gives an Unhealthy NPU to no new pod."""
     numa_node: int | None = None
+    """The host's NUMA node that it is attached to."""
     levels: tuple[LevelStatus, ...] = Field(max_length=len(Network))
 
     def npu(self) -> Npu:
@@ -141,6 +147,7 @@ class Fault(Model):
     network: Network | None = None
     """For a port's fault: the network that the NPU has lost, wholly or in part."""
     message: str = Field("", max_length=512)
+    """The fault in words."""
     since: int
     """Unix seconds."""
 
@@ -149,8 +156,11 @@ class Allocation(Model):
     """The NPUs that kubelet gave to one pod."""
 
     pod_uid: Uid
+    """The pod's UID."""
     namespace: Name
+    """The pod's namespace."""
     pod: Name
+    """The pod's name."""
     npus: tuple[PhysicalId, ...] = Field(max_length=MAX_NPUS)
     """Physical ids."""
 
@@ -159,24 +169,34 @@ class BufferSizes(Model):
     """The on-chip buffers of each core, in KiB. UB here is the Unified Buffer."""
 
     ub: int
+    """The vector unit's."""
     l1: int
+    """Stages the cube unit's input."""
     l0a: int = Field(alias="l0a")
+    """The cube unit's left matrix."""
     l0b: int = Field(alias="l0b")
+    """The cube unit's right matrix."""
     l0c: int = Field(alias="l0c")
+    """The cube unit's result."""
 
 
 class ChipStatus(Model):
     """The chip of every NPU of the node."""
 
     name: str
+    """As the driver reports it."""
     ai_cores: int | None = None
+    """Of one NPU."""
     memory_mib: int | None = Field(None, alias="memoryMiB")
+    """Of one NPU."""
     soc: str | None = None
     """CANN's name for the variant, such as Ascend950PR_9599."""
     architecture: int | None = None
     """CANN's NpuArch, which is 3510 on A5."""
     vector_cores: int | None = None
+    """Of one NPU."""
     l2_mib: int | None = Field(None, alias="l2MiB")
+    """The L2 cache of one NPU."""
     buffers_kib: BufferSizes | None = Field(None, alias="buffersKiB")
     source: str | None = None
     """Of what the driver does not say: platform-file for CANN's own, else table."""
@@ -186,14 +206,18 @@ class DriverStatus(Model):
     """Where the facts come from."""
 
     source: Literal["dcmi", "rootinfo", "simulated"]
+    """libdcmi.so, the root-info file or the simulator."""
     version: str | None = None
+    """The driver's version."""
 
 
 class TopologyStatus(Model):
     """The topology file that reach was resolved against."""
 
     path: str
+    """On the node."""
     digest: Digest
+    """Of its content. The nodes of one job must agree on it."""
 
 
 class Summary(Model):
@@ -202,7 +226,9 @@ class Summary(Model):
     npus: int = 0
     """How many NPUs the node should have."""
     healthy: int = 0
+    """How many are Healthy."""
     allocated: int = 0
+    """How many are held by pods."""
     networks: str = ""
     """The networks on which every NPU has an address."""
 
@@ -213,12 +239,16 @@ class NPUNodeStatus(Model):
     product: str | None = None
     """The accelerator-type that the hardware is. Some boards have none."""
     mainboard: str | None = None
+    """The mainboard's id, in hexadecimal."""
     chip: ChipStatus | None = None
     driver: DriverStatus | None = None
     topology: TopologyStatus | None = None
     super_pod_id: Place | None = None
+    """Absent if the node is in no super pod."""
     rack_id: Place | None = None
+    """Absent if the node is in no known rack."""
     server_index: Place | None = None
+    """The driver's number for this server."""
     npus: tuple[NpuStatus, ...] = Field((), max_length=MAX_NPUS)
     allocations: tuple[Allocation, ...] = ()
     faults: tuple[Fault, ...] = Field((), max_length=1024)

@@ -32,8 +32,11 @@ class Workload(Model):
     """The workload that owns the table."""
 
     api_version: str = "batch/v1"
+    """Its group and version."""
     kind: str
+    """Such as Job or StatefulSet."""
     name: Name
+    """In the RankTable's namespace."""
     part: str | None = None
     """Which replica or group, for a workload that has several gangs."""
 
@@ -45,18 +48,23 @@ class RankTableSpec(Model):
     pods: int = Field(ge=0)
     """The size of the gang."""
     scale_out: ScaleOut = ScaleOut.AUTO
+    """The scale-out level to add. auto takes the first that links every pair."""
     placement: Placement = Placement.REQUIRED
+    """Whether the job waits for its blocks, may give them up, or is not planned."""
     super_pod_block: int | None = None
     """So many NPUs with consecutive ranks share a super pod."""
     rack_block: int | None = None
     """So many NPUs with consecutive ranks share a rack."""
     one_memory_domain: bool = False
+    """The job stays in one UB memory domain."""
     rank_table: bool = True
     """False for placement alone."""
     preflight: bool = False
+    """An all-reduce must pass before the command starts."""
     hccl_logs: bool = False
     """HCCL writes its log to the container's output."""
     retry_user_errors: bool = False
+    """Retries go on after an error that would only repeat."""
     repair: bool = False
     """The job consents to being evicted from faulty hardware."""
 
@@ -67,8 +75,11 @@ class StoredPlan(Model):
     nodes: tuple[Name, ...] = Field(max_length=MAX_PODS)
     """By pod rank. Empty for a rank that will need no new pod, since the job has begun to finish."""
     racks: int | None = None
+    """How many it uses."""
     super_pods: int | None = None
+    """How many it uses."""
     summary: str
+    """The plan in words."""
     revision: str | None = None
     """Of the pods that it is for, where the workload has revisions."""
     abandoned: bool = False
@@ -82,12 +93,15 @@ class StoredPlan(Model):
     deserted_at: int | None = None
     """The Unix time since which none of the job's pods has been on its nodes, while some are missing."""
     priority: int
+    """The pods' priority."""
     submitted: str
     """When the workload was created. With the priority, this is its place in line."""
     npus_per_pod: int = Field(ge=0)
+    """What it holds for each pod."""
     resources: dict[str, int] = Field(default_factory=dict)
     """Each pod's other requests, with cpu in millicores."""
     host_ports: tuple[str, ...] = ()
+    """Each pod's, written port/protocol."""
     labels: dict[str, str] = Field(default_factory=dict)
     """Those of one pod, for other jobs' anti-affinity."""
 
@@ -96,7 +110,9 @@ class Seat(Model):
     """One pod of the table. Its position in the list is its pod rank."""
 
     uid: Uid
+    """The pod's UID."""
     node: Name
+    """The node's name."""
     npus: str = Field(pattern=r"^[0-9]{1,2}(,[0-9]{1,2})*$")
     """Physical ids, ascending and joined by commas."""
 
@@ -113,20 +129,28 @@ class AddressSummary(Model):
     """A table's addresses on one network, and nothing else of it."""
 
     count: int
+    """How many there are."""
     digest: str
+    """Of the addresses, in rank order."""
 
 
 class JobFault(Model):
     """A fault of one of the job's NPUs, or of a whole node."""
 
     pod: Name
+    """The name of the pod on it."""
     pod_rank: int
+    """That pod's place in the gang."""
     rank: int | None = None
+    """The NPU's rank id."""
     node: Name
+    """The node's name."""
     npu: int | None = None
     """The physical id."""
     code: str
+    """As on the NPUNode, or a word for the node's state."""
     message: str = ""
+    """The fault in words."""
     disrupts: bool
     """The job does not survive it."""
     since: int
@@ -142,24 +166,32 @@ class Place(Model):
     """An NPU. A field is absent where the logs do not tell."""
 
     pod: Name | None = None
+    """The pod's name."""
     node: Name | None = None
+    """The node's name."""
     rack: int | None = None
+    """The rack's id."""
     npu: int | None = None
     """The physical id."""
     rank: int | None = None
+    """The rank id."""
 
 
 class Diagnosis(Place):
     """The first cause of the job's latest failure. It rests on text that the job wrote."""
 
     code: str | None = Field(None, max_length=64)
+    """CANN's error code."""
     category: str = Field(alias="class", max_length=16)
     """user, transient, network, hardware, unknown, or none when there is no CANN error."""
     remote_rank: int | None = None
+    """The other end's rank in that communicator, as printed."""
     peer_device: str | None = Field(None, max_length=meta.MAX_MESSAGE)
+    """The other end's layer 0 net_instance_id/local_id, as printed."""
     peer: Place | None = None
     """The other end."""
     advice: str = Field(max_length=meta.MAX_MESSAGE)
+    """What to do."""
     message: str = Field(max_length=meta.MAX_MESSAGE)
     """All of it in words."""
     generation: int
@@ -198,11 +230,13 @@ class RankTableStatus(Model):
     """Rises whenever the pods or the bytes change. 0 until the first table."""
     pods: tuple[Seat, ...] = Field((), max_length=MAX_PODS)
     ranks: int | None = None
+    """How many NPUs the table lists."""
     networks: tuple[Network, ...] = ()
     """The levels that the table has."""
     scale_out: Network | None = None
     """The scale-out level that was chosen, if any."""
     digest: Digest | None = None
+    """Of the table's bytes."""
     size: int = Field(0, ge=0, le=MAX_TABLE_BYTES)
     """The table's length in bytes."""
     chunks: tuple[Name, ...] = Field((), max_length=256)

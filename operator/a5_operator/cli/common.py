@@ -28,7 +28,9 @@ JsonOnly = Annotated[
 ]
 Kubeconfig = Annotated[Path | None, typer.Option(help="The kubeconfig file.", show_default="as kubectl")]
 Context = Annotated[str | None, typer.Option(help="The kubeconfig context.", show_default="the current one")]
-Namespace = Annotated[str | None, typer.Option("--namespace", "-n", show_default="the context's")]
+Namespace = Annotated[
+    str | None, typer.Option("--namespace", "-n", help="The job's namespace.", show_default="the context's")
+]
 
 
 def read(file: str, most_bytes: int = MAX_INPUT_BYTES) -> bytes:

@@ -13,8 +13,9 @@ from a5_operator.fabric.ids import MAX_DEVICE_ID, PhysicalId, device_name
 
 app = typer.Typer(no_args_is_help=True, help="List NPUs with their faults, and take them out of service by hand.")
 
-Node = Annotated[str, typer.Argument(metavar="NODE")]
+Node = Annotated[str, typer.Argument(metavar="NODE", help="The node's name.")]
 Npus = Annotated[list[str], typer.Argument(metavar="NPU...", help="Physical ids, as 3 or npu-3.")]
+NoNamespace = Annotated[str | None, typer.Option("--namespace", "-n", help="Ignored: nodes are in no namespace.")]
 _MAX_REASON = 400
 
 
@@ -24,7 +25,7 @@ def quarantine(
     npus: Npus,
     reason: Annotated[str, typer.Option(help="Shown with the fault.")] = "",
     output: common.Output = common.Format.TEXT,
-    _namespace: common.Namespace = None,
+    _namespace: NoNamespace = None,
     kubeconfig: common.Kubeconfig = None,
     context: common.Context = None,
 ) -> None:
@@ -41,7 +42,7 @@ def release(
     node: Node,
     npus: Npus,
     output: common.Output = common.Format.TEXT,
-    _namespace: common.Namespace = None,
+    _namespace: NoNamespace = None,
     kubeconfig: common.Kubeconfig = None,
     context: common.Context = None,
 ) -> None:
@@ -56,12 +57,14 @@ def release(
 
 @app.command("list")
 def list_npus(
-    nodes: Annotated[list[str] | None, typer.Argument(metavar="[NODE]...", show_default="all")] = None,
+    nodes: Annotated[
+        list[str] | None, typer.Argument(metavar="[NODE]...", help="Only these nodes.", show_default="all")
+    ] = None,
     faulty: Annotated[
         bool, typer.Option("--faulty", help="Leave out NPUs that are healthy and have no fault.")
     ] = False,
     output: common.Output = common.Format.TEXT,
-    _namespace: common.Namespace = None,
+    _namespace: NoNamespace = None,
     kubeconfig: common.Kubeconfig = None,
     context: common.Context = None,
 ) -> None:

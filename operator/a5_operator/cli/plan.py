@@ -20,7 +20,9 @@ _DEFAULT_NPUS = 8
 
 def plan(
     pods: Annotated[int | None, typer.Option(min=1, help="How many pods.")] = None,
-    npus_per_pod: Annotated[int | None, typer.Option(min=1, show_default=str(_DEFAULT_NPUS))] = None,
+    npus_per_pod: Annotated[
+        int | None, typer.Option(min=1, help="Each pod's NPUs.", show_default=str(_DEFAULT_NPUS))
+    ] = None,
     super_pod_block: Annotated[
         int | None, typer.Option(min=1, metavar="NPUS", help="So many share a super pod.")
     ] = None,
