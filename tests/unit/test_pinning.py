@@ -43,6 +43,12 @@ def test_pods_are_released_only_from_a_stored_plan():
     assert (decided.status, decided.waiter) == (PLANNED, None)
 
 
+def test_a_pod_that_a_late_release_pinned_off_the_plan_is_made_again():
+    stray = dataclasses.replace(pinned(1, bound=False), pin=Pin("node-0002", CLOCK))
+    decided = decide([gated(0), stray], PLANNED)
+    assert (decided.restart, decided.release, decided.status.plan) == ([stray], (), PLANNED.plan)
+
+
 def test_a_refused_job_stays_in_line_and_holds_nothing():
     decided = answered(GANG, nodes=1)
     assert (decided.waiter.request.pods, decided.status.plan, decided.release) == (2, None, ())

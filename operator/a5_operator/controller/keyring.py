@@ -19,7 +19,8 @@ _RETIRED_WITH = 1 / 6
 """Both are the part of a certificate's life that is left."""
 _SKEW = datetime.timedelta(hours=1)
 _PAIR = re.compile(
-    rb"(-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----\n)(-----BEGIN [^-]+-----[^-]+-----END [^-]+-----\n)"
+    rb"(-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----\n)"
+    rb"(-----BEGIN PRIVATE KEY-----[^-]+-----END PRIVATE KEY-----\n)"
 )
 _PEM = serialization.Encoding.PEM
 

@@ -1,0 +1,126 @@
+"""What the real Helm renders."""
+
+import ast
+import re
+import shutil
+import subprocess
+
+import pytest
+import yaml
+
+from a5_operator import documents
+from a5_operator.agent.config import Config
+from a5_operator.api import describe, keys, snapshot
+from a5_operator.api.npunode import NPUNode
+from a5_operator.fabric.products import Product
+from a5_operator.fabric.simulation import SimulatedNode
+from a5_operator.sandbox import programs
+from hack import chart
+
+
+@pytest.fixture(scope="module")
+async def helm():
+    return await programs.ensure(print) / "helm"
+
+
+def render(helm, *values, source=chart.CHART):
+    command = [helm, "template", "a5-operator", source, "-n", "npu", *(f"--set={value}" for value in values)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise ValueError(done.stderr)
+    found = filter(None, yaml.load_all(done.stdout, yaml.CSafeLoader))
+    return {(item["kind"], item["metadata"]["name"]): item for item in found}
+
+
+def pod_specs(objects):
+    workloads = (item for (kind, _), item in objects.items() if kind in ("Deployment", "DaemonSet", "Job"))
+    return [item["spec"]["template"]["spec"] for item in workloads]
+
+
+def agent_config(objects):
+    return documents.load_one(Config, objects["ConfigMap", "a5-operator-agent"]["data"]["agent.yaml"].encode())
+
+
+def test_the_schema_and_the_manifests_are_the_charts(helm):
+    for path, text in (chart.values_files() | chart.manifests(helm)).items():
+        assert path.read_text() == text, f"{path.name}: run make generate"
+    subprocess.run([helm, "lint", "--strict", "--quiet", chart.CHART], check=True)
+    subprocess.run([helm.with_name("kubectl"), "kustomize", chart.ROOT / "deploy"], check=True, capture_output=True)
+
+
+def test_rendering_holds_no_key_and_is_the_same_each_time(helm):
+    objects = render(helm)
+    assert objects == render(helm)
+    assert "data" not in objects["Secret", keys.WEBHOOK]
+    definitions = [item for (kind, _), item in objects.items() if kind == "CustomResourceDefinition"]
+    assert {item["metadata"]["annotations"]["helm.sh/resource-policy"] for item in definitions} == {"keep"}
+
+
+def test_one_value_moves_every_image(helm):
+    specs = pod_specs(render(helm, "image.registry=mirror.example/", "image.tag=7", f"image.digest=sha256:{'0' * 64}"))
+    images = [container["image"] for spec in specs for container in spec["containers"]]
+    assert images == [f"mirror.example/a5-operator:7@sha256:{'0' * 64}"] * 3
+
+
+def test_values_of_the_first_release_still_render_as_the_defaults(helm, tmp_path):
+    """As in an upgrade with --reuse-values, where the old values stand in for the chart's."""
+    values = yaml.safe_load((chart.CHART / "values.yaml").read_text())
+    first = {"image": ["repository", "tag", "pullPolicy"], "roce": ["npuNics"]}
+    first["operator"] = ["webhookPort", "healthPort", "bindSeconds", "nodeSelector", "tolerations", "resources"]
+    first["agent"] = [key for key in values["agent"] if key not in ("metricsPort", "maxUnavailable")]
+    old = shutil.copytree(chart.CHART, tmp_path / "chart")
+    (old / "values.yaml").write_text(
+        yaml.dump({name: {key: values[name][key] for key in first[name]} for name in first})
+    )
+    assert render(helm, source=old) == render(helm)
+
+
+def test_settings_reach_the_agent(helm):
+    objects = render(helm, "simulate.product=950-SuperPod-Atlas-8", "simulate.rackNodes=2", "agent.kubeletRoot=/data/k")
+    config = agent_config(objects)
+    assert (config.driver, config.simulate.product, config.simulate.rack_nodes) == ("simulated", Product.POD_950, 2)
+    volumes = objects["DaemonSet", "a5-operator-agent"]["spec"]["template"]["spec"]["volumes"]
+    assert {"/data/k/device-plugins", "/data/k/pod-resources"} < {v.get("hostPath", {}).get("path") for v in volumes}
+    assert agent_config(render(helm)).simulate is None
+
+
+def test_both_namespace_selectors_hold_for_mindclusters_pods(helm):
+    values = ["namespaceSelector.matchLabels.team=a", "mindcluster.namespaceSelector.matchLabels.team=b"]
+    hooks = render(helm, "mindcluster.enabled=true", *values)["MutatingWebhookConfiguration", keys.WEBHOOK]["webhooks"]
+    teams = [[rule["values"] for rule in hook["namespaceSelector"]["matchExpressions"]] for hook in hooks[:2]]
+    assert teams == [[["a"], ["b"]], [["a"]]]
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        (["operator.replica=3"], "'replica' not allowed"),
+        (["operator.replicas=two"], "/operator/replicas"),
+        (["simulate.product=910B"], "950-SuperPod-Atlas-8"),
+        (["agent.holdSeconds=45"], "/agent/holdSeconds"),
+        (["agent.kubeletRoot=kubelet"], "/agent/kubeletRoot"),
+        (["operator.healthPort=9443"], "change one of them"),
+        (["simulate.product=350-Atlas-8", "agent.driver=dcmi"], "leave one of them out"),
+        (["mindcluster.replaceVolcano=true"], "set that to true too"),
+    ],
+)
+def test_a_wrong_value_is_named(helm, values, words):
+    with pytest.raises(ValueError, match=re.escape(words)):
+        render(helm, *values)
+
+
+def test_the_policy_allows_exactly_the_keys_that_an_agent_writes(helm):
+    variables = render(helm)["ValidatingAdmissionPolicy", "a5-operator-node-keys"]["spec"]["variables"]
+    allowed = {variable["name"]: set(ast.literal_eval(variable["expression"])) for variable in variables}
+    status = documents.validate(NPUNode, snapshot.simulated(SimulatedNode(product=Product.POD_950, index=0))[1]).status
+    written = describe.node_keys(status, {"kubernetes.io/arch": "arm64"}, {})
+    assert allowed["labels"] == written.labels.keys()
+    assert allowed["annotations"] == {*written.annotations, f"{keys.GROUP}/simulated-index"}
+
+
+def test_each_host_path_has_its_reason(helm):
+    text = (chart.ROOT / "docs/security.md").read_text()
+    volumes = [volume for spec in pod_specs(render(helm)) for volume in spec.get("volumes", ())]
+    paths = [volume["hostPath"]["path"] for volume in volumes if "hostPath" in volume]
+    assert len(paths) == 5
+    assert [path for path in paths if f"`{path}`" not in text] == []
