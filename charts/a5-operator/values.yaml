@@ -2,11 +2,13 @@
 image:
   # Put before the repository. On a site without internet access, this is the one value to set.
   registry: ""
+  # The image's name, with or without a registry.
   repository: a5-operator
   # Empty means the chart's appVersion.
   tag: ""
   # Such as sha256:0123…, to pin the image whatever its tag.
   digest: ""
+  # Always, IfNotPresent or Never.
   pullPolicy: IfNotPresent
 # Such as [{name: my-registry}].
 imagePullSecrets: []
@@ -20,8 +22,9 @@ namespaceSelector: {}
 simulate:
   # An accelerator-type, such as 950-SuperPod-Atlas-8. Empty means real hardware.
   product: ""
-  # The nodes in a rack, and in a super pod. 0 means as many as the product has.
+  # The nodes in a rack. 0 means as many as the product has.
   rackNodes: 0
+  # The nodes in a super pod, likewise.
   superPodNodes: 0
 
 operator:
@@ -47,6 +50,7 @@ operator:
   spareNodesPerRack: 0
   # Where the replicas and the install check may run.
   nodeSelector: {}
+  # Theirs too.
   tolerations: []
   # Empty means that the replicas prefer different nodes.
   affinity: {}

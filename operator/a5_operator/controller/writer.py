@@ -106,12 +106,14 @@ class Writer:
 
     async def _await_operators_without_lease(self, namespace: str) -> None:
         """Releases before the Lease ran one replica, which writes until an upgrade has ended its pod."""
+        named = None
         while True:
             try:
                 found = map(pods.parse, await self.client.items(Query(kinds.POD, namespace, _WITHOUT_LEASE)))
                 if not (live := [pod.name for pod in found if not pod.finished]):
                     return
-                _log.warning("Waiting for pod %s to end, since it takes no Lease.", live[0])
+                if named != (named := live[0]):
+                    _log.warning("Waiting for pod %s to end, since it takes no Lease.", named)
             except ApiError as error:
                 _log.warning("%s", error)
             await asyncio.sleep(_RETRY_SECONDS)
