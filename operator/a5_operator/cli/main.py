@@ -11,6 +11,7 @@ from a5_operator.cli import (
     common,
     demo,
     diagnose,
+    doctor,
     explain,
     network,
     npu,
@@ -38,6 +39,7 @@ app.add_typer(ranktable.app, name="ranktable")
 app.add_typer(network.app, name="network")
 app.add_typer(npu.app, name="npu")
 app.command()(diagnose.diagnose)
+app.command()(doctor.doctor)
 app.command(context_settings={"ignore_unknown_options": True})(explain.explain)  # -1 is a code.
 app.command(context_settings=preflight.PASS_THROUGH, add_help_option=False)(preflight.preflight)
 app.command()(processes.operator)

@@ -1,0 +1,43 @@
+"""`a5ctl doctor` against the installed chart."""
+
+import json
+import tarfile
+
+from a5_operator.fabric.products import Product
+from a5_operator.sandbox import cluster
+from tests.support.lab import UNPLACED, reader
+
+SECRET = "hunter2"
+
+
+async def test_a_break_is_named_with_its_fix_and_the_bundle_has_no_secret(lab, tmp_path):
+    async def doctor(*arguments):
+        """With what it finds, less the jobs that earlier tests have left."""
+        done = await lab.a5ctl("doctor", "-o", "json", *arguments)
+        report = json.loads(done.stdout)
+        problems = [found for found in report["findings"] if found["severity"] != "note"]
+        assert (done.returncode, report["namespace"], report["skipped"]) == (bool(problems), cluster.NAMESPACE, [])
+        return {found["check"]: found for found in problems if found["check"] not in ("jobs", "gates")}
+
+    async def is_healthy():
+        return not await doctor()
+
+    (kubelet,) = await lab.nodes(Product.POD_950, 1)
+    container = reader(stay=True, env=[{"name": "MINE", "value": SECRET}])
+    container["command"].append(SECRET)
+    await lab.submit(pods=1, containers=[container], annotations=UNPLACED | {"mine": SECRET})
+    ((pod, _),) = await lab.reports(1)  # The pod has printed its environment.
+    await lab.until(is_healthy, "a healthy install to pass")
+
+    lab.change(kubelet, faults=({"npu": 3, "code": "8C084E00", "severity": "critical"},))
+    await lab.until_described("8C084E00", "npunode", kubelet.name)
+    faults = (await doctor("--bundle", tmp_path / "a.tar.gz"))["faults"]
+    assert [found["name"] for found in faults["objects"]] == [f"{kubelet.name} npu-3"]
+    assert "a5ctl explain" in faults["fix"]
+
+    with tarfile.open(tmp_path / "a.tar.gz") as archive:
+        files = {member.name: archive.extractfile(member).read().decode() for member in archive}
+    assert [name for name, text in files.items() if SECRET in text or "PRIVATE KEY" in text] == []
+    assert pod.name in files["a5-doctor/objects/labelled-pods.json"]
+    assert "Published" in files["a5-doctor/objects/job-events.json"]
+    assert any("Registered with kubelet" in text for name, text in files.items() if "/logs/" in name)
