@@ -13,6 +13,7 @@ import orjson
 
 from a5_operator.api import keys, snapshot
 from a5_operator.api.meta import Json
+from a5_operator.api.reasons import Reason
 from a5_operator.errors import UserError
 from a5_operator.fabric.simulation import SimulatedNode
 from a5_operator.kube import book, kinds, login
@@ -137,10 +138,19 @@ class Sandbox:
         async def ready() -> bool:
             self.control_plane.check()
             has_operator = any(worker.ready for worker in self.operators())
-            return has_operator and all(kubelet.devices.healthy for kubelet in kubelets)
+            if not has_operator or not all(kubelet.devices.healthy for kubelet in kubelets):
+                return False
+            return all([await self._is_serving(kubelet.name) for kubelet in kubelets])
 
         with self._telling_why():
             await waiting.until(ready, "the operator and the agents")
+
+    async def _is_serving(self, name: str) -> bool:
+        """As the operator will see it, so that the first plan has every node to choose from."""
+        node, npu_node = await self.client.get(kinds.NODE, name), await self.client.get(kinds.NPU_NODE, name)
+        conditions = (npu_node or {}).get("status", {}).get("conditions", ())
+        advertised = node is not None and node["status"]["allocatable"].get(keys.RESOURCE, "0") != "0"
+        return advertised and any(found["reason"] == Reason.SERVING for found in conditions)
 
     @contextlib.contextmanager
     def _telling_why(self) -> Iterator[None]:

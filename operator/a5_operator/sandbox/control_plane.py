@@ -129,6 +129,7 @@ class ControlPlane:
             "KUBECONFIG": str(self.kubeconfig),
             "PATH": os.defpath,
             "ETCD_UNSUPPORTED_ARCH": "arm64",
+            "GOGC": "200",  # A sandbox is shorter of processors than of memory.
         }
 
     def _start(self, program: str, *arguments: str) -> None:
