@@ -5,7 +5,7 @@
  *   superpod SIZE ID SERVER_INDEX CHASSIS TYPE
  *   device LOGICAL PHYSICAL HEALTH
  *   eid LOGICAL URMA_INDEX HEX
- *   fault LOGICAL HEX SEVERITY | process LOGICAL PID
+ *   fault LOGICAL HEX SEVERITY | process LOGICAL PID | load LOGICAL PERCENT
  *   fail FUNCTION CODE | hang FUNCTION | crash FUNCTION | stuck LOGICAL
  * Beside that file, a subscriber makes FILE.subscribed and follows FILE.events (lines of LOGICAL HEX SEVERITY
  * ASSERTION), and each reset adds a line to FILE.resets.
@@ -28,6 +28,8 @@ struct chip_info { char type[32], name[32], version[32]; unsigned cores; char np
 struct spod_info { unsigned sdid, size, id, server_index, chassis_id, type, reserved[6]; };
 struct eid_info { union { uint8_t raw[16]; uint64_t halves[2]; } eid; unsigned index; };
 struct hbm_info { uint64_t size; unsigned frequency; uint64_t usage; int temperature; unsigned bandwidth; };
+struct utilization { unsigned cube, vector, ai_core, npu, reserved[8]; };
+struct ecc_info { int enabled; unsigned single, twin, all_single, all_twin, single_pages, twin_pages; };
 struct pcie_info { unsigned ids[4]; int domain; unsigned bus, device, function; uint8_t reserved[32]; };
 struct fault {
     unsigned code; uint16_t device; uint8_t node_type, node_id, sub_type, sub_id, severity, assertion;
@@ -44,6 +46,8 @@ _Static_assert(sizeof(struct chip_info) == 132, "chip_info");
 _Static_assert(sizeof(struct spod_info) == 48, "spod_info");
 _Static_assert(sizeof(struct eid_info) == 24, "eid_info");
 _Static_assert(sizeof(struct hbm_info) == 32, "hbm_info");
+_Static_assert(sizeof(struct utilization) == 48, "utilization");
+_Static_assert(sizeof(struct ecc_info) == 28, "ecc_info");
 _Static_assert(sizeof(struct pcie_info) == 64, "pcie_info");
 
 static struct node {
@@ -52,7 +56,7 @@ static struct node {
     struct spod_info super_pod;
     struct device {
         unsigned present, physical, health, urma_count, eid_count[MAX_EIDS];
-        unsigned stuck, fault_count, codes[8], severities[8], process_count, pids[64];
+        unsigned load, stuck, fault_count, codes[8], severities[8], process_count, pids[64];
         struct eid_info eids[8][MAX_EIDS];
     } devices[MAX_DEVICES];
 } node;
@@ -82,6 +86,7 @@ static int load(const char *function) {
             device->codes[device->fault_count] = b, device->severities[device->fault_count++] = c;
         }
         else if (sscanf(line, "process %u %u", &a, &b) == 2) node.devices[a].pids[node.devices[a].process_count++] = b;
+        else if (sscanf(line, "load %u %u", &a, &b) == 2) node.devices[a].load = b;
         else if (sscanf(line, "stuck %u", &a) == 1) node.devices[a].stuck = 1;
         else if (sscanf(line, "superpod %u %u %u %u %u", &pod->size, &pod->id, &pod->server_index,
                         &pod->chassis_id, &pod->type) == 5) node.in_super_pod = 1;
@@ -149,7 +154,38 @@ int dcmiv2_get_device_chip_info(int dev, struct chip_info *info) {
 
 int dcmiv2_get_device_hbm_info(int dev, struct hbm_info *info) {
     ENTER_DEVICE(dev);
-    *info = (struct hbm_info){.size = 131072, .frequency = 1600, .usage = 7};
+    *info = (struct hbm_info){.size = 131072, .frequency = 1600, .usage = 7, .temperature = 38, .bandwidth = 9};
+    return 0;
+}
+
+/* Every quantity differs from the others, so that a mix-up shows. */
+int dcmiv2_get_device_multi_utilization_rate(int dev, struct utilization *rates) {
+    ENTER_DEVICE(dev);
+    unsigned load = node.devices[dev].load;
+    *rates = (struct utilization){.ai_core = load, .vector = load / 2, .cube = load / 4, .npu = load / 8};
+    return 0;
+}
+
+int dcmiv2_get_device_utilization_rate(int dev, int kind, unsigned *percent) {
+    ENTER_DEVICE(dev);
+    unsigned divisor = kind == 2 ? 1 : kind == 12 ? 2 : kind == 14 ? 4 : kind == 13 ? 8 : kind == 6 ? 16 : 0;
+    if (!divisor) return NOT_SUPPORTED;
+    *percent = node.devices[dev].load / divisor;
+    return 0;
+}
+
+int dcmiv2_get_device_temperature(int dev, int *celsius) { ENTER_DEVICE(dev); *celsius = 50 + node.devices[dev].physical; return 0; }
+
+int dcmiv2_get_device_power_info(int dev, int *tenths) { ENTER_DEVICE(dev); *tenths = 2345; return 0; }
+
+int dcmiv2_get_device_voltage(int dev, unsigned *hundredths) { ENTER_DEVICE(dev); *hundredths = 85; return 0; }
+
+int dcmiv2_get_device_frequency(int dev, int kind, unsigned *mhz) { ENTER_DEVICE(dev); *mhz = kind == 7 ? 1650 : 1; return 0; }
+
+int dcmiv2_get_device_ecc_info(int dev, int kind, struct ecc_info *info) {
+    ENTER_DEVICE(dev);
+    if (kind != 2) return NOT_SUPPORTED;
+    *info = (struct ecc_info){1, 11, 12, 13, 14, 15, 16};
     return 0;
 }
 

@@ -5,6 +5,8 @@ import logging
 
 from prometheus_client import CollectorRegistry
 
+from a5_operator.agent import metrics
+from a5_operator.agent.exporter import Exporter
 from a5_operator.api.meta import Condition
 from a5_operator.api.reasons import Reason
 from a5_operator.errors import UserError
@@ -23,17 +25,21 @@ def unready(has_npus: bool, hardware: Condition | None, registration: Condition 
     return None
 
 
-async def run(address: str, port: int, metrics: CollectorRegistry, ready: probes.Check) -> None:
+async def run(address: str, port: int, exporter: Exporter, ready: probes.Check) -> None:
     """Waits for a port that is taken: the device plugin matters more than its metrics."""
-    complaint = None
+    registry, complaint = CollectorRegistry(), None
+    registry.register(metrics.REGISTRY)
+    registry.register(exporter)
     while True:
         try:
             # A loop that fails ends the process, so to answer is to be alive.
-            async with probes.serve(address, port, metrics, lambda: None, ready):
+            async with probes.serve(address, port, registry, lambda: None, ready, exporter.refresh):
                 _log.info("Serving probes and metrics on port %d of %s.", port, address)
                 await asyncio.Event().wait()
         except UserError as error:
             if complaint != str(error):
                 complaint = str(error)
                 _log.warning("No probes or metrics: %s. Free it, or set the chart value agent.metricsPort.", error)
+        finally:
+            await exporter.close()
         await asyncio.sleep(_RETRY_SECONDS)

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 
 from a5_operator import documents
+from a5_operator.agent import metrics
 from a5_operator.agent.inventory import Inventory
 from a5_operator.agent.ledger import Ledger
 from a5_operator.agent.store import Holder, Npus, Store
@@ -150,11 +151,13 @@ class Hold:
         if self.store.holder(npus) != holder and not set(npus) <= set((await self.ledger.sync()).get(holder, ())):
             raise Held("these NPUs have gone to another pod")
         self.store.deliver(npus, digest, table.status.generation)
+        metrics.DELIVERIES.inc()
 
     async def _fetch(self, table: RankTable, digest: str) -> None:
         try:
-            chunks = await tables.fetch_chunks(self.client, table)
-            await asyncio.to_thread(self.store.add_table, digest, pack.unpack(chunks, table.status.size, digest))
+            with metrics.FETCH.time():
+                chunks = await tables.fetch_chunks(self.client, table)
+                await asyncio.to_thread(self.store.add_table, digest, pack.unpack(chunks, table.status.size, digest))
         except UserError as error:
             raise UserError(f"RankTable {table.metadata.name}: {error}") from None
         finally:

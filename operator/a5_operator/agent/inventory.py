@@ -22,6 +22,7 @@ from a5_operator.drivers.host import Host
 from a5_operator.drivers.rootinfo_file import read_root_info
 from a5_operator.errors import UserError, quoted
 from a5_operator.fabric import chips, nics, products, rootinfo, survey, topology
+from a5_operator.fabric.faults import Vitals
 from a5_operator.fabric.hardware import Chip, Hardware
 from a5_operator.fabric.ids import LogicalId, PhysicalId
 from a5_operator.fabric.levels import NodeFabric
@@ -86,6 +87,11 @@ class Inventory:
         self._changed = changed
         self._monitor = monitor or Monitor(Policy(), Memory())
         self._surveyed: Facts | None = None
+
+    @property
+    def vitals(self) -> Mapping[PhysicalId, Vitals]:
+        """From the last poll. The facts are without them."""
+        return {} if self.failure else self._monitor.situation.evidence.vitals
 
     async def refresh(self, annotations: Mapping[str, str]) -> None:
         """`annotations` are the Node's."""

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import grpc
 
@@ -22,12 +23,20 @@ from a5_operator.workloads import pods
 _LIST_SECONDS = 5
 
 
+class Container(NamedTuple):
+    namespace: str
+    pod: str
+    name: str
+
+
 class Ledger:
     def __init__(self, node: str, socket: Path, store: Store, client: Client, changed: Pulse) -> None:
         self.held: dict[Holder, Npus] | None = None
         """None until kubelet has answered once."""
         self.unclaimed: set[Npus] = set()
         """Kubelet lists these for a pod that the API server does not have on this node."""
+        self.containers: dict[PhysicalId, Container] = {}
+        """As kubelet last listed them."""
         self.on_sync: Callable[[frozenset[PhysicalId]], None] = lambda _: None
         """Is told the NPUs that kubelet has given out."""
         self._node = node
@@ -53,7 +62,9 @@ class Ledger:
         allocations_made = self._store.allocations_made
         held: dict[Holder, Npus] = {}
         unclaimed = set()
-        for namespace, name, npus in await self._list():
+        listed = await self._list()
+        self.containers = {npu: container for container, npus in listed for npu in npus}
+        for (namespace, name, _), npus in listed:
             holder = self._store.holder(npus)
             is_new = holder is None or (holder.namespace, holder.name) != (namespace, name)
             if is_new:
@@ -77,7 +88,7 @@ class Ledger:
             return None
         return Holder(namespace=namespace, name=name, uid=pod.uid, managed=pod.managed)
 
-    async def _list(self) -> list[tuple[str, str, Npus]]:
+    async def _list(self) -> list[tuple[Container, Npus]]:
         """One entry for each container that has NPUs."""
         try:
             async with sockets.channel(self._socket) as channel:
@@ -91,5 +102,5 @@ class Ledger:
                 # MindCluster's shared NPUs have other names, and are not ours to report.
                 with contextlib.suppress(ValueError):
                     if npus := physical_ids(name for devices in ours for name in devices.device_ids):
-                        entries.append((pod.namespace, pod.name, npus))
+                        entries.append((Container(pod.namespace, pod.name, container.name), npus))
         return entries

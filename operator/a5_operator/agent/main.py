@@ -2,15 +2,15 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from prometheus_client import CollectorRegistry
-
-from a5_operator.agent import endpoint, prober, sockets
+from a5_operator.agent import endpoint, prober, simulated_index, sockets
 from a5_operator.agent.config import Config
+from a5_operator.agent.exporter import Exporter
 from a5_operator.agent.hold import Hold
 from a5_operator.agent.ledger import Ledger
 from a5_operator.agent.plugin import DevicePlugin
@@ -22,6 +22,7 @@ from a5_operator.api.meta import Json
 from a5_operator.drivers import choice
 from a5_operator.drivers.host import Host
 from a5_operator.errors import UserError
+from a5_operator.fabric.simulation import SimulatedCluster, SimulatedNode
 from a5_operator.kube import book, kinds
 from a5_operator.kube.book import Book
 from a5_operator.kube.client import ApiError, Client, Query, named
@@ -61,7 +62,8 @@ class Agent:
 
         host = Host(mounts.host.absolute())
         self._host = host
-        self._driver = choice.open_driver(config.driver, host, node)
+        invent = functools.partial(self._invent, config.simulate) if config.simulate else None
+        self._driver = choice.open_driver(config.driver, host, node, invent)
         self._store = Store(mounts.state)
         self._warden = Warden(node, config, host, mounts.state, self._driver, self._changed)
         self._inventory = self._warden.inventory
@@ -87,7 +89,8 @@ class Agent:
         try:
             async with asyncio.TaskGroup() as tasks:
                 if port := self._config.metrics_port:
-                    tasks.create_task(endpoint.run(address, port, CollectorRegistry(), self._unready))
+                    exporter = Exporter(self._driver, self._inventory, self._ledger, self._registration)
+                    tasks.create_task(endpoint.run(address, port, exporter, self._unready))
                 for followed in (self._nodes, self._npu_nodes, self._pods):
                     tasks.create_task(followed.follow(self._client))
                 # The Node's annotations shape the first survey, but the plugin must serve without them too.
@@ -102,6 +105,9 @@ class Agent:
                     tasks.create_task(prober.run(self._name, self._host, self._client, self._inventory, self._nodes))
         finally:
             await self._driver.close()
+
+    async def _invent(self, cluster: SimulatedCluster) -> SimulatedNode:
+        return cluster.node(await simulated_index.claim(self._client, self._name))
 
     def _unready(self) -> str | None:
         return endpoint.unready(self._inventory.facts is not None, self._inventory.failure, self._registration.failure)

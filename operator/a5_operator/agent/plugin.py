@@ -1,12 +1,13 @@
 """The gRPC methods that kubelet calls."""
 
+import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import grpc
 
-from a5_operator.agent import edits
+from a5_operator.agent import edits, metrics
 from a5_operator.agent.config import Config
 from a5_operator.agent.hold import Held, Hold
 from a5_operator.agent.inventory import Facts, Inventory
@@ -60,7 +61,7 @@ class DevicePlugin:
         return response
 
     async def Allocate(self, request: pb.AllocateRequest, context: Context) -> pb.AllocateResponse:
-        facts = self._facts
+        facts, began = self._facts, time.monotonic()
         response = pb.AllocateResponse()
         for container in request.containers:
             npus = await _npus(container.ids, context)
@@ -69,15 +70,21 @@ class DevicePlugin:
                 self.store.renew(npus, facts.visible_devices(npus))
                 self.store.furnish(npus, facts.root_info_file, facts.topology_file)
             except (UserError, OSError) as error:
+                metrics.ALLOCATE_FAILURES.inc()
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"a5-operator: {error}")
             self.on_allocate()
+        metrics.ALLOCATE.observe(time.monotonic() - began)
         return response
 
     async def PreStartContainer(self, request: pb.DeviceIds, context: Context) -> pb.Empty:
+        began = time.monotonic()
         try:
-            await self.hold.until_ready(await _npus(request.ids, context))
+            with metrics.HOLDING.track_inprogress():
+                await self.hold.until_ready(await _npus(request.ids, context))
         except Held as held:
+            metrics.HELD.observe(time.monotonic() - began)
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"a5-operator holds this container: {held}")
+        metrics.STARTED.observe(time.monotonic() - began)
         return pb.Empty()
 
     @property

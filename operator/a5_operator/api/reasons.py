@@ -44,6 +44,7 @@ class Reason(StrEnum):
     NO_DRIVER = "NoDriver"
     DRIVER_ERROR = "DriverError"
     UNSUPPORTED_HARDWARE = "UnsupportedHardware"
+    REAL_HARDWARE = "RealHardware"
     BAD_TOPOLOGY_FILE = "BadTopologyFile"
     BAD_ROOT_INFO = "BadRootInfo"
     BAD_SETTING = "BadSetting"

@@ -1,6 +1,6 @@
 """What every driver does."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -9,6 +9,7 @@ from a5_operator.errors import UserError
 from a5_operator.fabric.faults import Event
 from a5_operator.fabric.hardware import Hardware
 from a5_operator.fabric.ids import LogicalId
+from a5_operator.fabric.telemetry import Telemetry
 
 
 class DriverError(UserError):
@@ -31,6 +32,9 @@ class Driver(Protocol):
 
     def events(self) -> AsyncGenerator[tuple[Event, ...], None]:
         """Faults as they come and go. Some may be lost. An empty batch says that it is worth reading again."""
+
+    async def measure(self, devices: Mapping[LogicalId, bool]) -> dict[LogicalId, Telemetry]:
+        """Of these devices, each with whether a pod holds it. Leaves out what it cannot get, and never raises."""
 
     async def reset(self, device: LogicalId) -> None:
         """Resets one chip, and returns when it has booted. Raises DriverError."""

@@ -1,6 +1,6 @@
 """Picks the driver that the chart asks for."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from typing import Literal
 
 from a5_operator.api.reasons import Reason
@@ -8,15 +8,16 @@ from a5_operator.drivers.base import Driver, DriverError, Reading
 from a5_operator.drivers.dcmi import DcmiDriver
 from a5_operator.drivers.host import Host
 from a5_operator.drivers.rootinfo_file import RootInfoDriver
-from a5_operator.drivers.simulated import SimulatedDriver
+from a5_operator.drivers.simulated import Inventor, SimulatedDriver
 from a5_operator.fabric import rootinfo
 from a5_operator.fabric.faults import Event
 from a5_operator.fabric.ids import LogicalId
+from a5_operator.fabric.telemetry import Telemetry
 
 DriverName = Literal["auto", "dcmi", "rootinfo", "simulated"]
 
 
-def open_driver(name: DriverName, host: Host, node: str) -> Driver:
+def open_driver(name: DriverName, host: Host, node: str, invent: Inventor | None = None) -> Driver:
     match name:
         case "auto":
             return _Automatic(host, node)
@@ -25,7 +26,7 @@ def open_driver(name: DriverName, host: Host, node: str) -> Driver:
         case "rootinfo":
             return RootInfoDriver(host, node)
         case "simulated":
-            return SimulatedDriver(host)
+            return SimulatedDriver(host, invent)
 
 
 class _Automatic:
@@ -46,6 +47,9 @@ class _Automatic:
 
     def events(self) -> AsyncGenerator[tuple[Event, ...], None]:
         return self._library.events()
+
+    async def measure(self, devices: Mapping[LogicalId, bool]) -> dict[LogicalId, Telemetry]:
+        return await self._library.measure(devices)
 
     async def reset(self, device: LogicalId) -> None:
         await self._library.reset(device)

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 
 from a5_operator.api.reasons import Reason
 from a5_operator.drivers import dcmi_health
 from a5_operator.drivers.base import DriverError, Reading
+from a5_operator.drivers.dcmi_meter import DcmiMeter
 from a5_operator.drivers.dcmi_process import DcmiProcess
 from a5_operator.drivers.host import Host, device_node
 from a5_operator.drivers.libdcmi import NO_SYMBOL, CallFailed
@@ -17,6 +18,7 @@ from a5_operator.fabric import products
 from a5_operator.fabric.faults import Event, Severity, Vitals
 from a5_operator.fabric.hardware import Chip, Device, Hardware, Position
 from a5_operator.fabric.ids import MAX_DEVICE_ID, LogicalId, PhysicalId
+from a5_operator.fabric.telemetry import Telemetry
 
 _log = logging.getLogger(__name__)
 _INVALID = 0xFFFFFFFF
@@ -53,6 +55,7 @@ class DcmiDriver:
         self._epoch = 0
         """Rises with a reset or a failure, after which a process's handles may be stale."""
         self._epoch_at_start = 0
+        self._meter = DcmiMeter(lambda: self._spawn(deadline))
 
     async def read(self) -> Reading:
         try:
@@ -93,6 +96,9 @@ class DcmiDriver:
                 lasting = isinstance(error, CallFailed) and error.code in (NO_SYMBOL, _NOT_SUPPORTED)
                 await asyncio.sleep(_UNSUPPORTED_SECONDS if lasting else self._deadline)
 
+    async def measure(self, devices: Mapping[LogicalId, bool]) -> dict[LogicalId, Telemetry]:
+        return await self._meter.measure(devices, view=(self._listed, self._epoch))
+
     async def reset(self, device: LogicalId) -> None:
         try:
             async with asyncio.timeout(_RESET_SECONDS), self._spare(_RESET_SECONDS, wait=False) as dcmi:
@@ -120,6 +126,7 @@ class DcmiDriver:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        await self._meter.close()
         await self._end()
 
     async def _end(self) -> None:
@@ -137,11 +144,9 @@ class DcmiDriver:
         return self._process
 
     async def _spawn(self, deadline: float) -> DcmiProcess:
-        libraries = f"{self._host.install_root()}/driver/lib64"
-        directories = [f"{libraries}/driver", f"{libraries}/common", libraries, "/usr/local/dcmi"]
-        found = [path for directory in directories for path in self._host.glob(f"{directory}/libdcmi.so")]
+        directories, found = _directories(self._host), libraries(self._host)
         if not found:
-            message = f"There is no libdcmi.so in {libraries} or /usr/local/dcmi. Install the Ascend driver."
+            message = f"There is no libdcmi.so in {' or '.join(directories[-2:])}. Install the Ascend driver."
             raise DriverError(Reason.NO_DRIVER, message)
         search_path = [self._host.path(directory) for directory in directories]
         return await DcmiProcess.start(self._host.path(found[0]), search_path, deadline)
@@ -243,6 +248,15 @@ class DcmiDriver:
         address = await dcmi.optional("pci_address", logical_id)
         text = self._host.read(f"/sys/bus/pci/devices/{address}/numa_node") if address else None
         return int(text) if text and int(text) >= 0 else None
+
+
+def libraries(host: Host) -> list[str]:
+    return [path for directory in _directories(host) for path in host.glob(f"{directory}/libdcmi.so")]
+
+
+def _directories(host: Host) -> list[str]:
+    lib64 = f"{host.install_root()}/driver/lib64"
+    return [f"{lib64}/driver", f"{lib64}/common", lib64, "/usr/local/dcmi"]
 
 
 def _explained(failure: CallFailed) -> DriverError:

@@ -65,6 +65,15 @@ class _HbmInfo(Structure):
     )
 
 
+class _Utilization(Structure):
+    _fields_ = (("cube", c_uint), ("vector", c_uint), ("ai_core", c_uint), ("npu", c_uint), ("reserved", c_uint * 8))
+
+
+class _EccInfo(Structure):
+    # The driver's header ends after the six counts. MindCluster's has two more.
+    _fields_ = (("enabled", c_int), ("counts", c_uint * 6), ("more", c_uint * 2))
+
+
 class _PcieInfo(Structure):
     _fields_ = (
         ("ids", c_uint * 4),
@@ -130,6 +139,13 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "subscribe_fault_event": [c_int, _EventFilter, _Callback],
     "reset_device": [c_int, c_int],
     "get_device_boot_status": [c_int, POINTER(c_uint)],
+    "get_device_multi_utilization_rate": [c_int, POINTER(_Utilization)],
+    "get_device_utilization_rate": [c_int, c_int, POINTER(c_uint)],
+    "get_device_temperature": [c_int, POINTER(c_int)],
+    "get_device_power_info": [c_int, POINTER(c_int)],
+    "get_device_voltage": [c_int, POINTER(c_uint)],
+    "get_device_frequency": [c_int, c_int, POINTER(c_uint)],
+    "get_device_ecc_info": [c_int, c_int, POINTER(_EccInfo)],
 }
 
 
@@ -194,6 +210,19 @@ class Library:
         info = _HbmInfo()
         self._call("get_device_hbm_info", device, byref(info))
         return int(info.memory_size)
+
+    def measure(self, name: str, device: int, kind: int | None) -> list[int]:
+        """For the functions that take a device, perhaps a kind, and one place for their answer."""
+        answer = _ARGUMENTS[name][-1]._type_()
+        self._call(name, device, *([] if kind is None else [kind]), byref(answer))
+        match answer:
+            case _HbmInfo():
+                return [answer.memory_size, answer.memory_usage, answer.temperature, answer.bandwidth_use]
+            case _Utilization():
+                return [answer.cube, answer.vector, answer.ai_core, answer.npu]
+            case _EccInfo():
+                return list(answer.counts)
+        return [answer.value]
 
     def super_pod(self, device: int) -> dict[str, int]:
         info, size = _SuperPodInfo(), c_uint(ctypes.sizeof(_SuperPodInfo))

@@ -1,6 +1,6 @@
 """A driver for nodes on which libdcmi.so is not to be had: it trusts /etc/hccl_rootinfo.json."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 
 from a5_operator import documents
 from a5_operator.api.reasons import Reason
@@ -12,6 +12,7 @@ from a5_operator.fabric.faults import Event
 from a5_operator.fabric.hardware import Device, Hardware
 from a5_operator.fabric.ids import LogicalId
 from a5_operator.fabric.rootinfo import RootInfo
+from a5_operator.fabric.telemetry import Telemetry
 
 
 def read_root_info(host: Host, node: str) -> RootInfo | None:
@@ -48,6 +49,9 @@ class RootInfoDriver:
 
     async def events(self) -> AsyncGenerator[tuple[Event, ...], None]:
         yield ()
+
+    async def measure(self, devices: Mapping[LogicalId, bool]) -> dict[LogicalId, Telemetry]:
+        return {}
 
     async def reset(self, device: LogicalId) -> None:
         raise DriverError(Reason.NO_DRIVER, "An NPU cannot be reset without libdcmi.so.")

@@ -1,30 +1,40 @@
-"""A driver for hardware that is not there. A file on the node says what to simulate."""
+"""A driver for hardware that is not there. A file on the node says what to simulate, or else the chart does."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 
 from a5_operator import documents
 from a5_operator.api.reasons import Reason
+from a5_operator.drivers import dcmi
 from a5_operator.drivers.base import DriverError, Reading
 from a5_operator.drivers.host import Host
 from a5_operator.errors import UserError
-from a5_operator.fabric import wiring
+from a5_operator.fabric import telemetry, wiring
 from a5_operator.fabric.faults import Alarm, Assertion, Event
 from a5_operator.fabric.ids import LogicalId
 from a5_operator.fabric.simulation import SimulatedFault, SimulatedNode
+from a5_operator.fabric.telemetry import Telemetry
 
 PATH = "/etc/a5-operator/simulated.json"
 _WATCH_SECONDS = 0.08
 _HANG_SECONDS = 1
+_UNKNOWN_CHIP_MIB = 128 * 1024
+
+Inventor = Callable[[], Awaitable[SimulatedNode]]
+"""Makes up the node that has no file. Raises UserError."""
 
 
 class SimulatedDriver:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, invent: Inventor | None = None) -> None:
         self._host = host
+        self._invent = invent
+        self._invented: SimulatedNode | None = None
         self._mended: set[SimulatedFault] = set()
         """By a reset. The file is not ours to change."""
 
     async def read(self) -> Reading:
+        if self._invent is not None:
+            await self._follow_the_chart(self._invent)
         node = self._node()
         if node.driver == "not-ready":
             raise DriverError(Reason.DRIVER_ERROR, "The simulated driver is not ready yet.")
@@ -66,6 +76,14 @@ class SimulatedDriver:
         events += [Event(*new, Assertion.RAISED) for new in after - before]
         return None if node.lose_events else tuple(events), after
 
+    async def measure(self, devices: Mapping[LogicalId, bool]) -> dict[LogicalId, Telemetry]:
+        try:
+            chip = self._node().hardware().chip
+        except DriverError:
+            return {}
+        memory = (chip and chip.memory_mib) or _UNKNOWN_CHIP_MIB
+        return {device: telemetry.invented(memory, busy=held) for device, held in devices.items()}
+
     async def reset(self, device: LogicalId) -> None:
         node = self._node()
         npus = [found.physical_id for found in node.hardware().devices if found.logical_id == device]
@@ -74,10 +92,23 @@ class SimulatedDriver:
     async def close(self) -> None:
         pass
 
+    async def _follow_the_chart(self, invent: Inventor) -> None:
+        if real := [*dcmi.libraries(self._host), *self._host.glob("/dev/davinci*")]:
+            raise DriverError(
+                Reason.REAL_HARDWARE,
+                f"This node has the Ascend driver ({real[0]}), so it is not simulated. "
+                "Unset the chart value simulate.product, or leave the node out with agent.nodeSelector.",
+            )
+        if self._invented is None and not self._host.exists(PATH):
+            try:
+                self._invented = await invent()
+            except UserError as error:
+                raise DriverError(Reason.NO_DRIVER, f"This simulated node has no index yet: {error}") from None
+
     def _node(self) -> SimulatedNode:
         try:
             data = self._host.read(PATH)
-            node = None if data is None else documents.load_one(SimulatedNode, data)
+            node = self._invented if data is None else documents.load_one(SimulatedNode, data)
         except UserError as error:
             raise DriverError(Reason.DRIVER_ERROR, f"{PATH}: {error}") from None
         if node is None:

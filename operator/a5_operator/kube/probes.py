@@ -1,11 +1,11 @@
 """What kubelet and Prometheus ask of a process: /healthz, /readyz and /metrics."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from a5_operator.errors import UserError
@@ -15,11 +15,24 @@ Check = Callable[[], str | None]
 
 
 @contextlib.asynccontextmanager
-async def serve(address: str, port: int, metrics: CollectorRegistry, alive: Check, ready: Check) -> AsyncIterator[None]:
+async def serve(
+    address: str,
+    port: int,
+    metrics: CollectorRegistry,
+    alive: Check,
+    ready: Check,
+    before_scrape: Callable[[], Awaitable[None]] | None = None,
+) -> AsyncIterator[None]:
+    async def scrape(request: web.Request) -> web.StreamResponse:
+        if before_scrape is not None:
+            await before_scrape()
+        return await make_aiohttp_handler(metrics)(request)
+
+    disable_created_metrics()  # type: ignore[no-untyped-call]
     application = web.Application()
     application.router.add_get("/healthz", _answering(alive))
     application.router.add_get("/readyz", _answering(ready))
-    application.router.add_get("/metrics", make_aiohttp_handler(metrics))
+    application.router.add_get("/metrics", scrape)
     runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
     await runner.setup()
     try:

@@ -1,0 +1,110 @@
+"""Telemetry from libdcmi.so, through a process of its own: a call that hangs here must not touch health."""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from typing import NamedTuple
+
+from a5_operator.drivers.base import DriverError
+from a5_operator.drivers.dcmi_process import DcmiProcess
+from a5_operator.drivers.libdcmi import CallFailed
+from a5_operator.fabric.ids import LogicalId
+from a5_operator.fabric.telemetry import ECC_COUNTS, Quantity, Telemetry
+
+_log = logging.getLogger(__name__)
+_SHUN_SECONDS = 600
+
+
+class _Call(NamedTuple):
+    function: str
+    answers: tuple[Quantity, ...]
+    kind: int | None = None
+    per_unit: int = 1
+
+
+_RATE = "get_device_utilization_rate"
+_CALLS = (
+    _Call(
+        "get_device_hbm_info",
+        (
+            Quantity.MEMORY_TOTAL_MIB,
+            Quantity.MEMORY_USED_MIB,
+            Quantity.MEMORY_CELSIUS,
+            Quantity.MEMORY_BANDWIDTH_PERCENT,
+        ),
+    ),
+    _Call(
+        "get_device_multi_utilization_rate",
+        (Quantity.CUBE_PERCENT, Quantity.VECTOR_PERCENT, Quantity.AI_CORE_PERCENT, Quantity.OVERALL_PERCENT),
+    ),
+    # These four are made only for what the one above did not give.
+    _Call(_RATE, (Quantity.AI_CORE_PERCENT,), kind=2),
+    _Call(_RATE, (Quantity.VECTOR_PERCENT,), kind=12),
+    _Call(_RATE, (Quantity.OVERALL_PERCENT,), kind=13),
+    _Call(_RATE, (Quantity.CUBE_PERCENT,), kind=14),
+    _Call(_RATE, (Quantity.MEMORY_PERCENT,), kind=6),
+    _Call("get_device_temperature", (Quantity.CELSIUS,)),
+    _Call("get_device_power_info", (Quantity.WATTS,), per_unit=10),
+    _Call("get_device_voltage", (Quantity.VOLTS,), per_unit=100),
+    _Call("get_device_frequency", (Quantity.AI_CORE_MHZ,), kind=7),
+    _Call("get_device_ecc_info", ECC_COUNTS, kind=2),
+)
+
+
+class DcmiMeter:
+    def __init__(self, spawn: Callable[[], Awaitable[DcmiProcess]]) -> None:
+        self._spawn = spawn
+        self._process: DcmiProcess | None = None
+        self._stuck: DcmiProcess | None = None
+        self._view: object = None
+        self._shunned_until: dict[tuple[LogicalId, _Call], float] = {}
+
+    async def measure(self, devices: Iterable[LogicalId], view: object) -> dict[LogicalId, Telemetry]:
+        """A process knows the devices of its start, so another `view` of them needs another process."""
+        if view != self._view:
+            self._view = view
+            await self.close()
+        found: dict[LogicalId, Telemetry] = {device: {} for device in devices}
+        try:
+            for device, telemetry in found.items():
+                for call in _CALLS:
+                    shunned = self._shunned_until.get((device, call), 0) > time.monotonic()
+                    if not shunned and not telemetry.keys() >= set(call.answers):
+                        telemetry |= await self._ask(await self._running(), device, call)
+        except (CallFailed, DriverError, OSError) as error:
+            _log.debug("No telemetry: %s", error)  # The poll meets the same trouble, and reports it.
+        return found
+
+    async def close(self) -> None:
+        process, self._process = self._process, None
+        if process is not None and not await process.stop():
+            self._stuck = process
+
+    async def _running(self) -> DcmiProcess:
+        if self._process is None:
+            if self._stuck is not None and not await self._stuck.stop():
+                raise OSError("an earlier call is stuck in the kernel")
+            self._process, self._stuck = await self._spawn(), None
+            try:
+                await self._process.call("init")
+            except BaseException:
+                await self.close()
+                raise
+        return self._process
+
+    async def _ask(self, dcmi: DcmiProcess, device: LogicalId, call: _Call) -> Telemetry:
+        try:
+            numbers = await dcmi.call("measure", call.function, device, call.kind)
+        except CallFailed:
+            return {}
+        except DriverError as error:
+            _log.warning("%s That metric is left out for %d s.", error, _SHUN_SECONDS)
+            self._shunned_until[device, call] = time.monotonic() + _SHUN_SECONDS
+            await self.close()
+            return {}
+        answered = zip(call.answers, numbers, strict=True)
+        return {quantity: number / call.per_unit for quantity, number in answered if _is_valid(quantity, number)}
+
+
+def _is_valid(quantity: Quantity, number: int) -> bool:
+    return number <= 100 if quantity.endswith("utilization") else number != 0xFFFFFFFF
