@@ -90,7 +90,7 @@ async def test_it_exports_each_quantity_in_npu_exporters_unit_with_its_holder(no
     assert (faulty["health_status"], faulty["error_code"], faulty["error_code_1"]) == (0, 0x8C084E00, 0x80E01801)
     assert scraped.value("a5_npu_fault", id="5", code="8C084E00") == 1
     assert [scraped.value(f"machine{kind}_npu_nums") for kind in ("", "_healthy", "_unhealthy")] == [8, 7, 1]
-    await prometheus.lint(scraped)
+    prometheus.lint(scraped)
 
 
 @pytest.mark.parametrize(

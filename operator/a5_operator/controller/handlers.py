@@ -9,6 +9,7 @@ import kopf
 from a5_operator import __version__
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
+from a5_operator.controller import metrics
 from a5_operator.controller.owners import Owners
 from a5_operator.errors import UserError
 from a5_operator.kube import kinds
@@ -76,6 +77,7 @@ def _become(patch: kopf.Patch, wanted: Json) -> None:
 @contextlib.contextmanager
 def _refusing() -> Iterator[None]:
     try:
-        yield
+        with metrics.admission():
+            yield
     except UserError as error:
         raise kopf.AdmissionError(f"{error}.", code=400) from None

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import kopf
-from prometheus_client import CollectorRegistry
 
 from a5_operator.api import keys
-from a5_operator.controller import handlers
+from a5_operator.controller import handlers, metrics
 from a5_operator.controller.books import Books
 from a5_operator.controller.certificates import Keeper
 from a5_operator.controller.feed import Feed
@@ -79,7 +78,12 @@ async def run(client: Client, listener: Listener, options: Options, replica: Rep
         await asyncio.wait(ours)
 
     kopf.on.cleanup(registry=registry)(stop)
-    serving = probes.serve(listener.address, listener.health_port, CollectorRegistry(), alive, ready)
+    metrics.REGISTRY.register(
+        metrics.Gauges(
+            books.tables, books.network_faults, lambda: writer.leading, lambda: keeper.serving if keeper else None
+        )
+    )
+    serving = probes.serve(listener.address, listener.health_port, metrics.REGISTRY, alive, ready)
     async with serving, asyncio.TaskGroup() as tasks:
         await _await_definitions(client)
         ours += (tasks.create_task(feed.relist(client)) for feed in feeds)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from a5_operator.api import keys
-from a5_operator.controller import parallel
+from a5_operator.controller import metrics, parallel
 from a5_operator.controller.books import Books
 from a5_operator.controller.situation import Verdict
 from a5_operator.kube import kinds
@@ -34,6 +34,7 @@ _LOOKS_BY_NODE = 3
 class _Entry:
     table_uid: str
     waiter: Waiter
+    since: float
     answer: Plan | Refusal | None = None
 
 
@@ -57,7 +58,8 @@ class Placer:
     def join(self, key: Key, table_uid: str, waiter: Waiter) -> None:
         entry = self._line.get(key)
         if entry is None or (entry.table_uid, entry.waiter) != (table_uid, waiter):
-            self._line[key] = _Entry(table_uid, waiter)
+            stays = entry is not None and entry.table_uid == table_uid and not isinstance(entry.answer, Plan)
+            self._line[key] = _Entry(table_uid, waiter, entry.since if entry and stays else time.monotonic())
             self._books.changed.fire()
 
     def leave(self, key: Key) -> None:
@@ -83,7 +85,8 @@ class Placer:
             waiting = {key: entry for key, entry in self._line.items() if not isinstance(entry.answer, Plan)}
             if not waiting:
                 return
-            answers = await self._serve([entry.waiter for entry in waiting.values()])
+            with metrics.PLAN.time():
+                answers = await self._serve([entry.waiter for entry in waiting.values()])
             planned = {spot.node for answer in answers.values() if isinstance(answer, Plan) for spot in answer.spots}
             unseen = {node for node in planned if node not in self._other_pods or self._other_pods[node][0] < started}
             if not unseen:
@@ -92,6 +95,8 @@ class Placer:
         for key, entry in waiting.items():
             if self._line.get(key) is entry and entry.answer != answers[entry.waiter.turn]:
                 entry.answer = answers[entry.waiter.turn]
+                if isinstance(entry.answer, Plan):
+                    metrics.LINE.observe(time.monotonic() - entry.since)
                 self._on_answer(key)
 
     async def _serve(self, waiters: list[Waiter]) -> dict[Turn, Plan | Refusal]:

@@ -11,7 +11,7 @@ from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import Diagnosis, Phase, RankTableStatus
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import ScaleOut
-from a5_operator.controller import chunks, decision
+from a5_operator.controller import chunks, decision, metrics
 from a5_operator.controller.books import Books
 from a5_operator.controller.examiner import HEAD_START_SECONDS, Examiner
 from a5_operator.controller.owners import Owners
@@ -47,11 +47,13 @@ class _Memory:
     written_at: float = float("-inf")
     built: tuple[object, build.Table | build.Refused] | None = None
     mirror: Mirror | None = None
+    stopwatch: metrics.Stopwatch = field(default_factory=metrics.Stopwatch)
 
     def build(self, shares: tuple[build.Share, ...], scale_out: ScaleOut) -> build.Table:
         if self.built is None or self.built[0] != (shares, scale_out):
             try:
-                self.built = (shares, scale_out), build.build(shares, scale_out)
+                with metrics.BUILD.time():
+                    self.built = (shares, scale_out), build.build(shares, scale_out)
             except build.Refused as refused:
                 self.built = (shares, scale_out), refused
         if isinstance(self.built[1], build.Refused):
@@ -208,6 +210,7 @@ class Reconciler:
             return table
         written = await self.records.write(table, status.json_object())
         memory.written_at = time.monotonic()
+        memory.stopwatch.written(table, status)
         for new in news:
             fields = {"namespace": job.key.namespace, "ranktable": job.key.name, "reason": new.reason}
             _log.info("%s/%s: %s: %s", *job.key, new.reason, new.message, extra=fields)

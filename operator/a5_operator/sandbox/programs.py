@@ -13,12 +13,12 @@ from a5_operator.errors import UserError
 PACKAGES = ("kubernetes-server==1.34.3", "kubernetes-client==1.34.3", "etcd==3.4.16", "kubernetes-helm==4.2.0")
 
 
-async def ensure(say: Callable[[str], None], wanted: tuple[str, ...] = PACKAGES) -> Path:
+async def ensure(say: Callable[[str], None]) -> Path:
     """The directory that holds the programs."""
     if sys.platform != "linux":
         raise UserError("the sandbox runs on Linux only")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "a5-operator"
-    prefix = cache / hashlib.sha256(" ".join(wanted).encode()).hexdigest()[:12]
+    prefix = cache / hashlib.sha256(" ".join(PACKAGES).encode()).hexdigest()[:12]
     complete = prefix / "complete"
     if not complete.exists():
         cache.mkdir(parents=True, exist_ok=True)
@@ -26,19 +26,19 @@ async def ensure(say: Callable[[str], None], wanted: tuple[str, ...] = PACKAGES)
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not complete.exists():
                 shutil.rmtree(prefix, ignore_errors=True)
-                await _install(wanted, prefix, cache / "packages", say)
+                await _install(prefix, cache / "packages", say)
                 complete.touch()
     return prefix / "bin"
 
 
-async def _install(wanted: tuple[str, ...], prefix: Path, packages: Path, say: Callable[[str], None]) -> None:
+async def _install(prefix: Path, packages: Path, say: Callable[[str], None]) -> None:
     import rattler
 
-    say(f"Looking up {', '.join(name.partition('=')[0] for name in wanted)} on conda-forge")
+    say("Looking up etcd, Kubernetes and Helm on conda-forge")
     try:
         records = await rattler.solve(
             ["conda-forge"],
-            wanted,
+            PACKAGES,
             gateway=rattler.Gateway(cache_dir=packages / "index"),
             virtual_packages=rattler.VirtualPackage.detect(),
         )

@@ -1,0 +1,112 @@
+"""What the operator counts and times. No label names a job or a node. docs/monitoring.md lists each."""
+
+import collections
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from a5_operator.api import meta, ranktable
+from a5_operator.api.ranktable import Phase, RankTableStatus
+from a5_operator.controller.keyring import Pair
+from a5_operator.kube.book import Key
+from a5_operator.placement.occupancy import TableView
+
+REGISTRY = CollectorRegistry()
+
+_WORK = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30)
+_WAITS = (1, 2.5, 5, 15, 30, 60, 120, 300, 900, 3600, 4 * 3600, 24 * 3600)
+
+
+def _seconds(name: str, text: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+    return Histogram(f"a5_{name}_seconds", text, labels, buckets=buckets, registry=REGISTRY)
+
+
+QUEUE_WAIT = _seconds("queue_wait", "Time from being due to being taken by a worker.", _WORK)
+RECONCILE = _seconds("reconcile", "Time for one step of one job.", _WORK, "result")
+PLAN = _seconds("plan", "Time to plan for every job in line, once.", _WORK)
+BUILD = _seconds("table_build", "Time to build and check a table.", _WORK)
+LINE = _seconds("job_line", "Time from joining the line to having a plan.", _WAITS)
+_START = _seconds("job_start", "Time from a job's first pod to its first Ready.", _WAITS)
+_REPAIR = _seconds("job_repair", "Time from the decision to repair a job to its next Ready.", _WAITS)
+_WEBHOOK = _seconds("webhook", "Time to judge a new pod or workload.", _WORK, "result")
+_REPAIRS = Counter("a5_job_repairs", "Restarts of a job to leave a faulty or drained node.", registry=REGISTRY)
+_REPLANS = Counter("a5_job_replans", "Plans that had to be given up.", registry=REGISTRY)
+
+QUEUES: list[Callable[[], int]] = []
+"""The depth of each that is running."""
+
+# A rate needs the zero before the first failure.
+for _result in ("done", "conflict", "failed"):
+    RECONCILE.labels(_result)
+
+
+@contextlib.contextmanager
+def admission() -> Iterator[None]:
+    began, result = time.monotonic(), "refused"
+    try:
+        yield
+        result = "admitted"
+    finally:
+        _WEBHOOK.labels(result).observe(time.monotonic() - began)
+
+
+@dataclass
+class Stopwatch:
+    """Of one job. A repair that another leader began is not timed."""
+
+    _repair_began: float | None = None
+
+    def written(self, before: TableView, new: RankTableStatus) -> None:
+        old = before.status
+        _REPLANS.inc(max(new.replans - old.replans, 0))
+        if new.repairs > old.repairs:
+            _REPAIRS.inc()
+            self._repair_began = self._repair_began or time.monotonic()
+        if new.phase is Phase.READY and not old.pods:
+            _START.observe(max(time.time() - meta.unix_time(before.body["metadata"]["creationTimestamp"]), 0))
+        if new.phase is Phase.READY and self._repair_began is not None:
+            _REPAIR.observe(time.monotonic() - self._repair_began)
+            self._repair_began = None
+
+
+@dataclass(eq=False)
+class Gauges(Collector):
+    """Read from the books at each scrape. Only the leader reports the cluster, so that sums are right."""
+
+    tables: Mapping[Key, TableView]
+    network_faults: Sized
+    is_leading: Callable[[], bool]
+    certificate: Callable[[], Pair | None]
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("a5_operator_leader", "1 on the replica that writes.", self.is_leading())
+        if pair := self.certificate():
+            name = "a5_operator_certificate_expiry_timestamp_seconds"
+            yield GaugeMetricFamily(name, "When the webhook's certificate ends.", pair.expires.timestamp())
+        if self.is_leading():
+            yield GaugeMetricFamily("a5_queue_depth", "Jobs that wait for a worker.", sum(depth() for depth in QUEUES))
+            yield GaugeMetricFamily("a5_network_faults", "NetworkFault objects.", len(self.network_faults))
+            yield from _jobs([table.status for table in self.tables.values()])
+
+
+def _jobs(statuses: list[RankTableStatus]) -> Iterator[Metric]:
+    jobs = GaugeMetricFamily("a5_jobs", "RankTables, by phase and the reason of Ready.", labels=["phase", "reason"])
+    states = collections.Counter((status.phase.value, _reason(status, ranktable.READY)) for status in statuses)
+    for state, count in sorted(states.items()):
+        jobs.add_metric(state, count)
+    yield jobs
+    degraded = GaugeMetricFamily("a5_jobs_degraded", "Unfinished RankTables that are Degraded.", labels=["reason"])
+    reasons = (_reason(status, ranktable.DEGRADED) for status in statuses if status.phase is not Phase.FINISHED)
+    for reason, count in sorted(collections.Counter(filter(None, reasons)).items()):
+        degraded.add_metric([reason], count)
+    yield degraded
+
+
+def _reason(status: RankTableStatus, kind: str) -> str:
+    found = meta.find(status.conditions, kind)
+    return found.reason if found else ""
