@@ -108,7 +108,7 @@ async def test_a_pod_can_neither_forge_its_place_nor_join_or_read_another_jobs_t
 
     labelled, owners = {keys.MANAGED: "true"}, [meta.owner_reference(job)]
     stripped = await create(labels=labelled, annotations={**pod.stamps, keys.PINNED_TO: pod.node})
-    assert not stripped["metadata"].get("annotations")
+    assert stripped["metadata"]["annotations"] == {keys.MADE_BY: ""}
     with refused("only the controller of Job train"):
         await create(labels=labelled, ownerReferences=owners)
     controller = await lab.client_named("system:serviceaccount:kube-system:job-controller")
@@ -122,6 +122,15 @@ async def test_a_pod_can_neither_forge_its_place_nor_join_or_read_another_jobs_t
         job_set = {"apiVersion": "jobset.x-k8s.io/v1alpha2", "kind": "JobSet", "name": "theirs"}
         child["metadata"]["ownerReferences"] = [owners[0] | job_set]
         await user.request("POST", kinds.JOB.path(lab.namespace), child, DRY)
+    # An owner that exists, or the garbage collector would take the Job.
+    child["metadata"]["ownerReferences"] = owners
+
+    child["spec"] |= {"suspend": True}
+    child["spec"]["template"]["metadata"]["labels"] = {}
+    await user.request("POST", kinds.JOB.path(lab.namespace), child)
+    with refused("only the controller of Job train"):
+        patch = {"spec": {"template": {"metadata": {"labels": labelled}}}}
+        await user.patch(kinds.JOB.path(lab.namespace, "child"), patch)
 
     await lab.plain_pod("plain", "nowhere", manifests.container(4))
     with refused("cannot be changed on a labelled pod"):

@@ -164,9 +164,12 @@ async def test_certificates_are_renewed_with_no_call_lost(lab):
 
 
 async def test_only_chosen_namespaces_may_run_labelled_pods(lab):
-    await lab.sandbox.helm("upgrade", CHART.resolve(), "--reuse-values", "--set=namespaceSelector.matchLabels.team=a")
+    others = [{"key": "old", "operator": "DoesNotExist"}, {"key": "tier", "operator": "NotIn", "values": ["web"]}]
+    selector = json.dumps({"matchLabels": {"team": "a"}, "matchExpressions": others})
+    await lab.sandbox.helm("upgrade", CHART.resolve(), "--reuse-values", f"--set-json=namespaceSelector={selector}")
     path, labels = kinds.POD.path(lab.namespace), {keys.MANAGED: "true"}
     pod = {"metadata": {"name": "new", "labels": labels}, "spec": {"containers": [manifests.container(8)]}}
+    pod["spec"]["schedulingGates"] = [{"name": keys.GATE}]
     with pytest.raises(ApiError, match="does not serve this namespace"):
         await lab.client.request("POST", path, pod, {"dryRun": "All"})
     await lab.kubectl("label", "namespace", lab.namespace, "team=a")

@@ -145,3 +145,15 @@ def test_the_preflight_goes_once_before_the_command_of_the_container_with_npus()
     logs, train = admission.admit(admitted).pod["spec"]["containers"]
     assert (logs["command"], train["args"]) == (["true"], ["it"])
     assert train["command"] == ["python3", keys.PREFLIGHT_PATH, "--", "run"]
+
+
+def test_a_pod_that_a_stranger_adopts_joins_no_gang():
+    body = manifests.pod_of(manifests.job("mine"))
+    body["metadata"] |= {"uid": "pod-uid"}
+    body["metadata"]["annotations"][keys.MADE_BY] = "Job/theirs"
+    body = admission.admit(body).pod
+    (owner,) = body["metadata"]["ownerReferences"]
+    owner["uid"] = "a namesake's"
+    assert pods.parse(body).member.ref.name == "mine"
+    owner["name"] = "theirs"
+    assert pods.parse(body).member.ref.kind == "Pod"

@@ -15,7 +15,8 @@
       expression: >-
         ['a5-operator.io/table', 'a5-operator.io/table-uid', 'a5-operator.io/pod-rank', 'a5-operator.io/first-rank',
          'a5-operator.io/rank-count', 'a5-operator.io/pod-count', 'a5-operator.io/leader-address',
-         'a5-operator.io/pinned-to', 'a5-operator.io/pinned-at', 'a5-operator.io/placed-by'].filter(key,
+         'a5-operator.io/pinned-to', 'a5-operator.io/pinned-at', 'a5-operator.io/placed-by',
+         'a5-operator.io/made-by'].filter(key,
           object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key]) +
         ['a5-operator.io/managed'].filter(key, object.metadata.?labels[?key] != oldObject.metadata.?labels[?key])
     # These say which gang a pod is in, and where. Taking one off, as to debug a pod, claims nothing.
@@ -67,10 +68,15 @@
     resourceRules:
       - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
   validations:
-    # The webhook has run by now, and has taken off any stamps. One that it has not gated it has not seen.
+    # Elsewhere the webhook is not called, so it would neither gate the pod nor take off forged stamps.
     - expression: >-
-        object.spec.?schedulingGates.orValue([]).exists(gate, gate.name == 'a5-operator.io/gang') &&
-          !object.metadata.?annotations[?'a5-operator.io/table'].hasValue() ||
+        {{- $selector := include "a5.namespaces" (list .Values.namespaceSelector) | fromYaml }}
+        {{- range $selector.namespaceSelector.matchExpressions }}
+        {{- $label := printf "namespaceObject.metadata.?labels[?%s]" (toJson .key) }}
+        {{- $test := hasSuffix "In" .operator | ternary (printf ".optMap(v, v in %s).orValue(false)" (toJson .values)) ".hasValue()" }}
+        {{ if contains "Not" .operator }}!{{ end }}{{ $label }}{{ $test }} &&
+        {{- end }}
+        true ||
         !(object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
           string(c.?resources.?limits[?'huawei.com/npu'].orValue('0')) != '0')
       reason: Forbidden
@@ -94,21 +100,26 @@
       - {operations: [CREATE, UPDATE], apiGroups: [apps], apiVersions: [v1], resources: [replicasets, statefulsets]}
   matchConditions:
     - name: labelled
+      expression: {{ include "a5.isLabelled" "object" | quote }}
+    - name: new-claim
       expression: >-
-        (request.kind.kind == 'Pod' ? object.?metadata : object.?spec.?template.?metadata)
-          .?labels[?'a5-operator.io/managed'].orValue('') == 'true'
-    - name: new-owner
-      expression: oldObject == null || object.metadata.?ownerReferences != oldObject.metadata.?ownerReferences
+        oldObject == null || !({{ include "a5.isLabelled" "oldObject" }}) ||
+        object.metadata.?ownerReferences.orValue([]).exists(owner,
+          owner.?controller.orValue(false) && !oldObject.metadata.?ownerReferences.orValue([]).exists(old,
+            old.uid == owner.uid && old.?controller.orValue(false)))
   variables:
     {{- include "a5.controls" . | nindent 4 }}
   validations:
-    - expression: >-
-        size(variables.owners) == 0 || variables.controls ||
-        oldObject != null && variables.owners[0] in oldObject.metadata.?ownerReferences.orValue([])
+    - expression: size(variables.owners) == 0 || variables.controls
       reason: Forbidden
       messageExpression: >-
         'only the controller of ' + variables.owners[0].kind + ' ' + variables.owners[0].name +
         ' may add to its gang. Remove metadata.ownerReferences'
+{{- end }}
+
+{{- define "a5.isLabelled" -}}
+(request.kind.kind == 'Pod' ? {{ . }}.?metadata : {{ . }}.?spec.?template.?metadata)
+{{- "" }}.?labels[?'a5-operator.io/managed'].orValue('') == 'true'
 {{- end }}
 
 {{- define "a5.administers" -}}

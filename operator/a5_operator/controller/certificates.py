@@ -37,6 +37,7 @@ class Keeper:
         self._key = Key(namespace, keys.WEBHOOK)
         self._host = f"{keys.OPERATOR}.{namespace}.svc"
         self._life = life
+        self._pairs: list[Pair] = []
         self._changed = Pulse()
         self._secret = Book(named(kinds.SECRET, keys.WEBHOOK, namespace), book.raw, self._changed.fire)
         self._configurations = [
@@ -58,7 +59,7 @@ class Keeper:
                         _log.warning("The webhook's certificate: %s", error)
 
     async def _step(self, now: datetime.datetime) -> None:
-        pairs = await self._renew(now)
+        pairs = self._pairs = await self._renew(now)
         if (pair := keyring.served(pairs, now)) != self.serving:
             self.file.touch(mode=0o600)
             self.file.write_bytes(keyring.dump([pair]))
@@ -74,7 +75,11 @@ class Keeper:
 
     async def _renew(self, now: datetime.datetime) -> list[Pair]:
         if (secret := self._secret.get(self._key)) is None:
-            raise UserError(f"Secret {'/'.join(map(str, self._key))} is gone. `helm upgrade` makes it again")
+            message = f"Secret {keys.WEBHOOK} is gone. `helm upgrade` or `kubectl apply` makes it again"
+            if not self._pairs:
+                raise UserError(message)
+            _log.warning("%s, and until then no certificate is renewed.", message)
+            return self._pairs
         stored = base64.b64decode((secret.get("data") or {}).get(_ENTRY, ""))
         pairs = keyring.renewed(list(keyring.parse(stored, self._host)), self._host, now, self._life)
         if (data := keyring.dump(pairs)) != stored:

@@ -42,7 +42,7 @@ class Owners:
 
     async def of_new_pod(self, body: Json) -> Json | None:
         """A controller makes its pods in a burst, and they share one read."""
-        pod = pods.parse(body)
+        pod = pods.parse(pods.newborn(body))
         ref = pod.member.ref
         if ref.is_pods:
             return None

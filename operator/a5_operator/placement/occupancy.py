@@ -135,7 +135,8 @@ def survey(
             gone = uid in departed
             tenants.append(Tenant(Needs(len(held[uid])), _LEAVING if gone else None, held[uid], gone=gone))
         for promise, count in promised.get(machine.name, ()):
-            arrived = sum((pod.table_uid, pod.member.revision) == (promise.table_uid, promise.revision) for pod in live)
+            ours = (pod for pod in live if pod.managed and pod.npus)  # Any other may carry what stamps it likes.
+            arrived = sum((pod.table_uid, pod.member.revision) == (promise.table_uid, promise.revision) for pod in ours)
             awaited = Tenant(promise.needs, promise.turn, (), promise.turn.namespace, promise.labels, promised=True)
             tenants += [awaited] * (count - arrived)
         found.append(hosts.host(machine, view.hardware if view else NO_HARDWARE, tenants))

@@ -22,9 +22,12 @@ class Admitted(NamedTuple):
 
 def admit(original: Json, workload: Json | None = None) -> Admitted:
     """Gates and equips a labelled pod. Raises UserError for one that could never get a table."""
-    facts = pods.parse(original)
-    if not facts.managed or not needs.npu_containers(original["spec"]):
+    if (original["metadata"].get("labels") or {}).get(keys.MANAGED) != "true" or not needs.npu_containers(
+        original["spec"]
+    ):
         return Admitted(original, [])
+    original = pods.newborn(original)
+    facts = pods.parse(original)
     above = workload["metadata"] if workload else {}
     _refuse(mindcluster.unsupported([original], above))
     _check_npus(original["spec"])

@@ -75,10 +75,27 @@ class Pod:
         return self.phase in ("Succeeded", "Failed")
 
 
+def newborn(body: Json) -> Json:
+    """A pod that is being created, with its maker noted in place of any that it claims."""
+    metadata = body["metadata"]
+    annotations = (metadata.get("annotations") or {}) | {keys.MADE_BY: _maker(metadata)}
+    return body | {"metadata": metadata | {"annotations": annotations}}
+
+
+def _maker(metadata: Json) -> str:
+    return f"{owner.kind}/{owner.name}" if (owner := Owner.of(metadata)) else ""
+
+
+def _controller(metadata: Json) -> Owner | None:
+    """A controller adopts any orphan with the right labels. Only a namesake of its maker takes it into a gang."""
+    made_by = (metadata.get("annotations") or {}).get(keys.MADE_BY)
+    return Owner.of(metadata) if made_by is None or made_by == _maker(metadata) else None
+
+
 def parse(body: Json) -> Pod:
     metadata, spec, status = body["metadata"], body["spec"], body.get("status") or {}
     labels, annotations = metadata.get("labels") or {}, metadata.get("annotations") or {}
-    marks = Marks(metadata.get("name", ""), metadata.get("uid", ""), Owner.of(metadata), labels, annotations)
+    marks = Marks(metadata.get("name", ""), metadata.get("uid", ""), _controller(metadata), labels, annotations)
     refusals = [
         condition.get("message", "")
         for condition in status.get("conditions") or ()
