@@ -14,6 +14,7 @@ import orjson
 from a5_operator.api import keys, snapshot
 from a5_operator.api.meta import Json
 from a5_operator.api.reasons import Reason
+from a5_operator.controller import parallel
 from a5_operator.errors import UserError
 from a5_operator.fabric.simulation import SimulatedNode
 from a5_operator.kube import book, kinds, login
@@ -119,12 +120,15 @@ class Sandbox:
 
     async def add_idle_nodes(self, nodes: Sequence[SimulatedNode], labels: Mapping[str, str] | None = None) -> None:
         """Nodes that are objects alone, for clusters too large for a process each. Their pods never start."""
-        for simulation in nodes:
+
+        async def add(simulation: SimulatedNode) -> None:
             node, npu_node = snapshot.simulated(simulation)
             node["metadata"]["labels"] |= {ROLE: "idle", **(labels or {})}
             created = await self.client.create(kinds.NPU_NODE, npu_node)
             await self.client.update(kinds.NPU_NODE, created | {"status": npu_node["status"]}, "status")
             await self._create_node(node)
+
+        await parallel.run(map(add, nodes))
 
     async def remove_node(self, name: str) -> None:
         if kubelet := self.kubelets.pop(name, None):

@@ -21,6 +21,12 @@ _CONTROLLERS = (
     "job,deployment,replicaset,daemonset,statefulset,garbagecollector,podgc,namespace,serviceaccount,"
     "ttl-after-finished,clusterrole-aggregation"
 )
+_AUDIT_POLICY = {
+    "apiVersion": "audit.k8s.io/v1",
+    "kind": "Policy",
+    "omitStages": ["RequestReceived", "ResponseStarted"],
+    "rules": [{"level": "Metadata", "userGroups": ["system:serviceaccounts:a5-operator"]}],
+}
 _CLIENT_RATE = ("--kube-api-qps=1000", "--kube-api-burst=2000")
 
 
@@ -37,6 +43,8 @@ class ControlPlane:
         self._etcd_port, self._etcd_peer_port, self._port = _free_ports(3)
         self._admin = self.authority.issue("admin", "system:masters")
         self.kubeconfig = directory / "kubeconfig"
+        self.audit_log = directory / "audit.jsonl"
+        """Every request of the chart's service accounts."""
         user = {"client-certificate": str(self._admin.certificate), "client-key": str(self._admin.key)}
         self.write_kubeconfig(self.kubeconfig, user)
 
@@ -73,6 +81,7 @@ class ControlPlane:
         )
         await waiting.until(lambda: self._listening(self._etcd_port), "etcd")
         signer = self.authority.issue("service-accounts")
+        (self._directory / "audit.json").write_bytes(orjson.dumps(_AUDIT_POLICY))
         self._start(
             "kube-apiserver",
             *(f"--etcd-servers={etcd}", f"--etcd-cafile={ca}"),
@@ -85,6 +94,7 @@ class ControlPlane:
             "--enable-admission-plugins=NodeRestriction",
             "--disable-admission-plugins=TaintNodesByCondition",
             "--allow-privileged",
+            *(f"--audit-policy-file={self._directory / 'audit.json'}", f"--audit-log-path={self.audit_log}"),
             "--service-account-issuer=a5-operator-sandbox",
             f"--service-account-key-file={signer.key}",
             f"--service-account-signing-key-file={signer.key}",

@@ -1,0 +1,188 @@
+"""The operator in a whole super pod: 1,024 nodes on the real control plane, with the chart's defaults.
+
+Nodes are objects alone, so no container starts. Each job is timed beside the same job without our label.
+"""
+
+import asyncio
+import collections
+import json
+import signal
+import statistics
+import sys
+import time
+
+import psutil
+
+from a5_operator.api import keys
+from a5_operator.controller import parallel
+from a5_operator.fabric.products import Product
+from a5_operator.fabric.simulation import SimulatedNode
+from a5_operator.kube import kinds
+from a5_operator.kube.client import Query
+from a5_operator.kube.kinds import Kind
+from a5_operator.sandbox import cluster, waiting
+
+NODES = 1024
+SMALL_JOBS = 200
+UNRELATED_PODS = 20_000
+ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 3
+IDLE_SECONDS = 30
+MIB = 2**20
+ON_NPU_NODES = {cluster.ROLE: "idle"}
+
+
+def job(name, pods, labelled):
+    resources = {"requests": {"cpu": "32", "memory": "256Gi"}, "limits": {keys.RESOURCE: 8}}
+    container = {"name": "train", "image": "none", "command": ["train"], "resources": resources}
+    spec = {"restartPolicy": "Never", "nodeSelector": ON_NPU_NODES, "containers": [container]}
+    template = {"metadata": {"labels": {keys.MANAGED: "true"} if labelled else {}}, "spec": spec}
+    sizes = {"completionMode": "Indexed", "completions": pods, "parallelism": pods}
+    return {"metadata": {"namespace": "default", "name": name}, "spec": sizes | {"template": template}}
+
+
+def is_bound(pod):
+    return "nodeName" in pod["spec"]
+
+
+def is_ready(table):
+    return table.get("status", {}).get("phase") == "Ready"
+
+
+async def run(sandbox, jobs, pods, labelled):
+    """Seconds until all pods are bound or, with the label, all tables are Ready."""
+    client, seen = sandbox.client, set()
+    query, holds, count = Query(kinds.POD, "default", fields="spec.nodeName!="), is_bound, jobs * pods
+    if labelled:
+        query, holds, count = Query(kinds.RANK_TABLE, "default"), is_ready, jobs
+    since = (await anext(client.pages(query)))["metadata"]["resourceVersion"]
+    began = time.monotonic()
+    submit = asyncio.create_task(
+        parallel.run(client.create(kinds.JOB, job(f"j{number}", pods, labelled)) for number in range(jobs))
+    )
+    async for event in client.watch(query, since):
+        if event["type"] != "BOOKMARK" and holds(event["object"]):
+            seen.add(event["object"]["metadata"]["uid"])
+        if len(seen) == count:
+            break
+    await submit
+    return time.monotonic() - began
+
+
+async def clear(sandbox):
+    client = sandbox.client
+    await client.request("DELETE", kinds.JOB.path("default"), {"propagationPolicy": "Background"})
+
+    async def gone():
+        left = [await anext(client.pages(Query(kind, "default"))) for kind in (kinds.POD, kinds.RANK_TABLE)]
+        # No kubelet confirms the end of a pod.
+        paths = {kinds.POD.path("default", pod["metadata"]["name"]): pod["metadata"]["uid"] for pod in left[0]["items"]}
+        await parallel.run(client.delete(path, uid, gracePeriodSeconds=0) for path, uid in paths.items())
+        return not any(page["items"] for page in left)
+
+    await waiting.until(gone, "the jobs to go", 300)
+    await quiet()
+
+
+async def quiet():
+    """Until the last round has stopped costing anything."""
+    for _ in range(60):
+        before = processor_seconds()
+        await asyncio.sleep(1)
+        if processor_seconds() - before < 0.3:
+            return
+
+
+def processor_seconds():
+    return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
+
+
+class Requests:
+    """The operator's, from the API server's audit log."""
+
+    def __init__(self, sandbox):
+        self._log = sandbox.control_plane.audit_log
+        self._start = self._log.stat().st_size
+
+    def count(self):
+        events = map(json.loads, self._log.read_bytes()[self._start :].splitlines())
+        found = collections.Counter((e["verb"], e.get("objectRef", {}).get("resource", "discovery")) for e in events)
+        return {f"{verb} {resource}": count for (verb, resource), count in found.most_common()}
+
+
+def operators():
+    return [child for child in psutil.Process().children() if "--webhook-port" in " ".join(child.cmdline())]
+
+
+def peak_mib(process):
+    with open(f"/proc/{process.pid}/status") as status:
+        return next(int(line.split()[1]) // 1024 for line in status if line.startswith("VmHWM"))
+
+
+async def compare(sandbox, title, jobs, pods, rounds):
+    times = {False: [], True: []}
+    for _ in range(rounds):
+        for labelled in times:
+            requests = Requests(sandbox)
+            times[labelled].append(await run(sandbox, jobs, pods, labelled))
+            counted = requests.count()
+            await clear(sandbox)
+    plain, ours = map(statistics.median, times.values())
+    ratios = ", ".join(f"{b / a:.2f}" for a, b in zip(*times.values(), strict=True))
+    print(f"{title}: {ours:.1f} s to Ready, {plain:.1f} s unlabelled: {ours / plain:.2f} times (target 2; {ratios})")
+    print(f"  requests: {counted}", flush=True)
+
+
+async def add_unrelated_pods(sandbox, names):
+    await sandbox.client.create(Kind("v1", "namespaces"), {"metadata": {"name": "other"}})
+    await waiting.until(lambda: sandbox.client.get(Kind("v1", "serviceaccounts"), "default", "other"), "an account")
+    container = {"name": "serve", "image": "none", "resources": {"requests": {"cpu": "100m", "memory": "64Mi"}}}
+    pods = (
+        {
+            "metadata": {"namespace": "other", "name": f"serve-{number}", "labels": {"app": "serve"}},
+            "spec": {"nodeName": names[number % len(names)], "containers": [container]},
+        }
+        for number in range(UNRELATED_PODS)
+    )
+    await parallel.run(sandbox.client.create(kinds.POD, pod) for pod in pods)
+    await quiet()
+
+
+async def cold_start(sandbox):
+    """Seconds from the death of both replicas until one has answered the webhook and planned a job."""
+    for worker in sandbox.operators():
+        worker.children["operator"].send(signal.SIGKILL)
+    began, old = time.monotonic(), [worker.children["operator"] for worker in sandbox.operators()]
+    pod = job("probe", 1, True)["spec"]["template"]
+    pod["metadata"] |= {"namespace": "default", "name": "probe"}
+    await asyncio.gather(*(child.wait() for child in old))
+    await waiting.until(lambda: sandbox.client.create(kinds.POD, pod), "the webhook")
+
+    async def planned():
+        return is_ready(await sandbox.client.get(kinds.RANK_TABLE, "probe.pod", "default") or {})
+
+    await waiting.until(planned, "a table")
+    return time.monotonic() - began
+
+
+async def main():
+    async with cluster.start() as sandbox:
+        nodes = [SimulatedNode(product=Product.POD_950, index=index) for index in range(NODES + 1)]
+        await sandbox.add_idle_nodes(nodes)
+        await quiet()
+        await compare(sandbox, f"One Job of {NODES:,} pods", 1, NODES, ROUNDS)
+        await compare(sandbox, f"{SMALL_JOBS} Jobs of 2 pods", SMALL_JOBS, 2, ROUNDS)
+
+        await add_unrelated_pods(sandbox, [node.name for node in nodes])
+        await compare(sandbox, f"The large Job beside {UNRELATED_PODS:,} unrelated pods", 1, NODES, 1)
+        await run(sandbox, 1, NODES, True)
+        await quiet()
+        print(f"Peak memory of the replicas: {sorted(map(peak_mib, operators()))} MiB (target 400)")
+        requests, before = Requests(sandbox), [sum(process.cpu_times()[:2]) for process in operators()]
+        await asyncio.sleep(IDLE_SECONDS)
+        used = [sum(process.cpu_times()[:2]) - was for process, was in zip(operators(), before, strict=True)]
+        print(f"Idle for {IDLE_SECONDS} s: {requests.count()}, and {max(used) / IDLE_SECONDS:.1%} of a core")
+        print(f"Cold start, to a new pod's table: {await cold_start(sandbox):.1f} s (target 10)")
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
