@@ -10,6 +10,7 @@ import signal
 import statistics
 import sys
 import time
+from pathlib import Path
 
 import psutil
 
@@ -114,7 +115,7 @@ def operators():
 
 
 def peak_mib(process):
-    with open(f"/proc/{process.pid}/status") as status:
+    with Path(f"/proc/{process.pid}/status").open() as status:
         return next(int(line.split()[1]) // 1024 for line in status if line.startswith("VmHWM"))
 
 
