@@ -1,4 +1,5 @@
-# Any glibc image with Python 3.11 or newer will do. The Ascend driver's libraries do not load on musl.
+# Any glibc image with Python 3.11+ and libstdc++ will do. The Ascend driver's libraries do not load on musl.
+# For x86 and Kunpeng hosts at once: docker buildx build --platform linux/amd64,linux/arm64 .
 ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE} AS build
@@ -6,12 +7,33 @@ WORKDIR /src
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY charts charts
 COPY operator operator
-RUN python3 -m venv /opt/a5-operator && /opt/a5-operator/bin/pip install --no-cache-dir -c constraints.txt .
+# Wheels only, so that no architecture needs a compiler. Given as a variable, the pins reach the build backend too.
+# The client's typed API is never imported, since we work on raw JSON, and zstandard's second backend is for PyPy.
+RUN python3 -m venv /opt/a5-operator \
+    && cd /opt/a5-operator \
+    && PIP_CONSTRAINT=/src/constraints.txt bin/pip install --no-cache-dir --no-compile --only-binary :all: /src \
+    && bin/pip uninstall --yes pip setuptools \
+    && cd lib/python3*/site-packages \
+    && find kubernetes/client kubernetes/aio/client \( -name '*_api.py' -o -path '*/models/v[0-9]*' \) -delete \
+    && rm zstandard/_cffi.*.so
 
-FROM ${BASE_IMAGE}
+FROM ${BASE_IMAGE} AS runtime
 COPY --from=build /opt/a5-operator /opt/a5-operator
+# The root is read-only, so what is not compiled here is compiled at every start. That includes the standard library.
+RUN stdlib=$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))') \
+    && for unused in ensurepip idlelib lib2to3 pydoc_data site-packages test tkinter turtledemo; do \
+        rm -rf "$stdlib/$unused"; \
+    done \
+    && rm -rf /usr/local/bin/pip* /usr/share/python-wheels /var/cache/* /var/lib/apt/lists/* \
+    && python3 -m compileall -q -f -j 0 --invalidation-mode checked-hash "$stdlib" /opt/a5-operator/lib \
+    && /opt/a5-operator/bin/python -B -c 'import a5_operator.agent.main, a5_operator.controller.main'
 # libdcmi.so looks for its own files at the host's paths. The chart mounts the host at /host.
 RUN ln -s /host/usr/local/Ascend /usr/local/Ascend && ln -s /host/etc/ascend_install.info /etc/ascend_install.info
-ENV PATH=/opt/a5-operator/bin:$PATH
-USER 65532
+
+# One layer, because files deleted above would still weigh on the base image's.
+FROM scratch
+COPY --from=runtime / /
+# Without USER, kopf looks our id up in /etc/passwd, and the operator dies at start.
+ENV PATH=/opt/a5-operator/bin:/usr/local/bin:/usr/bin:/bin LANG=C.UTF-8 USER=a5-operator
+USER 65532:65532
 ENTRYPOINT ["a5ctl"]
