@@ -11,7 +11,7 @@ from a5_operator.api.meta import Condition, Digest, Metadata, Model, Name, Uid
 from a5_operator.errors import UserError
 from a5_operator.fabric.addresses import MAX_ADDRESSES, MAX_PORTS, Address, AddressType
 from a5_operator.fabric.ids import MAX_DEVICE_ID, LocalId, LogicalId, PhysicalId
-from a5_operator.fabric.levels import Level, Network, NodeFabric, Npu
+from a5_operator.fabric.levels import Level, Network, NodeFabric, Npu, Npus
 from a5_operator.fabric.reach import Attachment, Reach
 
 READY = "Ready"
@@ -270,12 +270,12 @@ class NPUNode(Model):
     metadata: Metadata
     status: NPUNodeStatus = NPUNodeStatus()
 
-    def fabric(self) -> NodeFabric:
-        """Raises UserError for an entry that HCCL would reject."""
+    def fabric(self, npus: Npus | None = None) -> NodeFabric:
+        """Raises UserError for an entry that HCCL would reject. `npus` are its own, if they were read apart."""
         status = self.status
         return NodeFabric(
             self.metadata.name,
-            tuple(npu.npu() for npu in sorted(status.npus, key=lambda npu: npu.physical_id)),
+            npus or (npu.npu() for npu in sorted(status.npus, key=lambda npu: npu.physical_id)),
             status.super_pod_id,
             status.rack_id,
             status.topology.digest if status.topology else None,

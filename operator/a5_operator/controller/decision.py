@@ -145,7 +145,7 @@ def _seat(pod: Pod, nodes: Mapping[str, NodeView], earlier: Seat | None) -> Seat
     node = _ready_node(nodes, name)
     if pod.npus == len(node.fabric.npus) == node.hardware.npus:
         # Kubelet has no choice to make, so there is no need to wait for it.
-        return Seat.of(pod.uid, name, tuple(npu.physical_id for npu in node.fabric.npus))
+        return Seat.of(pod.uid, name, node.fabric.npus.layout.physical_ids)
     raise Refused(
         Reason.WAITING_FOR_NPUS,
         f"The agent on node {name} has not yet reported which NPUs kubelet gave pod {pod.name}. "

@@ -82,6 +82,19 @@ SYNTAX: dict[str, Syntax] = {
 }
 
 
+_is_eid, _is_ipv4 = SYNTAX["EID"].matches, SYNTAX["IPV4"].matches
+_UB_EID, _UBG_EID = "0" * 32, "0" * 14 + "8" + "0" * 17
+
+
+def stand_in(value: str) -> str:
+    """One fixed address for all that have the same syntax and carrier, which no rule of HCCL tells apart."""
+    if _is_eid(value):
+        return _UBG_EID if eid.kind_of(value) is eid.EidKind.UBG else _UB_EID
+    if _is_ipv4(value):
+        return value if value == "0.0.0.0" else "192.0.2.1"
+    return "2001:db8::1" if _is_ipv6(value) else ""
+
+
 def ip_address(value: str, ports: tuple[str, ...]) -> Address:
     return Address(AddressType.IPV6 if ":" in value else AddressType.IPV4, value, ports)
 

@@ -2,8 +2,11 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import starmap
+from typing import Any
 
 import orjson
 
@@ -119,17 +122,102 @@ class Npu:
 
 
 @dataclass(frozen=True)
+class Layout:
+    """A node's NPUs with stand-ins for what tells nodes apart. A cluster has a few, so work on one is done once.
+
+    Each address is its `stand_in`, and each instance a position in `Npus.instances`.
+    """
+
+    npus: tuple[Npu, ...]
+
+    def __post_init__(self) -> None:
+        if list(self.physical_ids) != sorted(set(self.physical_ids)):
+            raise UserError(f"each device_id must appear once, found {quoted(list(self.physical_ids))}")
+
+    @functools.cached_property
+    def physical_ids(self) -> tuple[PhysicalId, ...]:
+        return tuple(npu.physical_id for npu in self.npus)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.npus)
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(npus: tuple[tuple[PhysicalId, LocalId, tuple[Any, ...]], ...]) -> Layout:
+    return Layout(tuple(Npu(physical, local, tuple(starmap(Level, levels))) for physical, local, levels in npus))
+
+
+@dataclass(frozen=True)
+class Npus:
+    """A node's NPUs by ascending physical id, in a tenth of the memory until someone asks for an `Npu`."""
+
+    layout: Layout
+    instances: tuple[str, ...]
+    values: str
+    """Of all addresses, in the layout's order, between spaces."""
+
+    @classmethod
+    def of(cls, npus: Iterable[Npu]) -> "Npus":
+        instances: dict[str, str] = {}
+        values: list[str] = []
+
+        def outline(level: Level) -> tuple[Any, ...]:
+            values.extend(address.value for address in level.addresses)
+            blank = tuple(Address(a.type, addresses.stand_in(a.value), a.ports, a.plane) for a in level.addresses)
+            instance = instances.setdefault(level.instance, str(len(instances)))
+            return level.network, instance, blank, level.reach, level.missing
+
+        whole = tuple(npus)
+        layout = _layout(tuple((npu.physical_id, npu.local_id, tuple(map(outline, npu.levels))) for npu in whole))
+        packed = cls(layout, tuple(instances), " ".join(values))
+        vars(packed)["_whole"] = whole
+        return packed
+
+    def instance_of(self, stand_in: Level) -> str:
+        return self.instances[int(stand_in.instance)]
+
+    @functools.cached_property
+    def _whole(self) -> tuple[Npu, ...]:
+        values = iter(self.values.split())
+
+        def filled(level: Level) -> Level:
+            found = tuple(Address(kind, next(values), ports, plane) for kind, _, ports, plane in level.addresses)
+            return Level(level.network, self.instance_of(level), found, level.reach, level.missing)
+
+        return tuple(Npu(npu.physical_id, npu.local_id, tuple(map(filled, npu.levels))) for npu in self.layout.npus)
+
+    def __len__(self) -> int:
+        return len(self.layout.npus)
+
+    def __iter__(self) -> Iterator[Npu]:
+        return iter(self._whole)
+
+    def __getitem__(self, position: int) -> Npu:
+        return self._whole[position]
+
+
+@dataclass(frozen=True, slots=True, init=False)
 class NodeFabric:
     """All that a rank table needs to know of one node."""
 
     name: str
-    npus: tuple[Npu, ...]
-    """By ascending physical id."""
-    super_pod_id: int | None = None
-    rack_id: int | None = None
-    topology_digest: str | None = None
+    npus: Npus
+    super_pod_id: int | None
+    rack_id: int | None
+    topology_digest: str | None
 
-    def __post_init__(self) -> None:
-        ids = [npu.physical_id for npu in self.npus]
-        if ids != sorted(set(ids)):
-            raise UserError(f"each device_id must appear once, found {quoted(ids)}")
+    def __init__(
+        self,
+        name: str,
+        npus: Iterable[Npu],
+        super_pod_id: int | None = None,
+        rack_id: int | None = None,
+        topology_digest: str | None = None,
+    ) -> None:
+        values = (name, npus if isinstance(npus, Npus) else Npus.of(npus), super_pod_id, rack_id, topology_digest)
+        for field, value in zip(dataclasses.fields(self), values, strict=True):
+            object.__setattr__(self, field.name, value)

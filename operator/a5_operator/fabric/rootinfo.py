@@ -93,7 +93,7 @@ def parse(document: object, node: str) -> RootInfo:
     npus = tuple(npu_of(node, rank.device_id, rank.local_id, rank.level_list) for rank in ranks)
     place = _SERVER_INSTANCE.fullmatch(npus[0].on[Network.MESH].instance)
     position = Position(int(place[1]), int(place[2])) if place else Position()
-    own = RootInfo(NodeFabric(node, npus).npus, file.topo_file_path, position)
+    own = RootInfo(tuple(NodeFabric(node, npus).npus), file.topo_file_path, position)
     if place and own.topology_name == Family.STACKED_SERVER.value:
         # HCCL's generator gives each of two stacked servers an instance, which hides the wires between them.
         stack = stack_instance(int(place[1]), int(place[2]))

@@ -1,17 +1,18 @@
 """Nodes and NPUNodes, read once as they arrive."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from a5_operator import documents
-from a5_operator.api import meta, npunode
+from a5_operator.api import meta, npunode, reading
 from a5_operator.api.meta import Json
 from a5_operator.api.network import NetworkFault, NetworkFaultSpec
 from a5_operator.errors import UserError
 from a5_operator.fabric.faults import Handling
 from a5_operator.fabric.ids import PhysicalId
-from a5_operator.fabric.levels import Network, NodeFabric, Npu
+from a5_operator.fabric.levels import Layout, Network, NodeFabric, Npu
 from a5_operator.fabric.products import Product
 from a5_operator.placement import within_node
 from a5_operator.placement.hosts import Hardware, Machine, Unfit
@@ -20,7 +21,7 @@ from a5_operator.workloads import needs
 NO_HARDWARE = Hardware(unfit=Unfit("without an NPUNode"))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class NodeView:
     """An NPUNode."""
 
@@ -36,43 +37,56 @@ class NodeView:
 def parse_npu_node(body: Json) -> NodeView:
     """A malformed NPUNode is a problem of that node alone."""
     try:
-        node = documents.validate(npunode.NPUNode, body)
-        fabric = node.fabric()
-        if not all(level.reach for npu in fabric.npus for level in npu.levels):
+        status, fabric = reading.read(body)
+        if not all(level.reach for npu in fabric.npus.layout.npus for level in npu.levels):
             raise UserError("a level has no reach, so its links cannot be checked")
     except UserError as error:
         hardware = Hardware(unfit=Unfit("with a malformed NPUNode", str(error)))
         return NodeView(NodeFabric(body["metadata"]["name"], ()), hardware, problem=f"is malformed: {error}")
-    allocations = {found.pod_uid: tuple(sorted(found.npus)) for found in node.status.allocations}
-    return NodeView(fabric, _hardware(node.status, fabric), allocations, node.status.problem, node.status.faults)
+    allocations = {found.pod_uid: tuple(sorted(found.npus)) for found in status.allocations}
+    return NodeView(fabric, _hardware(status, fabric), allocations, status.problem, status.faults)
 
 
 def _hardware(status: npunode.NPUNodeStatus, fabric: NodeFabric) -> Hardware:
-    healthy = {npu.physical_id for npu in status.npus if npu.health is npunode.Health.HEALTHY}
-    # An unhealthy NPU goes to no pod, so what it lacks does not matter.
-    usable = [npu for npu in fabric.npus if npu.physical_id in healthy]
-    lacks = {network: lack for network in Network if (lack := _lack(usable, network))}
-    unfit = None
+    healthy = frozenset(npu.physical_id for npu in status.npus if npu.health is npunode.Health.HEALTHY)
+    wired = _wired(fabric.npus.layout, healthy)
+    unfit, stack = wired.unfit, None
     if status.problem:
         unfit = Unfit("whose agent is not serving", f"its NPUNode {status.problem}".rstrip("."))
+    if healthy and status.product == Product.STACKING_850:
+        first = next(npu for npu in fabric.npus.layout.npus if npu.physical_id in healthy)
+        stack = fabric.npus.instance_of(first.on[Network.MESH])
+    ports = [fault for fault in status.faults if fault.npu in healthy and fault.level != Handling.NOT_HANDLED]
+    return replace(
+        wired,
+        npus=max(status.summary.npus, len(fabric.npus)),
+        super_pod=fabric.super_pod_id,
+        rack=fabric.rack_id,
+        stack=stack,
+        suspects={fault.network: f"npu-{fault.npu} has fault {fault.code}" for fault in ports if fault.network},
+        kind=(fabric.topology_digest or "", (status.driver and status.driver.version) or "", _variant(status.chip)),
+        unfit=unfit,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _wired(layout: Layout, healthy: frozenset[PhysicalId]) -> Hardware:
+    """The part that nodes of one layout share."""
+    # An unhealthy NPU goes to no pod, so what it lacks does not matter.
+    usable = [npu for npu in layout.npus if npu.physical_id in healthy]
+    lacks = {network: lack for network in Network if (lack := _lack(usable, network))}
+    unfit = None
     for network in (Network.MESH, Network.UB):
         # The table would be refused. A level that the product does not have is no fault.
         levels = [npu.on[network] for npu in usable if network in npu.on]
         if network in lacks and any(level.addresses or level.missing for level in levels):
             unfit = unfit or Unfit("lacking an address", lacks[network])
-    ports = [fault for fault in status.faults if fault.npu in healthy and fault.level != Handling.NOT_HANDLED]
-    meshes = sorted(within_node.groups(fabric, {}), key=min)
+    meshes = sorted(within_node.groups(NodeFabric("", layout.npus), {}), key=min)
     return Hardware(
-        npus=max(status.summary.npus, len(fabric.npus)),
         meshes=tuple(mesh & healthy for mesh in meshes),
         mesh_size=max(map(len, meshes), default=0),
-        super_pod=fabric.super_pod_id,
-        rack=fabric.rack_id,
-        stack=usable[0].on[Network.MESH].instance if usable and status.product == Product.STACKING_850 else None,
         networks=frozenset(Network) - lacks.keys(),
         lacks=lacks,
-        suspects={fault.network: f"npu-{fault.npu} has fault {fault.code}" for fault in ports if fault.network},
-        kind=(fabric.topology_digest or "", (status.driver and status.driver.version) or "", _variant(status.chip)),
         unfit=unfit,
     )
 

@@ -11,7 +11,7 @@ from a5_operator.api import keys, npunode
 from a5_operator.errors import UserError, listed
 from a5_operator.fabric import rootinfo
 from a5_operator.fabric.ids import LocalId, device_name, physical_ids
-from a5_operator.fabric.levels import NodeFabric
+from a5_operator.fabric.levels import NodeFabric, Npus
 from a5_operator.fabric.products import Family, Product
 from a5_operator.fabric.topology import Topology
 
@@ -126,4 +126,4 @@ def _from_mindcluster(metadata: _Metadata) -> NodeFabric:
 
 def _resolved(node: NodeFabric, topology: Topology) -> NodeFabric:
     npus = tuple(rootinfo.with_wired_uboe(npu, topology).resolved(topology) for npu in node.npus)
-    return dataclasses.replace(node, npus=npus, topology_digest=topology.digest)
+    return dataclasses.replace(node, npus=Npus.of(npus), topology_digest=topology.digest)
