@@ -47,7 +47,7 @@ def build(
     if found.skipped:
         common.say(f"warning: left out for having no NPUs: {listed(found.skipped)}")
     try:
-        table = build.build([build.Share(node, tuple(npu.physical_id for npu in node.npus)) for node in nodes], asked)
+        table = build.build([build.Share(node, node.npus.layout.physical_ids) for node in nodes], asked)
     except build.Refused as refused:
         _fail(f"no table ({refused.reason}). {refused}")
     for warning in (*found.warnings, *table.warnings):

@@ -161,7 +161,7 @@ def _ready_node(nodes: Mapping[str, NodeView], name: str) -> NodeView:
     return nodes[name]
 
 
-def _shares(nodes: Mapping[str, NodeView], seats: Sequence[Seat]) -> tuple[Share, ...]:
+def shares_of(nodes: Mapping[str, NodeView], seats: Sequence[Seat]) -> tuple[Share, ...]:
     return tuple(Share(_ready_node(nodes, seat.node).fabric, seat.physical_ids) for seat in seats)
 
 
@@ -172,7 +172,7 @@ def _keep(now: Situation, members: list[Member], build: Builder) -> Decision:
     """
     old = now.published
     try:
-        table = build(_shares(now.nodes, old.pods), ScaleOut((old.scale_out or ScaleOut.AUTO).lower()))
+        table = build(shares_of(now.nodes, old.pods), ScaleOut((old.scale_out or ScaleOut.AUTO).lower()))
     except Refused as refused:
         return Decision(_ready(old, Reason.ADDRESS_LOST, f"The table stands, but could not be built now. {refused}"))
     for network, was in old.addresses.items():
@@ -186,7 +186,7 @@ def _keep(now: Situation, members: list[Member], build: Builder) -> Decision:
 
 def _publish(now: Situation, members: list[Member], seats: tuple[Seat, ...], build: Builder) -> Decision:
     old = now.published
-    shares = _shares(now.nodes, seats)
+    shares = shares_of(now.nodes, seats)
     for member, share in zip(members, shares, strict=True):
         if isinstance(member, Pod) and member.needs.privileged and len(share.npus) < len(share.node.npus):
             raise Refused(

@@ -75,21 +75,22 @@ class Level:
         endpoints = tuple(address.endpoint for address in self.addresses)
         return reach.resolve(topology, local_id, layer, endpoints, layer > 0)
 
-    @functools.cached_property
+    def entry(self, instance: object, values: Iterable[object]) -> dict[str, object]:
+        """An item of HCCL's `level_list` that is like this level, with another instance and other addresses."""
+        return {
+            "net_layer": self.network.layer,
+            "net_instance_id": instance,
+            "net_type": "TOPO_FILE_DESC" if self.network is Network.MESH else "CLOS",
+            "net_attr": "",
+            "rank_addr_list": [
+                {"addr_type": kind, "addr": value, "ports": ports, "plane_id": plane}
+                for (kind, _, ports, plane), value in zip(self.addresses, values, strict=True)
+            ],
+        }
+
+    @property
     def encoded(self) -> bytes:
-        """This level as an item of HCCL's `level_list`."""
-        return orjson.dumps(
-            {
-                "net_layer": self.network.layer,
-                "net_instance_id": self.instance,
-                "net_type": "TOPO_FILE_DESC" if self.network is Network.MESH else "CLOS",
-                "net_attr": "",
-                "rank_addr_list": [
-                    {"addr_type": kind, "addr": value, "ports": ports, "plane_id": plane}
-                    for kind, value, ports, plane in self.addresses
-                ],
-            }
-        )
+        return orjson.dumps(self.entry(self.instance, (address.value for address in self.addresses)))
 
 
 @dataclass(frozen=True)

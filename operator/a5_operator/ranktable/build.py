@@ -1,16 +1,15 @@
 """Builds the table for a job's NPUs, or says why no right table exists.
 
-`Level` and `Npu` hold HCCL's rules for one entry. The rules across ranks, and the links, are proved here.
+`Level` and `Npu` hold HCCL's rules for one entry. The rules across ranks, and the links, are proved here,
+pod by pod. Only the wording of a refusal goes rank by rank.
 """
 
 import functools
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
-
-import orjson
 
 from a5_operator.api.ranktable import AddressSummary
 from a5_operator.api.reasons import Reason
@@ -19,8 +18,9 @@ from a5_operator.errors import counted, listed, quoted
 from a5_operator.fabric.addresses import AddressType
 from a5_operator.fabric.ids import MAX_RANKS, LocalId, PhysicalId
 from a5_operator.fabric.levels import Level, Network, NodeFabric, Npu
-from a5_operator.ranktable import check, links
-from a5_operator.ranktable.links import Links, Membership, Station
+from a5_operator.ranktable import check, encode, links
+from a5_operator.ranktable.links import Membership, Station, Upper
+from a5_operator.ranktable.parts import Cut, Part, Rank, cuts, levels, ranks
 
 
 class Share(NamedTuple):
@@ -51,63 +51,62 @@ class Table:
         return "sha256:" + hashlib.sha256(self.data).hexdigest()
 
 
-class _Rank(NamedTuple):
-    node: NodeFabric
-    npu: Npu
-
-    def __str__(self) -> str:
-        return f"node {self.node.name}, npu-{self.npu.physical_id}"
-
-
 def build(shares: Sequence[Share], scale_out: ScaleOut = ScaleOut.AUTO) -> Table:
     """Ranks go by share, then by physical id. Raises Refused."""
-    ranks = _ranks(shares)
-    _check_nodes(ranks)
-    scale_up, warnings = _scale_up(ranks)
-    chosen, found = _scale_out(ranks, scale_up, scale_out)
-    networks = (*scale_up, chosen) if chosen else scale_up
-    if found.example is not None:
-        gap = _describe_gap(ranks, networks, found)
-        if len({rank.node.name for rank in ranks}) > 1:
-            raise Refused(Reason.UNLINKED_RANKS, gap)
-        warnings.append(f"{gap} The job is on one node, so the table is given anyway.")
-    return Table(
-        _encode(ranks, networks),
-        len(ranks),
-        networks,
-        chosen,
-        {str(network): summary for network in networks if (summary := _summarise(ranks, network)).count},
-        all(level.reach for rank in ranks for level in rank.npu.levels),
-        tuple(warnings),
-    )
-
-
-def _ranks(shares: Sequence[Share]) -> list[_Rank]:
     total = sum(len(share.npus) for share in shares)
     if not 1 <= total <= MAX_RANKS:
         raise Refused(Reason.INVALID_WORKLOAD, f"HCCL takes 1 to {MAX_RANKS:,} ranks, and there are {total:,} NPUs.")
-    ranks = []
+    parts = _parts(shares)
+    _check_topologies(parts)
+    _check_places(parts, total)
+    scale_up, warnings = _scale_up(parts)
+    chosen, gap = _scale_out(parts, scale_up, scale_out)
+    networks = (*scale_up, chosen) if chosen else scale_up
+    if gap:
+        if _spans_nodes(parts):
+            raise Refused(Reason.UNLINKED_RANKS, gap)
+        warnings.append(f"{gap} The job is on one node, so the table is given anyway.")
+    data, addresses = encode.encode(parts, total, networks)
+    links_checked = all(level.reach for cut in cuts(parts) for npu in cut.npus for level in npu.levels)
+    return Table(data, total, networks, chosen, addresses, links_checked, tuple(warnings))
+
+
+def _parts(shares: Sequence[Share]) -> list[Part]:
+    cut_of = functools.cache(Cut)
+    parts = []
     for node, physical_ids in shares:
-        known = {npu.physical_id: npu for npu in node.npus}
-        for physical_id in sorted(physical_ids):
-            if physical_id not in known:
-                message = f"Node {node.name} does not report npu-{physical_id}. See its NPUNode's conditions."
-                raise Refused(Reason.NODE_NOT_READY, message)
-            ranks.append(_Rank(node, known[physical_id]))
-    return ranks
+        try:
+            parts.append(Part(node, cut_of(node.npus.layout, physical_ids)))
+        except KeyError as absent:
+            message = f"Node {node.name} does not report npu-{absent}. See its NPUNode's conditions."
+            raise Refused(Reason.NODE_NOT_READY, message) from None
+    return [part for part in parts if part.cut.npus]
 
 
-def _check_nodes(ranks: list[_Rank]) -> None:
-    by_topology = {rank.node.topology_digest: rank.node.name for rank in ranks if rank.node.topology_digest}
+def _spans_nodes(parts: list[Part]) -> bool:
+    return any(node.name != parts[0].node.name for node, _ in parts)
+
+
+def _check_topologies(parts: list[Part]) -> None:
+    by_topology = {node.topology_digest: node.name for node, _ in parts if node.topology_digest}
     if len(by_topology) > 1:
         raise Refused(
             Reason.MIXED_TOPOLOGIES,
             f"Nodes {listed(list(by_topology.values()))} have different topology files, and each rank applies "
             "its own to all others (TP-002). Keep the job on one product and driver with a node selector.",
         )
-    places: dict[tuple[str, LocalId], _Rank] = {}
-    for rank in ranks:
-        instance = rank.npu.on[Network.MESH].instance
+
+
+def _check_places(parts: list[Part], total: int) -> None:
+    taken: dict[str, set[LocalId]] = defaultdict(set)
+    for node, cut in parts:
+        for position, npus in cut.on[Network.MESH].items():
+            taken[node.npus.instances[position]].update([npu.local_id for npu in npus])
+    if sum(map(len, taken.values())) == total:
+        return
+    places: dict[tuple[str, LocalId], Rank] = {}
+    for rank in ranks(parts):
+        instance = rank.instance(Network.MESH)
         other = places.setdefault((instance, rank.npu.local_id), rank)
         if other is not rank:
             raise Refused(
@@ -117,37 +116,73 @@ def _check_nodes(ranks: list[_Rank]) -> None:
             )
 
 
-def _lack(ranks: list[_Rank], network: Network) -> str | None:
-    """The first NPU that keeps `network` out of a table, with the field and the cause."""
-    levels = [rank.npu.on.get(network) for rank in ranks]
-    members = Counter(level.instance for level in levels if level)
-    most: dict[str, int] = defaultdict(int)
-    for present in filter(None, levels):
-        most[present.instance] = max(most[present.instance], len(present.addresses))
+class _Instance(NamedTuple):
+    """What a level is measured against."""
 
-    has_ipv4 = any(level.addresses[0].type is AddressType.IPV4 for level in levels if level and level.addresses)
+    most_addresses: int
+    shared: bool
 
-    def problem(level: Level | None) -> str | None:
-        if level is None or not level.addresses:
-            # Cards without UB links have an empty layer 0, and a rank alone in its mesh needs none.
-            if level and network is Network.MESH and not most[level.instance]:
-                return "is empty" if level.missing and members[level.instance] > 1 else None
-            return "is empty"
-        if len(level.addresses) < most[level.instance]:
-            return f"has {len(level.addresses)} of its instance's {most[level.instance]} addresses (RT-053)"
-        if has_ipv4 and level.addresses[0].type is AddressType.IPV6:
-            return "has an IPv6 address where others have IPv4"
-        if network is not Network.MESH and level.reach is not None and not level.reach.planes:
-            return "matches no edge of the topology file"
+
+def _instances(parts: list[Part], network: Network) -> dict[str, _Instance]:
+    own = {
+        cut: [
+            (position, _Instance(max(len(npu.on[network].addresses) for npu in npus), len(npus) > 1))
+            for position, npus in cut.on[network].items()
+        ]
+        for cut in cuts(parts)
+    }
+    found: dict[str, _Instance] = {}
+    for node, cut in parts:
+        for position, instance in own[cut]:
+            name = node.npus.instances[position]
+            found[name] = _Instance(max(instance, found[name]).most_addresses, True) if name in found else instance
+    return found
+
+
+def _lack(parts: list[Part], network: Network, optional: bool = False) -> str | None:
+    """The first NPU that keeps `network` out of a table, with the field and the cause.
+
+    If it is `optional`, an NPU that has no such level at all is let off.
+    """
+    instances = _instances(parts, network)
+    present = (level for cut in cuts(parts) for npu in cut.npus for level in levels(npu, [network]))
+    has_ipv4 = any(level.addresses[0].type is AddressType.IPV4 for level in present if level.addresses)
+
+    @functools.cache
+    def lacking(cut: Cut, *measures: _Instance) -> list[tuple[Npu, str]]:
+        by_position = dict(zip(cut.on[network], measures, strict=True))
+
+        def problem(level: Level | None) -> str | None:
+            if level is None:
+                return None if optional else "is empty"
+            return _problem(level, by_position[int(level.instance)], has_ipv4)
+
+        return [(npu, text) for npu in cut.npus if (text := problem(npu.on.get(network)))]
+
+    found = [lacking(cut, *[instances[node.npus.instances[at]] for at in cut.on[network]]) for node, cut in parts]
+    first = next(((part.node, *npus[0]) for part, npus in zip(parts, found, strict=True) if npus), None)
+    if first is None:
         return None
-
-    lacking = [(rank, level, text) for rank, level in zip(ranks, levels, strict=True) if (text := problem(level))]
-    if not lacking:
-        return None
-    rank, level, text = lacking[0]
+    node, npu, text = first
+    level, more = npu.on.get(network), sum(map(len, found)) - 1
     cause = level.missing if level and level.missing else _WHEN_ABSENT[network]
-    others = f" So it is with {counted(len(lacking) - 1, 'more NPU')}." if len(lacking) > 1 else ""
-    return f"On {rank}, rank_addr_list of layer {network.layer} ({network}) {text}: {cause}.{others}"
+    others = f" So it is with {counted(more, 'more NPU')}." if more else ""
+    return f"On {Rank(node, npu)}, rank_addr_list of layer {network.layer} ({network}) {text}: {cause}.{others}"
+
+
+def _problem(level: Level, instance: _Instance, has_ipv4: bool) -> str | None:
+    if not level.addresses:
+        # Cards without UB links have an empty layer 0, and a rank alone in its mesh needs none.
+        if level.network is Network.MESH and not instance.most_addresses:
+            return "is empty" if level.missing and instance.shared else None
+        return "is empty"
+    if len(level.addresses) < instance.most_addresses:
+        return f"has {len(level.addresses)} of its instance's {instance.most_addresses} addresses (RT-053)"
+    if has_ipv4 and level.addresses[0].type is AddressType.IPV6:
+        return "has an IPv6 address where others have IPv4"
+    if level.network is not Network.MESH and level.reach is not None and not level.reach.planes:
+        return "matches no edge of the topology file"
+    return None
 
 
 _WHEN_ABSENT = {
@@ -159,68 +194,61 @@ _WHEN_ABSENT = {
 }
 
 
-def _scale_up(ranks: list[_Rank]) -> tuple[tuple[Network, ...], list[str]]:
-    if lack := _lack(ranks, Network.MESH):
+def _scale_up(parts: list[Part]) -> tuple[tuple[Network, ...], list[str]]:
+    if lack := _lack(parts, Network.MESH):
         raise Refused(Reason.MISSING_ADDRESS, lack)
-    in_super_pod = [rank for rank in ranks if Network.UB in rank.npu.on]
-    if not in_super_pod:
+    inside = {Network.UB in npu.on for cut in cuts(parts) for npu in cut.npus}
+    if True not in inside:
         return (Network.MESH,), []
-    if lack := _lack(in_super_pod, Network.UB):
-        servers = {(r.npu.on[Network.UB].instance, r.npu.on[Network.MESH].instance) for r in in_super_pod}
+    if lack := _lack(parts, Network.UB, optional=True):
+        servers = {(r.instance(Network.UB), r.instance(Network.MESH)) for r in ranks(parts) if Network.UB in r.npu.on}
         if len(servers) > len({super_pod for super_pod, _ in servers}):
             # A scale-out level could stand in, but the job would crawl and nobody would know why.
             raise Refused(Reason.MISSING_ADDRESS, lack)
         return (Network.MESH,), [f"{lack} No two nodes share a super pod, so layer 1 is left out."]
-    outside = next((rank for rank in ranks if Network.UB not in rank.npu.on), None)
-    warnings = [f"On {outside} there is no layer 1, which other NPUs of the job have."] if outside else []
-    return (Network.MESH, Network.UB), warnings
+    if False not in inside:
+        return (Network.MESH, Network.UB), []
+    outside = next(rank for rank in ranks(parts) if Network.UB not in rank.npu.on)
+    return (Network.MESH, Network.UB), [f"On {outside} there is no layer 1, which other NPUs of the job have."]
 
 
-def _scale_out(ranks: list[_Rank], scale_up: tuple[Network, ...], asked: ScaleOut) -> tuple[Network | None, Links]:
+def _scale_out(parts: list[Part], scale_up: tuple[Network, ...], asked: ScaleOut) -> tuple[Network | None, str | None]:
+    """The level to add, and the gap that is left."""
     lacks: dict[Network, str] = {}
-    gapped: tuple[Network, Links] | None = None
+    gapped: tuple[Network, str] | None = None
     for network in asked.candidates:
-        if lack := _lack(ranks, network):
+        if lack := _lack(parts, network):
             lacks[network] = lack
-            continue
-        found = links.count(_stations(ranks, (*scale_up, network)))
-        if not found.unlinked:
-            return network, found
-        gapped = gapped or (network, found)
+        elif gap := _gap(parts, (*scale_up, network)):
+            gapped = gapped or (network, gap)
+        else:
+            return network, None
     if asked is not ScaleOut.AUTO:
         if gapped is None:
-            raise Refused(Reason.MISSING_ADDRESS, f"Scale-out {asked} was asked for. {_likeliest(ranks, lacks)}")
+            raise Refused(Reason.MISSING_ADDRESS, f"Scale-out {asked} was asked for. {_likeliest(parts, lacks)}")
         return gapped
-    found = links.count(_stations(ranks, scale_up))
-    if found.unlinked and lacks and len({rank.node.name for rank in ranks}) > 1:
-        gap = _describe_gap(ranks, scale_up, found)
-        raise Refused(Reason.MISSING_ADDRESS, f"{gap} No scale-out level closes the gap. {_likeliest(ranks, lacks)}")
-    return None, found
+    gap = _gap(parts, scale_up)
+    if gap and lacks and _spans_nodes(parts):
+        raise Refused(Reason.MISSING_ADDRESS, f"{gap} No scale-out level closes the gap. {_likeliest(parts, lacks)}")
+    return None, gap
 
 
-def _likeliest(ranks: list[_Rank], lacks: dict[Network, str]) -> str:
+def _likeliest(parts: list[Part], lacks: dict[Network, str]) -> str:
     """The lack on the network that most NPUs have is the one that the administrator wants to hear of."""
-    return lacks[max(lacks, key=lambda network: sum(rank.npu.has(network) for rank in ranks))]
+    return lacks[max(lacks, key=lambda network: sum(rank.npu.has(network) for rank in ranks(parts)))]
 
 
-def _stations(ranks: Sequence[_Rank], networks: tuple[Network, ...]) -> list[Station]:
-    stations = []
-    for _, npu in ranks:
-        mesh, *upper = (
-            Membership(level.network.layer, level.instance, level.reach or level.reach_in(None, npu.local_id))
-            for level in _levels(npu, networks)
-        )
-        stations.append(Station(mesh, tuple(upper)))
-    return stations
-
-
-def _levels(npu: Npu, networks: tuple[Network, ...]) -> list[Level]:
-    return [npu.on[network] for network in networks if network in npu.on]
-
-
-def _describe_gap(ranks: list[_Rank], networks: tuple[Network, ...], found: Links) -> str:
-    near, far = (ranks[rank] for rank in found.example or ())
-    rule, cause = check.why_unlinked(*_stations([near, far], networks))
+def _gap(parts: list[Part], networks: tuple[Network, ...]) -> str | None:
+    """The pairs of ranks without a link, in words."""
+    if links.all_linked_above(_uppers(parts, networks[1:])):
+        return None
+    everyone = list(ranks(parts))
+    stations = [_station(rank, networks) for rank in everyone]
+    found = links.count(stations)
+    if found.example is None:
+        return None
+    near, far = (everyone[rank] for rank in found.example)
+    rule, cause = check.why_unlinked(*(stations[rank] for rank in found.example))
     causes = [f" On {rank}, {m}." for rank in (near, far) if (m := rank.npu.on[Network.MESH].missing)]
     return (
         f"{counted(found.unlinked, 'ordered pair')} of ranks have no link on {', '.join(networks)}. "
@@ -228,29 +256,30 @@ def _describe_gap(ranks: list[_Rank], networks: tuple[Network, ...], found: Link
     )
 
 
-def _encode(ranks: list[_Rank], networks: tuple[Network, ...]) -> bytes:
-    parts = [b'{"version":"2.0","status":"completed","rank_count":%d,"rank_list":[' % len(ranks)]
-    for rank_id, (node, npu) in enumerate(ranks):
-        # HCCL ignores the last three keys (RT-002). They are for people.
-        head = {
-            "rank_id": rank_id,
-            "local_id": npu.local_id,
-            "device_id": npu.physical_id,
-            "server_id": node.name,
-        }
-        head |= {"super_pod_id": node.super_pod_id, "rack_id": node.rack_id}
-        parts.append(b"," if rank_id else b"")
-        parts.append(orjson.dumps({key: value for key, value in head.items() if value is not None})[:-1])
-        separator = b',"level_list":['
-        for level in _levels(npu, networks):
-            parts += (separator, level.encoded)
-            separator = b","
-        parts.append(b"]}")
-    parts.append(b"]}\n")
-    return b"".join(parts)
+def _uppers(parts: list[Part], networks: tuple[Network, ...]) -> Counter[Upper]:
+    """How many ranks there are of each kind above layer 0."""
+    blanks = {cut: Counter(_memberships(npu, networks) for npu in cut.npus) for cut in cuts(parts)}
+    positions = {cut: [position for network in networks for position in cut.on[network]] for cut in blanks}
+    alike = Counter((cut, tuple([node.npus.instances[at] for at in positions[cut]])) for node, cut in parts)
+    uppers: Counter[Upper] = Counter()
+    for (cut, names), pods in alike.items():
+        instances = dict(zip(positions[cut], names, strict=True))
+        for blank, npus in blanks[cut].items():
+            uppers[_named(blank, instances)] += pods * npus
+    return uppers
 
 
-def _summarise(ranks: list[_Rank], network: Network) -> AddressSummary:
-    levels = (rank.npu.on[network] for rank in ranks if network in rank.npu.on)
-    values = [address.value for level in levels for address in level.addresses]
-    return AddressSummary(count=len(values), digest=hashlib.sha256(" ".join(values).encode()).hexdigest()[:16])
+def _station(rank: Rank, networks: tuple[Network, ...]) -> Station:
+    memberships = _named(_memberships(rank.npu, networks), rank.node.npus.instances)
+    return Station(memberships[0], memberships[1:])
+
+
+def _memberships(npu: Npu, networks: tuple[Network, ...]) -> tuple[Membership, ...]:
+    return tuple(
+        Membership(level.network.layer, level.instance, level.reach or level.reach_in(None, npu.local_id))
+        for level in levels(npu, networks)
+    )
+
+
+def _named(blanks: Iterable[Membership], instances: Sequence[str] | dict[int, str]) -> tuple[Membership, ...]:
+    return tuple(Membership(layer, instances[int(position)], reach) for layer, position, reach in blanks)

@@ -77,6 +77,12 @@ def count(stations: Sequence[Station]) -> Links:
     )
 
 
+def all_linked_above(sizes: Counter[Upper]) -> bool:
+    """Whether the layers above 0 alone link every pair. `sizes` counts the ranks of each kind."""
+    others = sizes.total() - 1
+    return all(partners == others for partners in _partners([_Group(size, upper) for upper, size in sizes.items()]))
+
+
 class _Group:
     """Ranks that are alike above layer 0. One links to another if it seeks what the other offers."""
 

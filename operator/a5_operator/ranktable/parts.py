@@ -1,0 +1,52 @@
+"""A job's ranks, pod by pod. Pods that hold the same NPUs of one layout share a `Cut`, and all work on it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from a5_operator.fabric.ids import PhysicalId
+from a5_operator.fabric.levels import Layout, Level, Network, NodeFabric, Npu
+
+
+class Cut:
+    """Some NPUs of a layout, in rank order."""
+
+    def __init__(self, layout: Layout, physical_ids: Iterable[PhysicalId]) -> None:
+        """Raises KeyError with the first id that the layout lacks."""
+        known = dict(zip(layout.physical_ids, layout.npus, strict=True))
+        self.layout = layout
+        self.npus = [known[physical_id] for physical_id in sorted(physical_ids)]
+        self.on: dict[Network, dict[int, list[Npu]]] = {network: defaultdict(list) for network in Network}
+        """By network, then by the position of their instance in `Npus.instances`."""
+        for npu in self.npus:
+            for level in npu.levels:
+                self.on[level.network][int(level.instance)].append(npu)
+
+
+class Part(NamedTuple):
+    node: NodeFabric
+    cut: Cut
+
+
+class Rank(NamedTuple):
+    node: NodeFabric
+    npu: Npu
+    """The layout's, with its stand-ins."""
+
+    def instance(self, network: Network) -> str:
+        return self.node.npus.instance_of(self.npu.on[network])
+
+    def __str__(self) -> str:
+        return f"node {self.node.name}, npu-{self.npu.physical_id}"
+
+
+def ranks(parts: Iterable[Part]) -> Iterator[Rank]:
+    return (Rank(node, npu) for node, cut in parts for npu in cut.npus)
+
+
+def cuts(parts: Iterable[Part]) -> set[Cut]:
+    return {cut for _, cut in parts}
+
+
+def levels(npu: Npu, networks: Iterable[Network]) -> list[Level]:
+    return [npu.on[network] for network in networks if network in npu.on]
