@@ -17,7 +17,8 @@ from a5_operator.drivers.base import Driver
 from a5_operator.drivers.host import Host
 from a5_operator.errors import UserError
 from a5_operator.fabric.ids import PhysicalId
-from a5_operator.health import orders, policy, reset, verdict
+from a5_operator.health import orders, policy, reset
+from a5_operator.health.memory import within
 from a5_operator.kube.pulse import Pulse
 
 _log = logging.getLogger(__name__)
@@ -112,7 +113,7 @@ class Warden:
     async def _reset(self, npu: PhysicalId) -> None:
         monitor, now = self._monitor, time.time()
         device = next(logical for logical, physical in monitor.situation.evidence.listed.items() if physical == npu)
-        earlier = verdict.within(monitor.memory.npus[npu].resets, monitor.policy.hot_reset.window_seconds, now)
+        earlier = within(monitor.memory.npus[npu].resets, monitor.policy.hot_reset.window_seconds, now)
         monitor.memory = monitor.memory.changed(npu, resets=(*earlier, now))
         self._judge(resetting=npu)
         try:

@@ -1,4 +1,4 @@
-"""Five kinds of number that are easy to mix up, and are rarely equal on real hardware."""
+"""Four kinds of number that are easy to mix up, and are rarely equal on real hardware."""
 
 import re
 from collections.abc import Iterable
@@ -12,9 +12,6 @@ LogicalId = NewType("LogicalId", int)
 
 LocalId = NewType("LocalId", int)
 """An NPU's id in the topology file."""
-
-PodRank = NewType("PodRank", int)
-"""A pod's place in its job."""
 
 RankId = NewType("RankId", int)
 """An NPU's place in the rank table."""

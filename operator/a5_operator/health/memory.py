@@ -70,3 +70,7 @@ class Memory(_Frozen):
     def changed(self, npu: PhysicalId, **fields: object) -> "Memory":
         record = self.npus.get(npu, Record()).model_copy(update=fields)
         return self.model_copy(update={"npus": self.npus | {npu: record}})
+
+
+def within(times: tuple[float, ...], seconds: float, now: float) -> tuple[float, ...]:
+    return tuple(time for time in times if now - time < seconds)

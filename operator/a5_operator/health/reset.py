@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 from a5_operator.fabric.faults import Finding, Handling, Vitals
 from a5_operator.fabric.ids import PhysicalId
+from a5_operator.health.memory import within
 from a5_operator.health.policy import HotReset
-from a5_operator.health.verdict import Situation, Verdict, within
+from a5_operator.health.verdict import Situation, Verdict
 
 _OBSTACLES = (Finding.NO_ANSWER, Finding.FOREIGN_PROCESS, Finding.RESETTING)
 

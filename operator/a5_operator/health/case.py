@@ -1,0 +1,31 @@
+"""All that one NPU is judged on, besides its own record."""
+
+from dataclasses import dataclass
+
+from a5_operator.fabric import faults
+from a5_operator.fabric.faults import Vitals
+from a5_operator.fabric.ids import PhysicalId
+from a5_operator.fabric.levels import Network
+from a5_operator.health.evidence import Evidence
+from a5_operator.health.orders import Orders
+from a5_operator.health.policy import Policy
+
+UB_PORT = faults.PORT_DOWN[Network.UB]
+MAX_MESSAGE = 512
+
+
+@dataclass(frozen=True)
+class Case:
+    npu: PhysicalId
+    evidence: Evidence
+    orders: Orders | None
+    held: frozenset[PhysicalId] | None
+    resetting: bool
+    policy: Policy
+    now: float
+    all_ports: bool
+    """Every NPU of the node has a UB port down, which points at the switch."""
+
+    @property
+    def vitals(self) -> Vitals:
+        return self.evidence.vitals.get(self.npu, Vitals())
