@@ -1,15 +1,21 @@
 """JSON and YAML as people save it, and validation errors in words."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+import orjson
 import pydantic
 import yaml
 
 from a5_operator.errors import UserError, quoted
 
 MAX_DEPTH = 100
+_TOO_DEEP = f"is nested deeper than {MAX_DEPTH} levels"
+_MAX_PATH = 400
+_MAX_ALIASED_CHARACTERS = 4_000_000
+_STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|(?P<opens>[\[{])|(?P<closes>[\]}])')
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
@@ -26,11 +32,45 @@ class _Loader(yaml.CSafeLoader):
 def load(data: bytes | str) -> list[Any]:
     """Every document in a JSON or YAML file."""
     try:
-        return [json.loads(data)]
+        found = [json.loads(data)]
     except RecursionError:
-        raise UserError(f"is nested deeper than {MAX_DEPTH} levels") from None
+        raise UserError(_TOO_DEEP) from None
     except ValueError:
-        pass
+        found = _load_yaml(data)
+    for document in found:
+        check_depth(document)
+    return found
+
+
+def check_depth(document: object) -> None:
+    level = [document] if isinstance(document, dict | list) else []
+    for _ in range(MAX_DEPTH):
+        parts = (part for found in level for part in (found.values() if isinstance(found, dict) else found))
+        if not (level := [part for part in parts if isinstance(part, (dict, list))]):
+            return
+    raise UserError(_TOO_DEEP)
+
+
+def from_server(data: bytes) -> Any:
+    """The API server stores ten times the nesting that orjson reads, and one such object must not spoil a list."""
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError:
+        return orjson.loads(b"null".join(_shallow_parts(data)))
+
+
+def _shallow_parts(data: bytes) -> Iterator[bytes]:
+    """What is left is still too deep for `check_depth`."""
+    depth, start, cut = 0, 0, 2 * MAX_DEPTH
+    for token in _STRING_OR_BRACKET.finditer(data):
+        if token["opens"] and (depth := depth + 1) == cut:
+            yield data[start : token.start()]
+        elif token["closes"] and (depth := depth - 1) == cut - 1:
+            start = token.end()
+    yield data[start:]
+
+
+def _load_yaml(data: bytes | str) -> list[Any]:
     try:
         _check_size(data)
         return [document for document in yaml.load_all(data, _Loader) if document is not None]
@@ -57,21 +97,24 @@ def kind_of(item: dict[str, Any]) -> str:
 
 def _check_size(data: bytes | str) -> None:
     """Refuse nesting that would overflow libyaml's stack, and aliases that multiply the document."""
-    most_values = 1_000_000 + len(data)
-    values = 0
+    most, size = _MAX_ALIASED_CHARACTERS + 4 * len(data), 0
     anchored: dict[str | None, int] = {}
     opened: list[tuple[str | None, int]] = []
     for event in yaml.parse(data, _Loader):
         if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, values))
+            opened.append((event.anchor, size))
+            anchored[event.anchor] = most  # An alias to it before its end would never end.
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = opened.pop()
-            anchored[anchor] = values - before
-        values += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+            anchored[anchor] = size - before
+        elif isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor] = len(event.value) + 1
+            size += len(event.value)
+        size += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if len(opened) > MAX_DEPTH:
-            raise UserError(f"is nested deeper than {MAX_DEPTH} levels")
-        if values > most_values:
-            raise UserError("has YAML aliases that expand to more than a million values")
+            raise UserError(_TOO_DEEP)
+        if size > most:
+            raise UserError(f"has YAML aliases that add more than {_MAX_ALIASED_CHARACTERS:,} characters")
 
 
 class Lenient(pydantic.BaseModel):
@@ -86,7 +129,7 @@ def validate(model: type[Model], document: object) -> Model:
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])
-        path = path.lstrip(".").encode("unicode_escape").decode() or "the top level"
+        path = path.lstrip(".")[:_MAX_PATH].encode("unicode_escape").decode() or "the top level"
         if first["type"] == "missing":
             raise UserError(f"{path} is missing") from None
         wanted = "should be an object" if first["type"] == "model_type" else first["msg"]
@@ -97,7 +140,7 @@ def validate(model: type[Model], document: object) -> Model:
 def only(data: bytes | str) -> Any:
     found = load(data)
     if len(found) != 1:
-        raise UserError(f"holds {len(found)} documents, and should hold one")
+        raise UserError(f"holds {len(found)} documents, and should hold one" if found else "is empty")
     return found[0]
 
 

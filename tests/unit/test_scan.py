@@ -151,3 +151,7 @@ def test_the_reference_logs():
         won = scan.read((folder / file).read_bytes()).finding
         found = (won.code, won.category, won.remote_rank, won.peer_device) if won else (None, "none", None, None)
         assert ["-" if value is None else str(value) for value in found] == [code, category, rank, device], file
+
+
+def test_a_log_that_was_copied_from_a_web_page_keeps_its_peer():
+    assert scan.read(timeout(9).replace(" ", "\xa0").encode()).finding.remote_rank == 9

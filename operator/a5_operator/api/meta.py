@@ -84,8 +84,11 @@ def stamped(
 
 
 def unix_time(text: str | None) -> int:
-    """Of one of the API server's timestamps. 0 if there is none."""
-    return int(datetime.datetime.fromisoformat(text).timestamp()) if text else 0
+    """Of one of the API server's timestamps. 0 if there is none, or if its year is one that only Go has."""
+    try:
+        return int(datetime.datetime.fromisoformat(text or "").timestamp())
+    except ValueError:
+        return 0
 
 
 def owner_reference(owner: Json) -> Json:

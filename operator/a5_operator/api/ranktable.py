@@ -8,7 +8,8 @@ from pydantic import Field
 from a5_operator.api import meta
 from a5_operator.api.meta import Condition, Digest, Metadata, Model, Name, Uid
 from a5_operator.api.settings import Placement, ScaleOut
-from a5_operator.fabric.ids import PhysicalId
+from a5_operator.errors import counted
+from a5_operator.fabric.ids import MAX_RANKS, PhysicalId
 from a5_operator.fabric.levels import Network
 
 READY = "Ready"
@@ -18,6 +19,8 @@ MAX_PODS = 8192
 """The list of pods must fit in one object."""
 MAX_FAULTS = 32
 MAX_TABLE_BYTES = 2**30
+_MAX_RANK_BYTES = MAX_TABLE_BYTES // MAX_RANKS
+_CHUNK_BYTES = 512 * 1024
 _MAX_CHUNK_TEXT = 699052
 
 
@@ -243,6 +246,17 @@ class RankTableStatus(Model):
     """The RankTableChunks that, joined in this order, are the table packed with zstd."""
     addresses: dict[str, AddressSummary] = Field(default_factory=dict)
     """By network. A running job restarts if a digest changes while its count stays."""
+
+    @property
+    def overstatement(self) -> str | None:
+        """Why this cannot describe a table, so that its chunks are not worth fetching."""
+        ranks = sum(seat.npus.count(",") + 1 for seat in self.pods)
+        if self.size > ranks * _MAX_RANK_BYTES:
+            return f"status.size is {self.size:,} bytes, and {counted(ranks, 'rank')} may have 16 KiB each"
+        # zstd adds a few bytes to what it cannot pack.
+        if len(self.chunks) > self.size // _CHUNK_BYTES + 2:
+            return f"status.chunks lists {len(self.chunks)} chunks for {self.size:,} bytes"
+        return "status.chunks lists a chunk twice" if len(set(self.chunks)) < len(self.chunks) else None
 
     @property
     def story(self) -> str:

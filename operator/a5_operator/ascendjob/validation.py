@@ -43,6 +43,11 @@ def read(body: Json) -> Job:
     with contextlib.suppress(UserError):  # A status that cannot be read is written anew.
         job = Job(body, documents.validate(Status, body.get("status") or {}), Spec())
     try:
+        documents.check_depth(body)
+    except UserError as error:
+        # A status is written with its whole object, and this spec could not be encoded.
+        return dataclasses.replace(job, body=body | {"spec": {}}, problem=f"InvalidSpecs: spec {error}")
+    try:
         with _coded("InvalidSpecs"):
             written = body | {"spec": _without_nulls(body.get("spec") or {})}
             job = dataclasses.replace(job, spec=documents.validate(_Specified, written).spec)
@@ -57,7 +62,7 @@ def read(body: Json) -> Job:
             admission.check_workload(written)
     except UserError as error:
         return dataclasses.replace(job, problem=str(error))
-    except (TypeError, ValueError, AttributeError, LookupError, RecursionError) as error:
+    except (TypeError, ValueError, AttributeError, LookupError) as error:
         # The template is open, and one that we did not foresee must not stop the watch on all jobs.
         return dataclasses.replace(job, problem=f"InvalidSpecs: spec.replicaSpecs has a malformed template: {error}")
     return dataclasses.replace(job, roles=roles)

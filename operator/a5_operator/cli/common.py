@@ -1,6 +1,7 @@
 """Options, input and output that commands share."""
 
 import contextlib
+import io
 import sys
 from collections.abc import Iterator
 from enum import StrEnum
@@ -13,6 +14,7 @@ import typer
 from a5_operator.errors import UserError
 
 MAX_INPUT_BYTES = 2**30
+_BLOCK_BYTES = 2**20
 FINDING = 1
 BAD_INPUT = 2
 
@@ -37,7 +39,11 @@ def read(file: str, most_bytes: int = MAX_INPUT_BYTES) -> bytes:
     """At most one byte more than `most_bytes`, so that the caller can tell. `-` is standard input."""
     try:
         with open(0 if file == "-" else file, "rb", closefd=file != "-") as stream:
-            return stream.read(most_bytes + 1)
+            # In blocks, since one read would first reserve all that it may return.
+            data = io.BytesIO()
+            while block := stream.read(min(_BLOCK_BYTES, most_bytes + 1 - data.tell())):
+                data.write(block)
+            return data.getvalue()
     except OSError as error:
         raise UserError(f"cannot be read: {error.strerror}") from None
 

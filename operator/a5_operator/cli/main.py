@@ -72,3 +72,6 @@ def main() -> None:
     except UserError as error:
         common.say(f"error: {error}")
         sys.exit(common.BAD_INPUT)
+    except MemoryError:
+        common.say("error: the input needs more memory than this process may have")
+        sys.exit(common.BAD_INPUT)

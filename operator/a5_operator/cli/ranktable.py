@@ -107,7 +107,7 @@ def get(
             status = table.status
             if status.digest is None or status.phase not in (Phase.READY, Phase.FINISHED):
                 _fail(f"RankTable {table.metadata.name} has no table now. {status.story}")
-            return b"".join(pack.unpack(await tables.fetch_chunks(client, table), status.size, status.digest))
+            return pack.whole(await tables.fetch_chunks(client, table), status.size, status.digest)
 
     common.write(asyncio.run(fetch()))
 

@@ -89,5 +89,5 @@ class Mirror:
         text = data.get(key, "")
         if f"sha256:{hashlib.sha256(text.encode()).hexdigest()}" != status.digest:
             chunks = await tables.fetch_chunks(self.client, documents.validate(RankTable, view.body))
-            text = b"".join(pack.unpack(chunks, status.size, status.digest)).decode()
+            text = pack.whole(chunks, status.size, status.digest).decode()
         return {key: text, keys.VERSION_FILE_NAME: str(status.generation)}, None

@@ -23,11 +23,11 @@ def is_ordinary(lines: bytes) -> bool:
 
 
 def clean(block: bytes) -> bytes:
-    """Without colours and invalid bytes, and with one kind of line end."""
+    """Without colours and invalid bytes, and with one kind of space and of line end."""
     if b"\x1b" in block:
         block = _COLOUR.sub(b"", block)
     if not block.isascii():
-        block = block.decode("utf-8", "ignore").replace("\ufeff", "").encode()
+        block = block.decode("utf-8", "ignore").replace("\ufeff", "").replace("\xa0", " ").encode()
     return block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block
 
 

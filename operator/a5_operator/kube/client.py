@@ -10,7 +10,7 @@ import aiohttp
 import orjson
 from kubernetes.aio.client import rest
 
-from a5_operator import __version__
+from a5_operator import __version__, documents
 from a5_operator.api.meta import Json
 from a5_operator.errors import UserError
 from a5_operator.kube.kinds import Kind
@@ -21,6 +21,8 @@ STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 _PAGE = "500"
 _REQUEST_SECONDS = 30
 _WATCH_SECONDS = 300
+_MAX_EVENT_BYTES = 2**25
+"""An event is one line with a whole object, of up to 3 MiB before the server writes each < as six bytes."""
 
 
 class ApiError(UserError):
@@ -70,7 +72,7 @@ class Client:
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(ssl=tls, limit=0),
             headers={"User-Agent": f"a5-operator/{__version__}"},
-            read_bufsize=2**21,  # A watch event is one line, and holds a whole object.
+            read_bufsize=2**21,
         )
 
     async def __aenter__(self) -> "Client":
@@ -107,8 +109,8 @@ class Client:
         parameters = query.parameters | {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": since}
         parameters["timeoutSeconds"] = str(_WATCH_SECONDS)
         async with self._open("GET", query.path, parameters, seconds=_WATCH_SECONDS + _REQUEST_SECONDS) as response:
-            async for line in response.content:
-                event = orjson.loads(line)
+            while line := await response.content.readline(max_line_length=_MAX_EVENT_BYTES):
+                event = documents.from_server(line)
                 if event["type"] == "ERROR":
                     raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
                 yield event
@@ -148,7 +150,7 @@ class Client:
         content_type: str = "application/json",
     ) -> Json:
         async with self._open(method, path, parameters, body, content_type) as response:
-            answer: Json = orjson.loads(await response.read())
+            answer: Json = documents.from_server(await response.read())
             return answer
 
     @contextlib.asynccontextmanager

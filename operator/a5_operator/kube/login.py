@@ -10,6 +10,9 @@ from kubernetes.aio.client import Configuration
 
 from a5_operator.errors import UserError
 
+# The loader does not check the file's shape, so a wrong one raises whatever it trips on.
+_WRONG_SHAPE = (TypeError, AttributeError, LookupError, RecursionError)
+
 
 @dataclass(frozen=True)
 class Login:
@@ -32,9 +35,9 @@ async def find(kubeconfig: Path | None = None, context: str | None = None) -> Lo
             raise UserError(f"there is no kubeconfig at {files}; pass --kubeconfig or set KUBECONFIG")
         loader = await config.load_kube_config(files, context, configuration, persist_config=False)
         return Login(configuration, loader.current_context["context"].get("namespace") or "default")
-    except (config.ConfigException, yaml.YAMLError, OSError, ValueError, TypeError, AttributeError) as error:
-        # The loader does not check the file's shape, so a wrong one raises whatever it trips on.
-        raise UserError(f"kubeconfig {files} cannot be used: {error}") from None
+    except (config.ConfigException, yaml.YAMLError, OSError, ValueError, *_WRONG_SHAPE) as error:
+        cause = f"it lacks the shape of one ({error})" if isinstance(error, _WRONG_SHAPE) else error
+        raise UserError(f"kubeconfig {files} cannot be used: {cause}") from None
 
 
 def _any_exists(files: str) -> bool:

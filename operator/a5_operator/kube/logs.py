@@ -64,7 +64,7 @@ class Reader:
         with contextlib.suppress(UserError):
             if status.digest is not None:
                 chunks = await tables.fetch_chunks(self._client, table)
-                data = await asyncio.to_thread(b"".join, pack.unpack(chunks, status.size, status.digest))
+                data = await asyncio.to_thread(pack.whole, chunks, status.size, status.digest)
         return await asyncio.to_thread(lambda: job.judge(witnesses, Layout.of(data, places), bool(status.digest)))
 
 

@@ -46,6 +46,8 @@ async def find(client: Client, job: JobName, namespace: str) -> RankTable | None
 
 
 async def fetch_chunks(client: Client, table: RankTable) -> list[bytes]:
+    if overstatement := table.status.overstatement:
+        raise UserError(f"{overstatement}. Delete the RankTable to restart the job")
     chunks = []
     for name in table.status.chunks:
         body = await client.get(kinds.CHUNK, name, table.metadata.namespace)

@@ -17,6 +17,13 @@ def pack(data: bytes) -> list[bytes]:
     return [packed[start : start + CHUNK_BYTES] for start in range(0, len(packed), CHUNK_BYTES)]
 
 
+def whole(chunks: list[bytes], size: int, digest: str) -> bytes:
+    """The table in memory. It is unpacked twice, so that nothing is kept of what turns out to be no table."""
+    for _ in unpack(chunks, size, digest):
+        pass
+    return b"".join(unpack(chunks, size, digest))
+
+
 def unpack(chunks: Iterable[bytes], size: int, digest: str) -> Iterator[bytes]:
     """The table in blocks. Raises UserError, at the latest after the last one, unless it is whole."""
     hashed = hashlib.sha256()

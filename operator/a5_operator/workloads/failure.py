@@ -24,7 +24,8 @@ def latest(status: Json, main: str) -> Failure | None:
     for found in sorted(containers, key=lambda found: found["name"] != main):
         current = (found.get("state") or {}).get("terminated")
         ended = current or (found.get("lastState") or {}).get("terminated") or {}
-        if ended.get("exitCode") and ended.get("finishedAt") and (found["name"] == main or status["phase"] == "Failed"):
+        counts = found["name"] == main or status.get("phase") == "Failed"
+        if counts and ended.get("exitCode") and ended.get("finishedAt"):
             when = meta.unix_time(ended["finishedAt"])
             cause = f", {ended['reason']}" if ended.get("reason", "Error") != "Error" else ""
             # The count rises only when the container runs again.

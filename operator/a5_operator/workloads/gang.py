@@ -68,7 +68,8 @@ def of(adapter: Adapter, workload: Json, ref: Ref | None = None, table: str = ""
 
 def obstacle(shape: Shape, metadata: Json) -> str | None:
     roles = _ranked(shape)
-    return _too_large(roles) or mindcluster.unsupported([role.template for role in roles], metadata) or shape.problem
+    templates = list({id(role.template): role.template for role in roles}.values())  # A JobSet's Jobs share theirs.
+    return _too_large(roles) or mindcluster.unsupported(templates, metadata) or shape.problem
 
 
 def _too_large(roles: tuple[Role, ...]) -> str | None:

@@ -6,7 +6,7 @@ import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from decimal import Decimal, InvalidOperation
+from decimal import Decimal, DecimalException
 from typing import NamedTuple
 
 import orjson
@@ -101,7 +101,7 @@ def amount(resource: str, text: object) -> int:
     try:
         value = min(Decimal(number), Decimal(2**63)) * _SCALES.get(written[len(number) :], 1)
         return math.ceil(max(value, Decimal(0)) * (1000 if resource == "cpu" else 1))
-    except InvalidOperation:
+    except DecimalException:
         return 0
 
 

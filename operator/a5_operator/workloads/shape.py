@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from a5_operator.api import keys
@@ -92,6 +92,12 @@ class Role:
     def npus(self) -> int:
         return needs.lasting_npus(self.template["spec"])
 
+    def renamed(self, name: str) -> "Role":
+        """Shares the template and its count of NPUs, since there may be thousands."""
+        twin = replace(self, name=name)
+        vars(twin)["npus"] = self.npus
+        return twin
+
     @property
     def labelled(self) -> bool:
         return bool(self.template["metadata"].get("labels", {}).get(keys.MANAGED) == "true")
@@ -128,8 +134,8 @@ class Adapter(NamedTuple):
     """Takes the workload and a part, or None for the part that a new pod would join. Raises UserError."""
 
 
-def number(text: str) -> int | None:
-    return int(text) if text.isdecimal() and len(text) < 19 else None
+def number(text: str, most_digits: int = 18) -> int | None:
+    return int(text) if text.isascii() and text.isdecimal() and len(text) <= most_digits else None
 
 
 def group_of(api_version: str) -> str:

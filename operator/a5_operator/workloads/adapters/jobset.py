@@ -31,11 +31,11 @@ class _Replicated(Part):
     template: _JobTemplate
     depends_on: tuple[dict[str, Any], ...] = ()
 
-    def role(self, job_set: str, replica: int = 0) -> Role:
+    def role(self, job_set: str) -> Role:
         spec = self.template.spec
         index_key = job.COMPLETION_INDEX if spec.completion_mode == "Indexed" else None
         labels = {f"{_PREFIX}jobset-name": job_set, f"{_PREFIX}replicatedjob-name": self.name}
-        return Role(f"{self.name}-{replica}", spec.pods, spec.template.json_object(), index_key, labels=labels)
+        return Role(self.name, spec.pods, spec.template.json_object(), index_key, labels=labels)
 
 
 class _Spec(Part):
@@ -69,11 +69,11 @@ def _shape(body: Json, _part: str | None) -> Shape:
     if sum(each.replicas for each in with_npus) > MAX_PODS:
         raise UserError(f"spec.replicatedJobs has more than {MAX_PODS:,} Jobs, and a gang can have that many pods")
     leader = (spec.coordinator or {}).get("replicatedJob")
-    roles = [
-        each.role(name, replica)
-        for each in sorted(jobs, key=lambda each: each.name != leader)
-        for replica in range(each.replicas if each in with_npus else 1)
-    ]
+    roles: list[Role] = []
+    for each in sorted(jobs, key=lambda each: each.name != leader):
+        role = each.role(name)
+        replicas = each.replicas if role.npus and each.replicas else 1
+        roles += (role.renamed(f"{each.name}-{replica}") for replica in range(replicas))
     outcome = found.status.outcome(("Completed",), ("Failed",))
     return Shape(tuple(roles), spec.suspend, outcome, problem=_problem(found, with_npus))
 
@@ -82,10 +82,11 @@ def _problem(found: _JobSet, gang: list[_Replicated]) -> str | None:
     spec = found.spec
     if len(gang) > 1 and (spec.startup_policy or {}).get("startupPolicyOrder") == "InOrder":
         return "spec.startupPolicy is InOrder, so the Jobs with NPUs would wait for each other. Use AnyOrder."
-    waiting = {each.name for each in gang}
+    members = {each.name for each in gang}
+    waiting = set(members)
     for each in spec.replicated_jobs:  # A Job depends only on earlier ones.
         if awaited := waiting & {str(other.get("name")) for other in each.depends_on}:
-            if each in gang:
+            if each.name in members:
                 return f"Job {each.name} has dependsOn {min(awaited)}, which waits for the whole gang. Remove it."
             waiting.add(each.name)
     for each in gang:

@@ -1,5 +1,6 @@
 """Volcano Jobs. Each task is a role."""
 
+from collections import defaultdict
 from typing import Any
 
 from a5_operator import documents
@@ -63,8 +64,12 @@ def _shape(body: Json, _part: str | None) -> Shape:
 
 
 def _deadlock(gang: set[str], awaits: dict[str, set[str]]) -> str | None:
-    held = set(gang)
-    while more := {name for name, others in awaits.items() if others & held} - held:
+    dependants = defaultdict(set)
+    for name, others in awaits.items():
+        for other in others:
+            dependants[other].add(name)
+    held, more = set(gang), gang
+    while more := {dependant for name in more for dependant in dependants[name]} - held:
         held |= more
     for name in sorted(gang):
         if awaited := awaits[name] & held:
