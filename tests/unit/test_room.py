@@ -126,7 +126,7 @@ def test_the_state_of_the_node():
 def tenant(uid, npus, phase="Running", owner=None, **metadata):
     owners = [{"apiVersion": "batch/v1", "kind": "Job", "name": "j", "uid": owner, "controller": True}] if owner else []
     spec = {"nodeName": "node-0000", "containers": [container(npus)]}
-    metadata |= {"name": uid, "uid": uid, "ownerReferences": owners}
+    metadata |= {"name": uid, "uid": uid, "ownerReferences": owners, "labels": {keys.MANAGED: "true"} if owner else {}}
     metadata["annotations"] = metadata.get("annotations", {}) | ({keys.TABLE_UID: f"table of {owner}"} if owner else {})
     return {"kind": "Pod", "metadata": metadata, "spec": spec, "status": {"phase": phase}}
 
