@@ -19,6 +19,7 @@ from a5_operator.controller import parallel
 from a5_operator.fabric.products import Product
 from a5_operator.fabric.simulation import SimulatedNode
 from a5_operator.kube import kinds
+from a5_operator.kube.book import Book
 from a5_operator.kube.client import Query
 from a5_operator.kube.kinds import Kind
 from a5_operator.sandbox import cluster, waiting
@@ -51,21 +52,23 @@ def is_ready(table):
 
 async def run(sandbox, jobs, pods, labelled):
     """Seconds until all pods are bound or, with the label, all tables are Ready."""
-    client, seen = sandbox.client, set()
+    client, seen, done = sandbox.client, set(), asyncio.Event()
     query, holds, count = Query(kinds.POD, "default", fields="spec.nodeName!="), is_bound, jobs * pods
     if labelled:
         query, holds, count = Query(kinds.RANK_TABLE, "default"), is_ready, jobs
-    since = (await anext(client.pages(query)))["metadata"]["resourceVersion"]
-    began = time.monotonic()
-    submit = asyncio.create_task(
-        parallel.run(client.create(kinds.JOB, job(f"j{number}", pods, labelled)) for number in range(jobs))
-    )
-    async for event in client.watch(query, since):
-        if event["type"] != "BOOKMARK" and holds(event["object"]):
-            seen.add(event["object"]["metadata"]["uid"])
+
+    def note(_, uid):
+        seen.update([uid] if uid else [])
         if len(seen) == count:
-            break
-    await submit
+            done.set()
+
+    book = Book(query, lambda body: holds(body) and body["metadata"]["uid"], note)
+    follower = asyncio.create_task(book.follow(client))
+    await book.listed.wait()
+    began = time.monotonic()
+    await parallel.run(client.create(kinds.JOB, job(f"j{number}", pods, labelled)) for number in range(jobs))
+    await asyncio.wait_for(done.wait(), 300)
+    follower.cancel()
     return time.monotonic() - began
 
 

@@ -1620,10 +1620,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: HOST_IP
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
-          ports:
-            - {name: metrics, containerPort: 9882}
+          # A declared port, or a liveness probe, would stop the plugin on a node where that port is taken.
           readinessProbe:
-            httpGet: {path: /readyz, port: metrics}
+            httpGet: {path: /readyz, port: 9882}
             periodSeconds: 10
             timeoutSeconds: 5
           # The default lies in /dev, which is the host's here.

@@ -60,10 +60,9 @@ spec:
             - name: HOST_IP
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
           {{- with int .Values.agent.metricsPort }}
-          ports:
-            - {name: metrics, containerPort: {{ . }}}
+          # A declared port, or a liveness probe, would stop the plugin on a node where that port is taken.
           readinessProbe:
-            httpGet: {path: /readyz, port: metrics}
+            httpGet: {path: /readyz, port: {{ . }}}
             periodSeconds: 10
             timeoutSeconds: 5
           {{- end }}

@@ -1,4 +1,4 @@
-"""The operator's picture of the cluster. A standby keeps it too, so that it can take over at once."""
+"""The operator's picture of the cluster. A change is reported to the jobs that it concerns."""
 
 import time
 from collections import Counter, defaultdict, deque
@@ -7,6 +7,7 @@ from typing import Any
 
 from a5_operator.api import keys
 from a5_operator.api.ranktable import MAX_PODS
+from a5_operator.controller.queue import FOLD_SECONDS
 from a5_operator.controller.situation import Outage
 from a5_operator.kube import kinds
 from a5_operator.kube.book import Book, Key
@@ -21,6 +22,9 @@ from a5_operator.workloads.pods import Pod
 from a5_operator.workloads.shape import Ref
 
 _SETTLE_SECONDS = 300
+_PODS_A_SECOND = 4000
+_NPU_NODE_PAGE = 64
+"""One is 20 kB of JSON, and ten times that as Python objects."""
 
 
 class Books:
@@ -28,7 +32,7 @@ class Books:
 
     def __init__(self) -> None:
         self.pods = Book(Query(kinds.POD, labels=keys.MANAGED_SELECTOR), pods.parse, self._on_pod)
-        self.npu_nodes = Book(Query(kinds.NPU_NODE), nodes.parse_npu_node, self._on_npu_node)
+        self.npu_nodes = Book(Query(kinds.NPU_NODE, page=_NPU_NODE_PAGE), nodes.parse_npu_node, self._on_npu_node)
         self.machines = Book(Query(kinds.NODE), nodes.parse_node, self._on_machine)
         self.tables = Book(Query(kinds.RANK_TABLE), occupancy.parse_table, self._on_table)
         self.changed = Pulse()
@@ -36,8 +40,11 @@ class Books:
         self.network_faults = Book(Query(kinds.NETWORK_FAULT), nodes.parse_network_fault, self.changed.fire)
         self.departed: deque[str] = deque(maxlen=MAX_PODS)
         """The UIDs of the pods that ended last."""
-        self.all: list[Book[Any]] = [self.machines, self.npu_nodes, self.network_faults, self.tables, self.pods]
-        self._on_job: Callable[[Key], None] | None = None
+        self.few: list[Book[Any]] = [self.network_faults, self.tables]
+        """kopf keeps these current, on every replica."""
+        self.many: list[Book[Any]] = [self.machines, self.npu_nodes, self.pods]
+        """The leader follows these itself. kopf takes a task and a queue for each object, and lists them all again."""
+        self._on_job: Callable[[Key, float], None] | None = None
         self._pods_of: dict[Key, dict[str, Pod]] = defaultdict(dict)
         self._jobs_on: dict[str, Counter[Key]] = defaultdict(Counter)
         self._with_npus: set[str] = set()
@@ -45,12 +52,7 @@ class Books:
         self._recovered: dict[str, tuple[int, float]] = {}
         self._avoiding: dict[Key, TableView] = {}
 
-    async def listed(self) -> None:
-        """Half a picture makes wrong decisions."""
-        for book in self.all:
-            await book.listed.wait()
-
-    def report_to(self, on_job: Callable[[Key], None] | None) -> None:
+    def report_to(self, on_job: Callable[[Key, float], None] | None) -> None:
         """Of every job now, and then of each that a change concerns."""
         self._on_job = on_job
         for key in {*self.tables, *self._pods_of}:
@@ -88,7 +90,8 @@ class Books:
 
     def _report(self, key: Key) -> None:
         if self._on_job is not None:
-            self._on_job(key)
+            # A run costs as much as the job has pods, so a large job's news is gathered for longer.
+            self._on_job(key, FOLD_SECONDS + len(self._pods_of.get(key, ())) / _PODS_A_SECOND)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if old is not None and (new is None or new.finished or new.uid != old.uid):

@@ -1,7 +1,8 @@
-"""Puts the operator together. On every replica kopf watches and serves the webhook. One of them writes."""
+"""Puts the operator together. On every replica kopf serves the webhook and watches our own resources. One of them writes."""
 
 import asyncio
 import datetime
+import gc
 import logging
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -53,6 +54,9 @@ class _WebhookServer(kopf.WebhookServer):
 
 
 async def run(client: Client, listener: Listener, options: Options, replica: Replica | None) -> None:
+    # The books hold a million objects and no cycle. By default the collector would walk them again and again.
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 100)
     books, owners = Books(), Owners(client)
     writer = Writer(client, books, owners, options)
     keeper = Keeper(client, replica.namespace, listener.certificates, replica.certificate_life) if replica else None
@@ -60,14 +64,14 @@ async def run(client: Client, listener: Listener, options: Options, replica: Rep
     registry, settings = kopf.OperatorRegistry(), _settings(server)
     handlers.register_login(registry, client.login)
     handlers.register_webhooks(registry, owners, options.replace_volcano)
-    feeds = [Feed(book, registry, settings) for book in books.all]
+    feeds = [Feed(book, registry, settings) for book in books.few]
     ours: list[asyncio.Task[None]] = []
 
     def alive() -> str | None:
         return next(filter(None, (feed.problem for feed in feeds)), None)
 
     def ready() -> str | None:
-        if not all(book.listed.is_set() for book in books.all):
+        if not all(book.listed.is_set() for book in books.few):
             return "the first lists are not complete"
         return None if server.listening else "the webhook is not listening"
 

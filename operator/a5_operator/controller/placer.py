@@ -1,6 +1,7 @@
 """The one task that makes plans, so that no two can claim the same NPUs."""
 
 import asyncio
+import functools
 import itertools
 import logging
 import time
@@ -15,6 +16,7 @@ from a5_operator.kube import kinds
 from a5_operator.kube.book import Key
 from a5_operator.kube.client import ApiError, Client, Query
 from a5_operator.placement import line, occupancy
+from a5_operator.placement.hosts import Host
 from a5_operator.placement.line import Turn, Waiter
 from a5_operator.placement.nodes import with_suspects
 from a5_operator.placement.occupancy import Promise
@@ -28,6 +30,8 @@ _OTHER_PODS_SECONDS = 10.0
 """Unlabelled pods are not watched. What we saw of them is believed this long, and then looked at again."""
 _LOOKS_BY_NODE = 3
 """If so many plans in a row meet full nodes, one list of all pods is cheaper than going on."""
+_FEW_NODES = 64
+_Survey = Callable[[], list[Host]]
 
 
 @dataclass
@@ -85,13 +89,17 @@ class Placer:
             waiting = {key: entry for key, entry in self._line.items() if not isinstance(entry.answer, Plan)}
             if not waiting:
                 return
+            waiters = [entry.waiter for entry in waiting.values()]
             with metrics.PLAN.time():
-                answers = await self._serve([entry.waiter for entry in waiting.values()])
+                answers = await asyncio.to_thread(self._serve, self._survey(), waiters)
             planned = {spot.node for answer in answers.values() if isinstance(answer, Plan) for spot in answer.spots}
             unseen = {node for node in planned if node not in self._other_pods or self._other_pods[node][0] < started}
             if not unseen:
                 break
-            await (self._look_at(unseen) if look < _LOOKS_BY_NODE else self._look_everywhere())
+            few = look < _LOOKS_BY_NODE and len(unseen) <= max(len(self._books.machines) // 2, _FEW_NODES)
+            await (self._look_at(unseen) if few else self._look_everywhere())
+            if await asyncio.to_thread(self._still_fit, self._survey(planned), waiters, answers):
+                break
         for key, entry in waiting.items():
             if self._line.get(key) is entry and entry.answer != answers[entry.waiter.turn]:
                 entry.answer = answers[entry.waiter.turn]
@@ -99,24 +107,25 @@ class Placer:
                     metrics.LINE.observe(time.monotonic() - entry.since)
                 self._on_answer(key)
 
-    async def _serve(self, waiters: list[Waiter]) -> dict[Turn, Plan | Refusal]:
+    def _serve(self, survey: _Survey, waiters: list[Waiter]) -> dict[Turn, Plan | Refusal]:
+        return line.serve(survey(), waiters, self._spares)
+
+    def _still_fit(self, survey: _Survey, waiters: list[Waiter], answers: dict[Turn, Plan | Refusal]) -> bool:
+        return line.still_fit(survey(), waiters, answers)
+
+    def _survey(self, nodes: set[str] | None = None) -> _Survey:
+        """To be called in a thread. The books are copied here, since they move on meanwhile."""
         books = self._books
         promises = {key: table.promise for key, table in books.tables.items() if table.promise}
         for key, entry in self._line.items():
             if isinstance(entry.answer, Plan):
-                nodes = tuple(spot.node for spot in entry.answer.spots)
+                planned = tuple(spot.node for spot in entry.answer.spots)
                 turn, request, revision = entry.waiter.turn, entry.waiter.request, entry.waiter.revision
-                promises[key] = Promise(entry.table_uid, turn, nodes, request.needs, request.labels, revision)
-        # Copied here, since the books move on while the thread works.
-        machines, views = list(books.machines.values()), {key.name: view for key, view in books.npu_nodes.items()}
-        npu_nodes = with_suspects(views, books.network_faults.values())
+                promises[key] = Promise(entry.table_uid, turn, planned, request.needs, request.labels, revision)
+        machines = list(books.machines.values() if nodes is None else books.machines_named(nodes).values())
+        views = with_suspects({key.name: view for key, view in books.npu_nodes.items()}, books.network_faults.values())
         known = [*books.pods.values(), *(pod for _, seen in self._other_pods.values() for pod in seen)]
-        departed = set(books.departed)
-        return await asyncio.to_thread(
-            lambda: line.serve(
-                occupancy.survey(machines, npu_nodes, known, promises.values(), departed), waiters, self._spares
-            )
-        )
+        return functools.partial(occupancy.survey, machines, views, known, promises.values(), set(books.departed))
 
     async def _look_at(self, nodes: set[str]) -> None:
         async def look(node: str) -> None:

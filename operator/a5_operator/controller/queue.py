@@ -11,7 +11,7 @@ from a5_operator.kube.client import ApiError
 
 K = TypeVar("K", bound=Hashable)
 _log = logging.getLogger(__name__)
-_FOLD_SECONDS = 0.05
+FOLD_SECONDS = 0.05
 _MAX_BACKOFF_SECONDS = 30.0
 
 
@@ -23,7 +23,7 @@ class Queue(Generic[K]):
         self._running: set[K] = set()
         self._backoff: dict[K, float] = {}
 
-    def add(self, key: K, after: float = _FOLD_SECONDS) -> None:
+    def add(self, key: K, after: float = FOLD_SECONDS) -> None:
         loop = asyncio.get_running_loop()
         if (timer := self._timers.get(key)) is not None:
             if timer.when() <= loop.time() + after:
@@ -63,7 +63,7 @@ class Queue(Generic[K]):
                     _log.log(logging.DEBUG if result == "conflict" else logging.WARNING, "%s: %s", key, error)
                 else:
                     _log.exception("%s: reconciling failed", key)
-                self._backoff[key] = min(self._backoff.get(key, _FOLD_SECONDS) * 2, _MAX_BACKOFF_SECONDS)
+                self._backoff[key] = min(self._backoff.get(key, FOLD_SECONDS) * 2, _MAX_BACKOFF_SECONDS)
                 self.add(key, self._backoff[key])
             metrics.RECONCILE.labels(result).observe(time.monotonic() - began)
             self._running.discard(key)

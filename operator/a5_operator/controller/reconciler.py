@@ -1,6 +1,7 @@
 """Brings one job a step further. Every step is safe to repeat, so the process may die between any two."""
 
 import asyncio
+import functools
 import logging
 import time
 from dataclasses import dataclass, field
@@ -34,10 +35,19 @@ from a5_operator.workloads.shape import Ref
 _log = logging.getLogger(__name__)
 _URGENT = (Reason.RESTARTING, Reason.REPAIRING, Reason.HARDWARE_FAULT)
 _SETBACKS = (Reason.REPLANNING, Reason.REPAIRING)
+_SMALL_GANG = 256
+"""A larger one takes long enough to decide that the webhook would feel it."""
 _QUIET_SECONDS = 2.0
 """Every agent of a job watches its RankTable, so news of a wait is written no more often than this."""
+_FRESH_SECONDS = 2.0
 _RECHECK_SECONDS = 5.0
 """Workloads are not watched, since they need not carry the label. One that has no table is read this often."""
+
+
+class _Read(NamedTuple):
+    at: float
+    state: object
+    workload: Json | None
 
 
 @dataclass
@@ -47,6 +57,7 @@ class _Memory:
     written_at: float = float("-inf")
     built: tuple[object, build.Table | build.Refused] | None = None
     mirror: Mirror | None = None
+    read: _Read | None = None
     stopwatch: metrics.Stopwatch = field(default_factory=metrics.Stopwatch)
 
     def build(self, shares: tuple[build.Share, ...], scale_out: ScaleOut) -> build.Table:
@@ -85,15 +96,15 @@ class Reconciler:
 
     async def reconcile(self, key: Key) -> None:
         memory = self._memories.pop(key, None) or _Memory()
-        job = await self._read(key)
+        job = await self._read(key, memory)
         if job is None:
             self.examiner.forget(key)
             return self.placer.leave(key)
         # A lost node gives no log, and asking would only put the repair off.
         readable = [pod for pod in job.pods if not self.books.is_lost(pod.node)]
         diagnosis = self.examiner.latest(key, job.table, readable, job.gang.settings)
-        # A large table takes long enough to build that the webhook would feel it.
-        decided = await asyncio.to_thread(decision.decide, self._situation(job, diagnosis), memory.build)
+        decide = functools.partial(decision.decide, self._situation(job, diagnosis), memory.build)
+        decided = decide() if job.gang.size <= _SMALL_GANG else await asyncio.to_thread(decide)
         if decided.status.phase is not Phase.FINISHED:
             self._memories[key] = memory
         if decided.examine:
@@ -110,7 +121,7 @@ class Reconciler:
         # Status first: no hold may pass a container that is about to be restarted, and a bad node is on
         # record before the pod that shows it is deleted.
         written = await self._write_status(job, memory, status)
-        await self._act_on_diagnosis(job, written.status.diagnosis)
+        await self._act_on_diagnosis(job, memory, written.status.diagnosis)
         if decided.waiter is None:
             self.placer.leave(key)
         else:
@@ -126,7 +137,7 @@ class Reconciler:
         if (status.phase in (Phase.WAITING, Phase.BLOCKED) or unsettled) and not job.gang.suspended:
             self.queue.add(key, min(_RECHECK_SECONDS, self.limits.bind_seconds / 2))
 
-    async def _read(self, key: Key) -> _Job | None:
+    async def _read(self, key: Key, memory: _Memory) -> _Job | None:
         """None if there is nothing to decide."""
         candidates, known = self.books.pods_of(key), self.books.tables.get(key)
         claims = (pod.member.ref for pod in candidates if adapters.table_name(pod.member.ref) == key.name)
@@ -134,7 +145,13 @@ class Reconciler:
         if ref is None or (adapter := adapters.of(ref)) is None:
             return None
         staying = sum(not pod.deleting for pod in candidates)
-        workload = await self.owners.workload(key.namespace or "", ref, candidates)
+        # While the same pods are being placed, a step follows on the last at once, and the workload is still as it was.
+        state = ref, {(pod.uid, pod.deleting, pod.phase) for pod in candidates}
+        if memory.read is None or memory.read.state != state or memory.read.at < time.monotonic() - _FRESH_SECONDS:
+            memory.read = _Read(
+                time.monotonic(), state, await self.owners.workload(key.namespace or "", ref, candidates)
+            )
+        workload = memory.read.workload
         pods = candidates if ref.is_pods else await self.owners.descendants(workload, candidates) if workload else []
         if staying > sum(not pod.deleting for pod in pods):
             self.queue.add(key, _RECHECK_SECONDS)  # A workload may adopt their owner, and no pod would show it.
@@ -154,12 +171,13 @@ class Reconciler:
         pods = [pod for pod in pods if not (ref.is_pods and pod.finished and pod.table_uid != table.uid)]
         return _Job(key, ref, workload, found, pods, table)
 
-    async def _act_on_diagnosis(self, job: _Job, diagnosis: Diagnosis | None) -> None:
+    async def _act_on_diagnosis(self, job: _Job, memory: _Memory, diagnosis: Diagnosis | None) -> None:
         if diagnosis is None:
             return None
         if failure.is_news(diagnosis, job.table.status.diagnosis):
             await events.record(self.client, job.workload, Reason.DIAGNOSED, diagnosis.message, warning=True)
         if diagnosis.final and job.gang.shape.retries_can_stop:
+            memory.read = None
             patch = {"metadata": {"uid": job.workload["metadata"]["uid"]}, "spec": {"backoffLimit": 0}}
             try:
                 await self.client.patch(kinds.JOB.path(job.key.namespace, job.ref.name), patch)

@@ -1,5 +1,6 @@
 """The operator's writes to pods, and the Service through which they find pod rank 0."""
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -39,12 +40,15 @@ class PodWriter:
 
     async def _leader_address(self, rendezvous: Rendezvous, table: Json, workload: Json) -> str:
         """A cluster IP is known before the pod's own, outlives the pod, and needs no DNS."""
-        service = _service(rendezvous, table)
+        service, name = _service(rendezvous, table), _service_name(table)
+        path = kinds.SERVICE.path(table["metadata"]["namespace"], name)
+        create = functools.partial(self.client.create, kinds.SERVICE, service)
+        patch = functools.partial(self.client.patch, path, {"spec": service["spec"]})
         try:
-            with ignoring(404):
-                path = kinds.SERVICE.path(service["metadata"]["namespace"], service["metadata"]["name"])
-                return str((await self.client.patch(path, {"spec": service["spec"]}))["spec"]["clusterIP"])
-            return str((await self.client.create(kinds.SERVICE, service))["spec"]["clusterIP"])
+            for write in (patch, create) if table.get("status", {}).get("generation") else (create, patch):
+                with ignoring(404, 409):
+                    return str((await write())["spec"]["clusterIP"])
+            raise ApiError(409, f"Service {name} is being deleted")
         except ApiError as error:
             if error.status not in (400, 403, 422) and "range is full" not in str(error):
                 raise

@@ -47,7 +47,7 @@ class Writer:
     leading: bool = False
 
     async def compete(self, lease: Lease, namespace: str) -> None:
-        await self.books.listed()
+        await self.books.tables.listed.wait()
         await self._await_operators_without_lease(namespace)
         try:
             while True:
@@ -62,7 +62,7 @@ class Writer:
             await lease.release()
 
     async def run_alone(self) -> None:
-        await self.books.listed()
+        await self.books.tables.listed.wait()
         await self._lead(Term(self._highest_epoch() + 1))
 
     def _highest_epoch(self) -> int:
@@ -71,15 +71,21 @@ class Writer:
     async def _lead(self, term: Term) -> None:
         client, books, options = self.client.fenced(term.check), self.books, self.options
         records, queue = Records(client, books.tables, term), Queue[Key]()
-        await self._take_over(records)
         placer = Placer(client, books, queue.add, options.spare_nodes)
         examiner = Examiner(client, queue.add)
         mirrors = options.mindcluster or options.ascend_job
         reconciler = Reconciler(client, books, records, queue, placer, self.owners, examiner, options.limits, mirrors)
-        self.leading = True
-        _log.info("Leading, in epoch %d.", term.epoch)
         try:
             async with asyncio.TaskGroup() as tasks:
+                for book in books.many:
+                    book.listed.clear()
+                    tasks.create_task(book.follow(client))
+                await self._take_over(records)
+                # Half a picture makes wrong decisions.
+                for book in (*books.few, *books.many):
+                    await book.listed.wait()
+                self.leading = True
+                _log.info("Leading, in epoch %d.", term.epoch)
                 books.report_to(queue.add)
                 if options.ascend_job:
                     tasks.create_task(ascendjobs.run(client, books.tables))
@@ -97,9 +103,7 @@ class Writer:
         while True:
             try:
                 await self.books.tables.refresh(self.client)
-                await records.stamp_all()
-                await self.books.pods.refresh(self.client)
-                return
+                return await records.stamp_all()
             except ApiError as error:
                 _log.log(logging.DEBUG if error.status == 409 else logging.WARNING, "Taking over: %s", error)
                 await asyncio.sleep(_RETRY_SECONDS)

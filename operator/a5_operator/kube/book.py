@@ -6,6 +6,7 @@ resourceVersion wins, so it never goes back in time.
 
 import asyncio
 import logging
+import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
@@ -86,7 +87,7 @@ class Book(Mapping[Key, T], Generic[T]):
         return str(listed_at)
 
     async def follow(self, client: Client) -> None:
-        """Keep the book current until cancelled, where kopf is not there to do it."""
+        """Keep the book current until cancelled."""
         since, backoff = None, 0.0
         while True:
             try:
@@ -96,8 +97,10 @@ class Book(Mapping[Key, T], Generic[T]):
                     self.apply(event["type"], event["object"])
             except ApiError as error:
                 _log.log(logging.DEBUG if error.status == 410 else logging.WARNING, "%s", error)
-                since, backoff = None, min(backoff * 2 + 0.2, _MAX_BACKOFF_SECONDS)
-            await asyncio.sleep(backoff)
+                # A watch that was only cut off goes on where it was. Thousands of lists would not help the server.
+                since = since if error.status in (0, 429) else None
+                backoff = min(backoff * 2 + 0.2, _MAX_BACKOFF_SECONDS)
+            await asyncio.sleep(backoff * random.uniform(0.5, 1))
 
     def _store(self, body: Json) -> None:
         key, version = Key.of(body), _version(body)

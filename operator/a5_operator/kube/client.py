@@ -1,8 +1,11 @@
 """Requests to the API server. Objects stay raw JSON: the typed models cost 100 MB and seconds to import."""
 
+import asyncio
 import contextlib
 import copy
 import datetime
+import os
+import random
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from typing import NamedTuple
 
@@ -18,11 +21,14 @@ from a5_operator.kube.login import Login
 
 MERGE_PATCH = "application/merge-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
-_PAGE = "500"
 _REQUEST_SECONDS = 30
+_TIMEOUT = aiohttp.ClientTimeout(_REQUEST_SECONDS)
 _WATCH_SECONDS = 300
+_SILENCE_SECONDS = float(os.environ.get("A5_WATCH_SILENCE_SECONDS", 75))
+"""The API server sends a bookmark each minute, so a watch that is silent for longer is dead."""
 _MAX_EVENT_BYTES = 2**25
 """An event is one line with a whole object, of up to 3 MiB before the server writes each < as six bytes."""
+_BUSY_PAUSES = (0.25, 1.0, 2.0)
 
 
 class ApiError(UserError):
@@ -42,6 +48,7 @@ class Query(NamedTuple):
     fields: str = ""
     cached: bool = False
     """List from the API server's cache. It may lag a moment, but has an index of pods by node, and etcd has none."""
+    page: int = 500
 
     @property
     def path(self) -> str:
@@ -93,7 +100,7 @@ class Client:
         return None
 
     async def pages(self, query: Query) -> AsyncIterator[Json]:
-        parameters = query.parameters | ({"resourceVersion": "0"} if query.cached else {"limit": _PAGE})
+        parameters = query.parameters | ({"resourceVersion": "0"} if query.cached else {"limit": str(query.page)})
         while True:
             page = await self.request("GET", query.path, parameters=parameters)
             yield page
@@ -107,8 +114,12 @@ class Client:
     async def watch(self, query: Query, since: str) -> AsyncIterator[Json]:
         """Events until the server ends the stream. Raises ApiError 410 when `since` is too old."""
         parameters = query.parameters | {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": since}
-        parameters["timeoutSeconds"] = str(_WATCH_SECONDS)
-        async with self._open("GET", query.path, parameters, seconds=_WATCH_SECONDS + _REQUEST_SECONDS) as response:
+        seconds = random.randrange(
+            _WATCH_SECONDS, 2 * _WATCH_SECONDS
+        )  # So that the agents do not all come back at once.
+        parameters["timeoutSeconds"] = str(seconds)
+        timeout = aiohttp.ClientTimeout(seconds + _REQUEST_SECONDS, _REQUEST_SECONDS, sock_read=_SILENCE_SECONDS)
+        async with self._open("GET", query.path, parameters, timeout=timeout) as response:
             while line := await response.content.readline(max_line_length=_MAX_EVENT_BYTES):
                 event = documents.from_server(line)
                 if event["type"] == "ERROR":
@@ -149,9 +160,16 @@ class Client:
         parameters: Mapping[str, str] | None = None,
         content_type: str = "application/json",
     ) -> Json:
-        async with self._open(method, path, parameters, body, content_type) as response:
-            answer: Json = documents.from_server(await response.read())
-            return answer
+        async def attempt() -> Json:
+            async with self._open(method, path, parameters, body, content_type) as response:
+                answer: Json = documents.from_server(await response.read())
+                return answer
+
+        for pause in _BUSY_PAUSES:
+            with ignoring(429):  # The request was not looked at.
+                return await attempt()
+            await asyncio.sleep(pause * random.uniform(0.5, 1.5))
+        return await attempt()
 
     @contextlib.asynccontextmanager
     async def _open(
@@ -161,7 +179,7 @@ class Client:
         parameters: Mapping[str, str] | None = None,
         body: Json | None = None,
         content_type: str = "application/json",
-        seconds: float = _REQUEST_SECONDS,
+        timeout: aiohttp.ClientTimeout = _TIMEOUT,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         configuration = self.login.configuration
         headers = {"Content-Type": content_type}
@@ -178,7 +196,7 @@ class Client:
                 headers=headers,
                 proxy=configuration.proxy,
                 server_hostname=configuration.tls_server_name,
-                timeout=aiohttp.ClientTimeout(total=seconds),
+                timeout=timeout,
             ) as response:
                 if response.status >= 400:
                     raise ApiError(response.status, f"{method} {path}: {await _refusal(response)}")

@@ -6,7 +6,7 @@ behind it, so it stays put while they drain, and no stream of small jobs can sta
 """
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -57,9 +57,7 @@ def serve(hosts: Iterable[Host], waiters: Iterable[Waiter], spares: int = 0) -> 
         if isinstance(answer, Plan) or not waiter.before:
             cluster |= own
         if isinstance(answer, Plan):
-            tenant = Tenant(request.needs, turn, (), request.namespace, request.labels, promised=True)
-            for spot in answer.spots:
-                cluster[spot.node] = cluster[spot.node].with_tenants((*cluster[spot.node].tenants, tenant))
+            _promise(cluster, waiter, answer)
             continue
         if room.SHUNNED.reason not in answer.excluded and not waiter.before:
             refused[request] = answer
@@ -67,6 +65,26 @@ def serve(hosts: Iterable[Host], waiters: Iterable[Waiter], spares: int = 0) -> 
         for name in _nodes_to_keep(cluster, waiter, spares):
             cluster[name] = _barred(cluster[name], _KEPT)
     return answers
+
+
+def still_fit(hosts: Iterable[Host], waiters: Iterable[Waiter], answers: Mapping[Turn, Plan | Refusal]) -> bool:
+    """Whether the plans hold on their nodes, now that more is known of those. Far cheaper than planning again."""
+    cluster = {host.machine.name: host for host in hosts}
+    for waiter in waiters:
+        if isinstance(plan := answers[waiter.turn], Plan):
+            for node, pods in Counter(spot.node for spot in plan.spots).items():
+                slots = room.slots(cluster[node], waiter.request, whole_meshes=True) if node in cluster else 0
+                if isinstance(slots, Unfit) or slots < pods:
+                    return False
+            _promise(cluster, waiter, plan)
+    return True
+
+
+def _promise(cluster: dict[str, Host], waiter: Waiter, plan: Plan) -> None:
+    request = waiter.request
+    tenant = Tenant(request.needs, waiter.turn, (), request.namespace, request.labels, promised=True)
+    for spot in plan.spots:
+        cluster[spot.node] = cluster[spot.node].with_tenants((*cluster[spot.node].tenants, tenant))
 
 
 def less_spares(hosts: Iterable[Host], spares: int) -> list[Host]:

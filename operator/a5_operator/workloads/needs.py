@@ -96,19 +96,26 @@ class Needs:
 
 def amount(resource: str, text: object) -> int:
     """A quantity, in millicores for cpu. A malformed one is 0: the API server refuses it after the webhook."""
-    written = str(text).strip()
+    return _amount(str(text).strip(), resource == "cpu")
+
+
+@functools.lru_cache(maxsize=1024)
+def _amount(written: str, in_thousandths: bool) -> int:
     number = written.rstrip("numkKMGTPEi")
     try:
         value = min(Decimal(number), Decimal(2**63)) * _SCALES.get(written[len(number) :], 1)
-        return math.ceil(max(value, Decimal(0)) * (1000 if resource == "cpu" else 1))
+        return math.ceil(max(value, Decimal(0)) * (1000 if in_thousandths else 1))
     except DecimalException:
         return 0
 
 
-def requests_of(container: Json) -> Counter[str]:
+def _asked(container: Json) -> Json:
     resources = container.get("resources") or {}
-    asked = (resources.get("limits") or {}) | (resources.get("requests") or {})
-    return Counter({name: amount(name, text) for name, text in asked.items()})
+    return (resources.get("limits") or {}) | (resources.get("requests") or {})
+
+
+def requests_of(container: Json) -> Counter[str]:
+    return Counter({name: amount(name, text) for name, text in _asked(container).items()})
 
 
 def covering(all_needs: Iterable[Needs]) -> Needs:
@@ -127,7 +134,7 @@ def covering(all_needs: Iterable[Needs]) -> Needs:
 
 
 def npus_of(container: Json) -> int:
-    return requests_of(container)[keys.RESOURCE]
+    return amount(keys.RESOURCE, _asked(container).get(keys.RESOURCE, 0))
 
 
 def lasting_containers(spec: Json) -> Iterator[Json]:
