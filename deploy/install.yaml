@@ -2003,6 +2003,8 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
+    objectSelector:
+      matchExpressions: [{key: a5-operator.io/managed, operator: NotIn, values: ["true"]}]
     resourceRules:
       - {operations: [UPDATE, DELETE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
   matchConditions:
@@ -2010,14 +2012,33 @@ spec:
   validations:
     - expression: >-
         oldObject.metadata.?labels[?'a5-operator.io/managed'].orValue('') == 'true' ||
-        oldObject.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'AscendJob')
+        object == null && oldObject.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'AscendJob')
       reason: Forbidden
-      message: the operator may change or delete only labelled pods, and those of AscendJobs
-    - expression: >-
-        object == null ||
-        object.spec.containers.map(c, c.image) == oldObject.spec.containers.map(c, c.image) &&
-        object.spec.?initContainers.orValue([]).map(c, c.image) ==
-          oldObject.spec.?initContainers.orValue([]).map(c, c.image)
+      message: the operator may change only labelled pods, and delete only those and AscendJobs'
+---
+# Source: a5-operator/templates/policies-ours.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: a5-operator-images
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    objectSelector: {matchLabels: {a5-operator.io/managed: "true"}}
+    resourceRules:
+      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+  matchConditions:
+    - name: new-image
+      expression: >-
+        (object.spec.containers + object.spec.?initContainers.orValue([])).map(c, c.image) !=
+        (oldObject.spec.containers + oldObject.spec.?initContainers.orValue([])).map(c, c.image)
+  validations:
+    - expression: "!(request.userInfo.username == 'system:serviceaccount:a5-operator:a5-operator')"
       reason: Forbidden
       message: the operator may not change a pod's images
 
@@ -2082,6 +2103,12 @@ spec:
           : authorizer.group(owner.apiVersion.split('/')[0]).resource(owner.kind.lowerAscii() + 's'))
           .subresource('status').namespace(request.namespace).check(verb).allowed()))
   validations:
+    - expression: >-
+        !(object.metadata.?ownerReferences.orValue([]).exists(owner, owner.?controller.orValue(false) && !oldObject.metadata.?ownerReferences.orValue([]).exists(o, o.uid == owner.uid && o.?controller.orValue(false)))) || size(variables.owners) == 0 || variables.controls
+      reason: Forbidden
+      messageExpression: >-
+        'only the controller of ' + variables.owners.map(owner, owner.kind + ' ' + owner.name).join() +
+        ' may add to its gang. Remove metadata.ownerReferences'
     - expression: size(variables.stamps) == 0 || variables.administers
       reason: Forbidden
       messageExpression: >-
@@ -2135,7 +2162,27 @@ spec:
     objectSelector: {matchLabels: {a5-operator.io/managed: "true"}}
     resourceRules:
       - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+  variables:
+    - name: owners
+      expression: >-
+        object.metadata.?ownerReferences.orValue([]).filter(owner, owner.?controller.orValue(false) && (
+          owner.kind in ['Job', 'ReplicaSet', 'StatefulSet', 'Deployment', 'JobSet', 'LeaderWorkerSet', 'PyTorchJob',
+                         'MPIJob', 'AscendJob'] ||
+          owner.kind == 'Pod' && request.kind.kind == 'StatefulSet'))
+    # A workload's controller may write its status, and its users may not. A LeaderWorkerSet's makes what its pods own.
+    - name: controls
+      expression: >-
+        variables.owners.exists(owner, ['update', 'patch'].exists(verb, (owner.kind == 'Pod'
+          ? authorizer.group('leaderworkerset.x-k8s.io').resource('leaderworkersets')
+          : authorizer.group(owner.apiVersion.split('/')[0]).resource(owner.kind.lowerAscii() + 's'))
+          .subresource('status').namespace(request.namespace).check(verb).allowed()))
   validations:
+    - expression: >-
+        false || size(variables.owners) == 0 || variables.controls
+      reason: Forbidden
+      messageExpression: >-
+        'only the controller of ' + variables.owners.map(owner, owner.kind + ' ' + owner.name).join() +
+        ' may add to its gang. Remove metadata.ownerReferences'
     # Elsewhere the webhook is not called, so it would neither gate the pod nor take off forged stamps.
     - expression: >-
         true ||
@@ -2168,18 +2215,18 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-      - {operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
       - {operations: [CREATE, UPDATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs]}
       - {operations: [CREATE, UPDATE], apiGroups: [apps], apiVersions: [v1], resources: [replicasets, statefulsets]}
   matchConditions:
     - name: labelled
-      expression: "(request.kind.kind == 'Pod' ? object.?metadata : object.?spec.?template.?metadata).?labels[?'a5-operator.io/managed'].orValue('') == 'true'"
+      expression: object.?spec.?template.?metadata.?labels[?'a5-operator.io/managed'].orValue('') == 'true'
+    - name: owned
+      expression: has(object.metadata.ownerReferences)
     - name: new-claim
       expression: >-
-        oldObject == null || !((request.kind.kind == 'Pod' ? oldObject.?metadata : oldObject.?spec.?template.?metadata).?labels[?'a5-operator.io/managed'].orValue('') == 'true') ||
-        object.metadata.?ownerReferences.orValue([]).exists(owner,
-          owner.?controller.orValue(false) && !oldObject.metadata.?ownerReferences.orValue([]).exists(old,
-            old.uid == owner.uid && old.?controller.orValue(false)))
+        oldObject == null ||
+        oldObject.?spec.?template.?metadata.?labels[?'a5-operator.io/managed'].orValue('') != 'true' ||
+        object.metadata.?ownerReferences.orValue([]).exists(owner, owner.?controller.orValue(false) && !oldObject.metadata.?ownerReferences.orValue([]).exists(o, o.uid == owner.uid && o.?controller.orValue(false)))
   variables:
     - name: owners
       expression: >-
@@ -2195,11 +2242,14 @@ spec:
           : authorizer.group(owner.apiVersion.split('/')[0]).resource(owner.kind.lowerAscii() + 's'))
           .subresource('status').namespace(request.namespace).check(verb).allowed()))
   validations:
-    - expression: size(variables.owners) == 0 || variables.controls
+    - expression: >-
+        false || size(variables.owners) == 0 || variables.controls
       reason: Forbidden
       messageExpression: >-
-        'only the controller of ' + variables.owners[0].kind + ' ' + variables.owners[0].name +
+        'only the controller of ' + variables.owners.map(owner, owner.kind + ' ' + owner.name).join() +
         ' may add to its gang. Remove metadata.ownerReferences'
+
+
 
 ---
 # Source: a5-operator/templates/policies-ours.yaml
@@ -2256,6 +2306,20 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   policyName: a5-operator-pod-writes
+  validationActions: [Deny]
+---
+# Source: a5-operator/templates/policies-ours.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: a5-operator-images
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: a5-operator-images
   validationActions: [Deny]
 ---
 # Source: a5-operator/templates/policies-pods.yaml

@@ -71,6 +71,8 @@
 ---
 {{ include "a5.policy" (dict "root" . "name" "pod-writes") }}
   matchConstraints:
+    objectSelector:
+      matchExpressions: [{key: a5-operator.io/managed, operator: NotIn, values: ["true"]}]
     resourceRules:
       - {operations: [UPDATE, DELETE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
   matchConditions:
@@ -78,14 +80,22 @@
   validations:
     - expression: >-
         oldObject.metadata.?labels[?'a5-operator.io/managed'].orValue('') == 'true' ||
-        oldObject.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'AscendJob')
+        object == null && oldObject.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'AscendJob')
       reason: Forbidden
-      message: the operator may change or delete only labelled pods, and those of AscendJobs
-    - expression: >-
-        object == null ||
-        object.spec.containers.map(c, c.image) == oldObject.spec.containers.map(c, c.image) &&
-        object.spec.?initContainers.orValue([]).map(c, c.image) ==
-          oldObject.spec.?initContainers.orValue([]).map(c, c.image)
+      message: the operator may change only labelled pods, and delete only those and AscendJobs'
+---
+{{ include "a5.policy" (dict "root" . "name" "images") }}
+  matchConstraints:
+    objectSelector: {matchLabels: {a5-operator.io/managed: "true"}}
+    resourceRules:
+      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+  matchConditions:
+    - name: new-image
+      expression: >-
+        (object.spec.containers + object.spec.?initContainers.orValue([])).map(c, c.image) !=
+        (oldObject.spec.containers + oldObject.spec.?initContainers.orValue([])).map(c, c.image)
+  validations:
+    - expression: {{ printf "!(%s)" $operator | quote }}
       reason: Forbidden
       message: the operator may not change a pod's images
 {{- end }}

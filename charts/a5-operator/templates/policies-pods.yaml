@@ -1,5 +1,6 @@
 {{- include "a5.complete" . }}
-{{- /* What keeps a pod from forging its place in a gang. Only pods with one of our labels are looked at. */}}
+{{- /* What keeps a pod from forging its place in a gang. Only pods with one of our labels are looked at.
+The API server converts the object several times for each policy, so there is one for each operation. */}}
 {{- if .Values.admissionPolicies.enabled }}
 {{- $operator := include "a5.isFrom" (dict "root" . "account" "a5-operator") }}
 {{- $labelled := "objectSelector: {matchLabels: {a5-operator.io/managed: \"true\"}}" }}
@@ -36,6 +37,7 @@
     {{- include "a5.administers" . | nindent 4 }}
     {{- include "a5.controls" . | nindent 4 }}
   validations:
+    {{- include "a5.ownerRule" (printf "!(%s)" (include "a5.hasNewOwner" .)) | nindent 4 }}
     - expression: size(variables.stamps) == 0 || variables.administers
       reason: Forbidden
       messageExpression: >-
@@ -67,7 +69,10 @@
     {{ $labelled }}
     resourceRules:
       - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+  variables:
+    {{- include "a5.controls" . | nindent 4 }}
   validations:
+    {{- include "a5.ownerRule" "false" | nindent 4 }}
     # Elsewhere the webhook is not called, so it would neither gate the pod nor take off forged stamps.
     - expression: >-
         {{- $selector := include "a5.namespaces" (list .Values.namespaceSelector) | fromYaml }}
@@ -95,31 +100,37 @@
 {{ include "a5.policy" (dict "root" . "name" "owners") }}
   matchConstraints:
     resourceRules:
-      - {operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
       - {operations: [CREATE, UPDATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs]}
       - {operations: [CREATE, UPDATE], apiGroups: [apps], apiVersions: [v1], resources: [replicasets, statefulsets]}
   matchConditions:
     - name: labelled
-      expression: {{ include "a5.isLabelled" "object" | quote }}
+      expression: object.?spec.?template.?metadata.?labels[?'a5-operator.io/managed'].orValue('') == 'true'
+    - name: owned
+      expression: has(object.metadata.ownerReferences)
     - name: new-claim
       expression: >-
-        oldObject == null || !({{ include "a5.isLabelled" "oldObject" }}) ||
-        object.metadata.?ownerReferences.orValue([]).exists(owner,
-          owner.?controller.orValue(false) && !oldObject.metadata.?ownerReferences.orValue([]).exists(old,
-            old.uid == owner.uid && old.?controller.orValue(false)))
+        oldObject == null ||
+        oldObject.?spec.?template.?metadata.?labels[?'a5-operator.io/managed'].orValue('') != 'true' ||
+        {{ include "a5.hasNewOwner" . }}
   variables:
     {{- include "a5.controls" . | nindent 4 }}
   validations:
-    - expression: size(variables.owners) == 0 || variables.controls
-      reason: Forbidden
-      messageExpression: >-
-        'only the controller of ' + variables.owners[0].kind + ' ' + variables.owners[0].name +
-        ' may add to its gang. Remove metadata.ownerReferences'
+    {{- include "a5.ownerRule" "false" | nindent 4 }}
 {{- end }}
 
-{{- define "a5.isLabelled" -}}
-(request.kind.kind == 'Pod' ? {{ . }}.?metadata : {{ . }}.?spec.?template.?metadata)
-{{- "" }}.?labels[?'a5-operator.io/managed'].orValue('') == 'true'
+{{- define "a5.hasNewOwner" -}}
+object.metadata.?ownerReferences.orValue([]).exists(owner, owner.?controller.orValue(false) &&
+{{- " " }}!oldObject.metadata.?ownerReferences.orValue([]).exists(o, o.uid == owner.uid && o.?controller.orValue(false)))
+{{- end }}
+
+{{/* Takes the condition under which it does not apply. */}}
+{{- define "a5.ownerRule" -}}
+- expression: >-
+    {{ . }} || size(variables.owners) == 0 || variables.controls
+  reason: Forbidden
+  messageExpression: >-
+    'only the controller of ' + variables.owners.map(owner, owner.kind + ' ' + owner.name).join() +
+    ' may add to its gang. Remove metadata.ownerReferences'
 {{- end }}
 
 {{- define "a5.administers" -}}

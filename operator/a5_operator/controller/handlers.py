@@ -1,4 +1,4 @@
-"""What kopf calls to log in, and for each admission request."""
+"""What kopf calls to log in, and for each new workload."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,12 +8,9 @@ import kopf
 
 from a5_operator import __version__
 from a5_operator.api import keys
-from a5_operator.api.meta import Json
 from a5_operator.controller import metrics
-from a5_operator.controller.owners import Owners
 from a5_operator.errors import UserError
 from a5_operator.kube import kinds
-from a5_operator.kube.client import now
 from a5_operator.kube.login import Login
 from a5_operator.workloads import admission, retries
 
@@ -34,7 +31,7 @@ def register_login(registry: kopf.OperatorRegistry, login: Login) -> None:
         )
 
 
-def register_webhooks(registry: kopf.OperatorRegistry, owners: Owners, replace_volcano: bool) -> None:
+def register_webhooks(registry: kopf.OperatorRegistry) -> None:
     """A handler's id is its path in the chart's webhook configurations."""
 
     async def check(body: kopf.Body, **_: Any) -> None:
@@ -46,32 +43,12 @@ def register_webhooks(registry: kopf.OperatorRegistry, owners: Owners, replace_v
 
     @kopf.on.mutate("batch/v1", "jobs", id="policy", operations=["CREATE"], registry=registry)
     async def policy(body: kopf.Body, patch: kopf.Patch, **_: Any) -> None:
-        _become(patch, retries.with_policy(dict(body)))
-
-    @kopf.on.mutate("v1", "pods", subresource="status", id="excuse", operations=["UPDATE"], registry=registry)
-    async def excuse(body: kopf.Body, patch: kopf.Patch, **_: Any) -> None:
-        _become(patch, retries.as_disrupted(dict(body), now()))
-
-    @kopf.on.mutate("v1", "pods", id="adopt", operations=["CREATE"], registry=registry)
-    async def adopt(body: kopf.Body, patch: kopf.Patch, **_: Any) -> None:
-        with _refusing():
-            adopted = admission.adopt(dict(body), await owners.of_new_pod(dict(body)), replace_volcano)
-        _become(patch, adopted)
-
-    @kopf.on.mutate("v1", "pods", id="gate", operations=["CREATE"], registry=registry)
-    async def gate(body: kopf.Body, patch: kopf.Patch, warnings: list[str], **_: Any) -> None:
-        with _refusing():
-            admitted = admission.admit(dict(body), await owners.of_new_pod(dict(body)))
-        warnings.extend(admitted.warnings)
-        _become(patch, admitted.pod)
+        wanted = retries.with_policy(dict(body))["spec"]
+        patch.spec.update({field: value for field, value in wanted.items() if value != body.spec.get(field)})
 
     @kopf.on.mutate(*kinds.CHUNK, id="ping", operations=["CREATE"], registry=registry)
     async def ping(patch: kopf.Patch, **_: Any) -> None:
         patch.metadata.annotations[keys.PING] = __version__
-
-
-def _become(patch: kopf.Patch, wanted: Json) -> None:
-    patch.fns.append(lambda body: body.update(wanted))  # type: ignore[typeddict-item]
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Puts the operator together. On every replica kopf serves the webhook and watches our own resources. One of them writes."""
+"""Puts the operator together. Every replica serves the webhook and watches our own resources, and one writes."""
 
 import asyncio
 import datetime
@@ -12,11 +12,12 @@ from typing import Any
 import kopf
 
 from a5_operator.api import keys
-from a5_operator.controller import handlers, metrics
+from a5_operator.controller import handlers, metrics, pod_hooks
 from a5_operator.controller.books import Books
 from a5_operator.controller.certificates import Keeper
 from a5_operator.controller.feed import Feed
 from a5_operator.controller.owners import Owners
+from a5_operator.controller.pod_hooks import PodHooks
 from a5_operator.controller.writer import Options, Writer
 from a5_operator.kube import kinds, probes
 from a5_operator.kube.client import ApiError, Client
@@ -46,9 +47,15 @@ class Replica:
 
 class _WebhookServer(kopf.WebhookServer):
     listening = False
+    pod_hooks: PodHooks
 
     async def __call__(self, fn: kopf.WebhookFn) -> AsyncIterator[kopf.WebhookClientConfig]:
-        async for config in super().__call__(fn):
+        async def route(request: Any, webhook: str | None = None, **rest: Any) -> Any:
+            if webhook in pod_hooks.PATHS:
+                return await self.pod_hooks.answer(webhook, request)
+            return await fn(request, webhook=webhook, **rest)
+
+        async for config in super().__call__(route):
             self.listening = True
             yield config
 
@@ -61,9 +68,10 @@ async def run(client: Client, listener: Listener, options: Options, replica: Rep
     writer = Writer(client, books, owners, options)
     keeper = Keeper(client, replica.namespace, listener.certificates, replica.certificate_life) if replica else None
     server = _webhook_server(listener, keeper)
+    server.pod_hooks = PodHooks(owners, options.replace_volcano)
     registry, settings = kopf.OperatorRegistry(), _settings(server)
     handlers.register_login(registry, client.login)
-    handlers.register_webhooks(registry, owners, options.replace_volcano)
+    handlers.register_webhooks(registry)
     feeds = [Feed(book, registry, settings) for book in books.few]
     ours: list[asyncio.Task[None]] = []
 

@@ -42,14 +42,14 @@ class Owners:
 
     async def of_new_pod(self, body: Json) -> Json | None:
         """A controller makes its pods in a burst, and they share one read."""
-        pod = pods.parse(pods.newborn(body))
-        ref = pod.member.ref
+        pod, namespace = pods.marks(pods.newborn(body)["metadata"]), body["metadata"].get("namespace", "")
+        ref = adapters.membership(pod).ref
         if ref.is_pods:
             return None
-        workload = await self._recent(pod.namespace, ref._replace(part=""), pod.owner)
+        workload = await self._recent(namespace, ref._replace(part=""), pod.owner)
         if workload is None and pod.owner and pod.owner.kind == "ReplicaSet":
             # An orphaned ReplicaSet goes on making pods, and has a copy of its Deployment's annotations.
-            return await self._client.get(_BETWEEN["ReplicaSet"], pod.owner.name, pod.namespace)
+            return await self._client.get(_BETWEEN["ReplicaSet"], pod.owner.name, namespace)
         return workload
 
     async def descendants(self, workload: Json, candidates: list[Pod]) -> list[Pod]:

@@ -4,6 +4,8 @@ import contextlib
 import copy
 from typing import NamedTuple
 
+import orjson
+
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.errors import UserError, counted, quoted
@@ -36,7 +38,7 @@ def admit(original: Json, workload: Json | None = None) -> Admitted:
     if facts.member.ref.is_pods and (adapter := adapters.of(facts.member.ref)):
         _refuse(gang.of(adapter, original).problem)
 
-    pod = copy.deepcopy(original)
+    pod = orjson.loads(orjson.dumps(original))  # A deep copy, in a tenth of the time.
     metadata = pod["metadata"]
     metadata["labels"].pop(keys.LEADER, None)
     own = metadata.get("annotations") or {}

@@ -92,10 +92,15 @@ def _controller(metadata: Json) -> Owner | None:
     return Owner.of(metadata) if made_by is None or made_by == _maker(metadata) else None
 
 
+def marks(metadata: Json) -> Marks:
+    labels, annotations = metadata.get("labels") or {}, metadata.get("annotations") or {}
+    return Marks(metadata.get("name", ""), metadata.get("uid", ""), _controller(metadata), labels, annotations)
+
+
 def parse(body: Json) -> Pod:
     metadata, spec, status = body["metadata"], body["spec"], body.get("status") or {}
-    labels, annotations = metadata.get("labels") or {}, metadata.get("annotations") or {}
-    marks = Marks(metadata.get("name", ""), metadata.get("uid", ""), _controller(metadata), labels, annotations)
+    own = marks(metadata)
+    labels, annotations = own.labels, own.annotations
     refusals = [
         condition.get("message", "")
         for condition in status.get("conditions") or ()
@@ -107,11 +112,11 @@ def parse(body: Json) -> Pod:
     container = next((found.get("name", "") for found in spec.get("containers") or () if needs.npus_of(found)), "")
     return Pod(
         namespace=metadata.get("namespace", ""),
-        name=marks.name,
-        uid=marks.uid,
+        name=own.name,
+        uid=own.uid,
         created=metadata.get("creationTimestamp") or "",
-        owner=marks.owner,
-        member=adapters.membership(marks),
+        owner=own.owner,
+        member=adapters.membership(own),
         npus=needs.lasting_npus(spec),
         managed=labels.get(keys.MANAGED) == "true",
         needs=needs.of(spec, metadata.get("namespace", ""), pinned_to),

@@ -1,0 +1,58 @@
+"""The webhooks that are called for each pod.
+
+They answer without kopf, whose copying and diffing of a pod cost three times what the answer does.
+"""
+
+import base64
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import orjson
+
+from a5_operator.api.meta import Json
+from a5_operator.controller import metrics
+from a5_operator.controller.owners import Owners
+from a5_operator.errors import UserError
+from a5_operator.kube.client import now
+from a5_operator.workloads import admission, retries
+from a5_operator.workloads.admission import Admitted
+
+PATHS = ("gate", "adopt", "excuse")
+"""As in the chart's webhook configuration."""
+
+
+@dataclass(frozen=True)
+class PodHooks:
+    owners: Owners
+    replace_volcano: bool
+
+    async def answer(self, path: str, review: Json) -> Json:
+        pod, response = review["request"]["object"], {"uid": review["request"]["uid"]}
+        try:
+            with metrics.admission():
+                admitted = await self._admit(path, pod)
+        except UserError as error:
+            response |= {"allowed": False, "status": {"code": 400, "message": f"{error}."}}
+        else:
+            response |= {"allowed": True, "warnings": admitted.warnings}
+            if operations := list(json_patch(pod, admitted.pod)):
+                response |= {"patchType": "JSONPatch", "patch": base64.b64encode(orjson.dumps(operations)).decode()}
+        return {"apiVersion": review["apiVersion"], "kind": review["kind"], "response": response}
+
+    async def _admit(self, path: str, pod: Json) -> Admitted:
+        if path == "excuse":
+            return Admitted(retries.as_disrupted(pod, now()), [])
+        workload = await self.owners.of_new_pod(pod)
+        if path == "adopt":
+            return Admitted(admission.adopt(pod, workload, self.replace_volcano), [])
+        return admission.admit(pod, workload)
+
+
+def json_patch(old: Json, new: Json) -> Iterator[Json]:
+    """Replaces whole fields. No field name at this depth needs escaping."""
+    for section in ("metadata", "spec", "status"):
+        before, after = old.get(section) or {}, new.get(section) or {}
+        for name, value in after.items():
+            if value != before.get(name):
+                yield {"op": "add", "path": f"/{section}/{name}", "value": value}
+        yield from ({"op": "remove", "path": f"/{section}/{name}"} for name in before if name not in after)
