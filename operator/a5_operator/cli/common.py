@@ -3,16 +3,20 @@
 import contextlib
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import orjson
 import typer
 
 from a5_operator.errors import UserError
 
+if TYPE_CHECKING:
+    from a5_operator.kube.client import Client
+
+T = TypeVar("T")
 MAX_INPUT_BYTES = 2**30
 _BLOCK_BYTES = 2**20
 FINDING = 1
@@ -33,6 +37,20 @@ Context = Annotated[str | None, typer.Option(help="The kubeconfig context.", sho
 Namespace = Annotated[
     str | None, typer.Option("--namespace", "-n", help="The job's namespace.", show_default="the context's")
 ]
+
+
+def live(kubeconfig: Path | None, context: str | None, work: Callable[["Client"], Awaitable[T]]) -> T:
+    """What `work` returns, given a client of the cluster."""
+    import asyncio
+
+    from a5_operator.kube import login
+    from a5_operator.kube.client import Client
+
+    async def run() -> T:
+        async with Client(await login.find(kubeconfig, context)) as client:
+            return await work(client)
+
+    return asyncio.run(run())
 
 
 def read(file: str, most_bytes: int = MAX_INPUT_BYTES) -> bytes:

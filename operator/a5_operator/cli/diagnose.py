@@ -58,18 +58,12 @@ def _of_files(files: list[str], table: str | None) -> "Verdict":
 
 
 def _of_job(job: str, namespace: str | None, kubeconfig: Path | None, context: str | None) -> "Verdict":
-    import asyncio
-
-    from a5_operator.kube import login, logs, tables
-    from a5_operator.kube.client import Client
+    from a5_operator.kube import logs, tables
 
     name = tables.JobName.parse(job)
-
-    async def fetch() -> "Verdict":
-        async with Client(await login.find(kubeconfig, context)) as client:
-            return await logs.diagnose(client, name, namespace or client.login.namespace)
-
-    return asyncio.run(fetch())
+    return common.live(
+        kubeconfig, context, lambda client: logs.diagnose(client, name, namespace or client.login.namespace)
+    )
 
 
 def _show(verdict: "Verdict") -> None:

@@ -13,6 +13,7 @@ from a5_operator.errors import UserError, quoted
 
 if TYPE_CHECKING:
     from a5_operator.doctor.findings import Report
+    from a5_operator.kube.client import Client
 
 
 def doctor(
@@ -27,8 +28,6 @@ def doctor(
     context: common.Context = None,
 ) -> None:
     """Check the install, its nodes and its jobs, and name each fix. Changes nothing."""
-    import asyncio
-
     from a5_operator.doctor import bundle
 
     if namespace and not re.fullmatch("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
@@ -37,7 +36,7 @@ def doctor(
         raise UserError("--bundle needs a file's name, since the report goes to standard output")
     gc.disable()  # A thousand NPUNodes are millions of objects, and no cycles.
     with bundle.created(archive) if archive else contextlib.nullcontext() as stream:
-        report = asyncio.run(_examine(kubeconfig, context, namespace, stream))
+        report = common.live(kubeconfig, context, lambda client: _examine(client, namespace, stream))
     if output is common.Format.JSON:
         common.show_json(report.json_object())
     else:
@@ -50,16 +49,11 @@ def doctor(
         raise UserError("the operator could not be checked, so the install is not known to work")
 
 
-async def _examine(
-    kubeconfig: Path | None, context: str | None, namespace: str | None, archive: BinaryIO | None
-) -> "Report":
+async def _examine(client: "Client", namespace: str | None, archive: BinaryIO | None) -> "Report":
     from a5_operator.doctor import bundle, checks, gather
-    from a5_operator.kube import login
-    from a5_operator.kube.client import Client
 
-    async with Client(await login.find(kubeconfig, context)) as client:
-        facts = await gather.gather(client, namespace, for_bundle=archive is not None)
-        report = checks.examine(facts)
-        if archive:
-            bundle.write(archive, facts, report, await bundle.read_logs(client, bundle.logged_pods(facts, report)))
-        return report
+    facts = await gather.gather(client, namespace, for_bundle=archive is not None)
+    report = checks.examine(facts)
+    if archive:
+        bundle.write(archive, facts, report, await bundle.read_logs(client, bundle.logged_pods(facts, report)))
+    return report

@@ -1,6 +1,5 @@
 """`a5ctl network`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,6 +8,7 @@ from a5_operator.cli import common
 
 if TYPE_CHECKING:
     from a5_operator.api.meta import Json
+    from a5_operator.kube.client import Client
 
 app = typer.Typer(no_args_is_help=True, help="The networks between the NPUs.")
 
@@ -28,7 +28,7 @@ def record(
     from a5_operator.netfault import record as records
 
     if cluster is None:
-        found, warnings = records.export(_live(kubeconfig, context), super_pod)
+        found, warnings = records.export(common.live(kubeconfig, context, _fetch), super_pod)
     else:
         with common.about(cluster):
             found, warnings = records.export(documents.objects(common.read_whole(cluster)), super_pod)
@@ -37,16 +37,10 @@ def record(
     common.show_json(found)
 
 
-def _live(kubeconfig: Path | None, context: str | None) -> list["Json"]:
-    import asyncio
+async def _fetch(client: "Client") -> list["Json"]:
+    from a5_operator.kube import kinds
+    from a5_operator.kube.client import Query
 
-    from a5_operator.kube import kinds, login
-    from a5_operator.kube.client import Client, Query
-
-    async def read() -> list["Json"]:
-        async with Client(await login.find(kubeconfig, context)) as client:
-            # The items of a list of Nodes do not say their kind.
-            nodes = [item | {"kind": "Node"} for item in await client.items(Query(kinds.NODE))]
-            return nodes + await client.items(Query(kinds.NPU_NODE))
-
-    return asyncio.run(read())
+    # The items of a list of Nodes do not say their kind.
+    nodes = [item | {"kind": "Node"} for item in await client.items(Query(kinds.NODE))]
+    return nodes + await client.items(Query(kinds.NPU_NODE))

@@ -69,23 +69,20 @@ def list_npus(
     context: common.Context = None,
 ) -> None:
     """Show each NPU's health, pod and faults, as its agent reports them."""
-    import asyncio
-
     from a5_operator.health import listing
-    from a5_operator.kube import kinds, login
+    from a5_operator.kube import kinds
     from a5_operator.kube.client import Client, Query
 
-    async def fetch() -> list[dict[str, Any]]:
-        async with Client(await login.find(kubeconfig, context)) as client:
-            if not nodes:
-                return await client.items(Query(kinds.NPU_NODE))
-            found = {name: await client.get(kinds.NPU_NODE, name) for name in sorted(set(map(_node_name, nodes)))}
-            if absent := [name for name, body in found.items() if body is None]:
-                raise UserError(f"there is no NPUNode {listed(absent)}; see `kubectl get npunodes`")
-            return [body for body in found.values() if body]
+    async def fetch(client: Client) -> list[dict[str, Any]]:
+        if not nodes:
+            return await client.items(Query(kinds.NPU_NODE))
+        found = {name: await client.get(kinds.NPU_NODE, name) for name in sorted(set(map(_node_name, nodes)))}
+        if absent := [name for name, body in found.items() if body is None]:
+            raise UserError(f"there is no NPUNode {listed(absent)}; see `kubectl get npunodes`")
+        return [body for body in found.values() if body]
 
     rows = []
-    for body in asyncio.run(fetch()):
+    for body in common.live(kubeconfig, context, fetch):
         try:
             rows += [row for row in listing.rows(body) if not faulty or row["faults"] or row["health"] != "Healthy"]
         except UserError as error:
@@ -107,26 +104,23 @@ def _order(
     kubeconfig: Path | None,
     context: str | None,
 ) -> None:
-    import asyncio
-
-    from a5_operator.kube import kinds, login
+    from a5_operator.kube import kinds
     from a5_operator.kube.client import Client
 
     node, npus = _node_name(node), sorted({_physical_id(part) for name in names for part in name.split(",")})
 
-    async def send() -> None:
-        async with Client(await login.find(kubeconfig, context)) as client:
-            if (body := await client.get(kinds.NPU_NODE, node)) is None:
-                raise UserError(f"there is no NPUNode {quoted(node)}; see `kubectl get npunodes`")
-            status = body.get("status", {})
-            known = sorted(npu["physicalId"] for npu in status.get("npus", ()))
-            # While some are unseen, any id may be one of those.
-            is_whole = known and len(known) >= status.get("summary", {}).get("npus", 0)
-            if is_whole and (unknown := [device_name(npu) for npu in npus if npu not in known]):
-                raise UserError(f"node {node} has no {listed(unknown)}; its NPUs are {', '.join(map(str, known))}")
-            await client.patch(kinds.NODE.path(name=node), {"metadata": {"annotations": annotations(npus)}})
+    async def send(client: Client) -> None:
+        if (body := await client.get(kinds.NPU_NODE, node)) is None:
+            raise UserError(f"there is no NPUNode {quoted(node)}; see `kubectl get npunodes`")
+        status = body.get("status", {})
+        known = sorted(npu["physicalId"] for npu in status.get("npus", ()))
+        # While some are unseen, any id may be one of those.
+        is_whole = known and len(known) >= status.get("summary", {}).get("npus", 0)
+        if is_whole and (unknown := [device_name(npu) for npu in npus if npu not in known]):
+            raise UserError(f"node {node} has no {listed(unknown)}; its NPUs are {', '.join(map(str, known))}")
+        await client.patch(kinds.NODE.path(name=node), {"metadata": {"annotations": annotations(npus)}})
 
-    asyncio.run(send())
+    common.live(kubeconfig, context, send)
     if output is common.Format.JSON:
         common.show_json({"node": node, done: npus})
     else:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,7 +11,6 @@ from a5_operator.errors import UserError, counted
 
 if TYPE_CHECKING:
     from a5_operator.placement.hosts import Host
-    from a5_operator.placement.occupancy import Cluster
     from a5_operator.placement.request import Plan, Refusal, Request
 
 _DEFAULT_NPUS = 8
@@ -72,7 +70,9 @@ def plan(
     settings.check_blocks(request.pods, needs.npus)
 
     if cluster is None:
-        hosts, in_line = _live(kubeconfig, context)
+        from a5_operator.kube.cluster import read
+
+        hosts, in_line = common.live(kubeconfig, context, read)
     else:
         with common.about(cluster):
             hosts, in_line = sources.cluster(documents.objects(common.read_whole(cluster)))
@@ -82,19 +82,6 @@ def plan(
     _show(answer, request, hosts, output)
     if isinstance(answer, Refusal):
         raise typer.Exit(common.FINDING)
-
-
-def _live(kubeconfig: Path | None, context: str | None) -> "Cluster":
-    import asyncio
-
-    from a5_operator.kube import cluster, login
-    from a5_operator.kube.client import Client
-
-    async def read() -> "Cluster":
-        async with Client(await login.find(kubeconfig, context)) as client:
-            return await cluster.read(client)
-
-    return asyncio.run(read())
 
 
 def _show(answer: "Plan | Refusal", request: "Request", hosts: list["Host"], output: common.Format) -> None:

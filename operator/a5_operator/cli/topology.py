@@ -11,6 +11,7 @@ from a5_operator.errors import UserError
 
 if TYPE_CHECKING:
     from a5_operator.api.meta import Json
+    from a5_operator.kube.client import Client
     from a5_operator.topology.picture import Picture
 
 
@@ -47,7 +48,7 @@ def topology(
         raise UserError("give either --html or -o json")
     gc.disable()  # Millions of small objects, and no cycles.
     if cluster is None:
-        items, source = _live(kubeconfig, context)
+        items, source = common.live(kubeconfig, context, lambda client: _fetch(context, client))
         whole = survey.picture(items)
     else:
         source = "From a snapshot" if cluster == "-" else f"From {common.plain(Path(cluster).name)}"
@@ -68,27 +69,21 @@ def topology(
         _draw(picture, detail)
 
 
-def _live(kubeconfig: Path | None, context: str | None) -> tuple[list["Json"], str]:
+async def _fetch(context: str | None, client: "Client") -> tuple[list["Json"], str]:
     """The objects, and where and when they were read."""
-    import asyncio
-
     from a5_operator.api import keys
-    from a5_operator.kube import kinds, login
-    from a5_operator.kube.client import Client, Query, ignoring, now
+    from a5_operator.kube import kinds
+    from a5_operator.kube.client import Query, ignoring, now
 
-    async def read() -> tuple[list["Json"], str]:
-        async with Client(await login.find(kubeconfig, context)) as client:
-            if not (items := await client.items(Query(kinds.NPU_NODE))):
-                raise UserError("the cluster has no NPUNodes, so no agent has started; see `a5ctl doctor`")
-            items += await client.items(Query(kinds.RANK_TABLE))
-            with ignoring(403, 404):  # As for a plan, suspects are optional.
-                items += await client.items(Query(kinds.NETWORK_FAULT))
-            # The items of a built-in kind's list do not say their kind.
-            for kind, query in ("Node", Query(kinds.NODE)), ("Pod", Query(kinds.POD, labels=keys.MANAGED_SELECTOR)):
-                items += [item | {"kind": kind} for item in await client.items(query)]
-            return items, f"{context or client.login.configuration.host} at {now()}"
-
-    return asyncio.run(read())
+    if not (items := await client.items(Query(kinds.NPU_NODE))):
+        raise UserError("the cluster has no NPUNodes, so no agent has started; see `a5ctl doctor`")
+    items += await client.items(Query(kinds.RANK_TABLE))
+    with ignoring(403, 404):  # As for a plan, suspects are optional.
+        items += await client.items(Query(kinds.NETWORK_FAULT))
+    # The items of a built-in kind's list do not say their kind.
+    for kind, query in ("Node", Query(kinds.NODE)), ("Pod", Query(kinds.POD, labels=keys.MANAGED_SELECTOR)):
+        items += [item | {"kind": kind} for item in await client.items(query)]
+    return items, f"{context or client.login.configuration.host} at {now()}"
 
 
 def _draw(picture: "Picture", detail: bool) -> None:
