@@ -151,3 +151,10 @@ def test_a_job_that_does_not_fit_is_a_finding(cluster):
     assert answer["reason"].startswith(
         "Needs 12 pods of 8 NPUs in super pod blocks of 48 NPUs; the best fit is 6 pods."
     )
+
+
+@pytest.mark.parametrize("text", ["", "[" * 5000], ids=["empty", "deep"])
+def test_a_kubeconfig_of_the_wrong_shape_is_named(tmp_path, text):
+    (tmp_path / "config").write_text(text)
+    done = a5ctl("npu", "list", "--kubeconfig", tmp_path / "config")
+    assert (done.returncode, "config cannot be used" in done.stderr) == (2, True)

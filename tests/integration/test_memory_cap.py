@@ -13,11 +13,12 @@ from tests.support.snapshots import Snapshot
 # One process for all cases, since its start costs more than they do. Each is a statement, on a line of its input.
 CAPPED = """\
 import resource; resource.setrlimit(resource.RLIMIT_DATA, (192 * 2**20,) * 2)
-import base64, json, sys, zstandard
+import asyncio, json, sys, zstandard
 from a5_operator import documents
-from a5_operator.api.ranktable import RankTableChunk
+from a5_operator.api.ranktable import RankTable, RankTableChunk
 from a5_operator.cli.main import app
 from a5_operator.errors import UserError
+from a5_operator.kube import tables
 from a5_operator.ranktable import pack
 from a5_operator.workloads import admission
 
@@ -79,6 +80,17 @@ def test_the_cap_holds(capped):
 )
 def test_chunks(capped, statement, words):
     assert words in capped(statement)
+
+
+@pytest.mark.parametrize(
+    ("claim", "words"),
+    [({"size": 2**30}, "may have 16 KiB each"), ({"size": 1000, "chunks": list(range(256))}, "lists 256 chunks")],
+)
+def test_an_overstated_table_is_refused_before_any_request(capped, claim, words):
+    table = Snapshot(1).job("train", [0])
+    table["status"] |= claim
+    fetch = "asyncio.run(tables.fetch_chunks(None, documents.load_one(RankTable, open('file').read())))"
+    assert words in capped(fetch, json.dumps(table))
 
 
 DOCUMENTS = {

@@ -19,8 +19,8 @@ MAX_PODS = 8192
 """The list of pods must fit in one object."""
 MAX_FAULTS = 32
 MAX_TABLE_BYTES = 2**30
+CHUNK_BYTES = 512 * 1024
 _MAX_RANK_BYTES = MAX_TABLE_BYTES // MAX_RANKS
-_CHUNK_BYTES = 512 * 1024
 _MAX_CHUNK_TEXT = 699052
 
 
@@ -254,7 +254,7 @@ class RankTableStatus(Model):
         if self.size > ranks * _MAX_RANK_BYTES:
             return f"status.size is {self.size:,} bytes, and {counted(ranks, 'rank')} may have 16 KiB each"
         # zstd adds a few bytes to what it cannot pack.
-        if len(self.chunks) > self.size // _CHUNK_BYTES + 2:
+        if len(self.chunks) > self.size // CHUNK_BYTES + 2:
             return f"status.chunks lists {len(self.chunks)} chunks for {self.size:,} bytes"
         return "status.chunks lists a chunk twice" if len(set(self.chunks)) < len(self.chunks) else None
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 import zstandard
 
+from a5_operator.api.ranktable import CHUNK_BYTES
 from a5_operator.errors import UserError
 
-CHUNK_BYTES = 512 * 1024
 _BLOCK_BYTES = 1024 * 1024
 _MAX_WINDOW_BYTES = 8 * 1024 * 1024
 
