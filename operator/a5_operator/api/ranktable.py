@@ -1,6 +1,7 @@
 """RankTable and RankTableChunk: a job's table and the state of its gang."""
 
 import base64
+import functools
 from enum import StrEnum
 
 from pydantic import Field
@@ -125,7 +126,12 @@ class Seat(Model):
 
     @property
     def physical_ids(self) -> tuple[PhysicalId, ...]:
-        return tuple(PhysicalId(int(number)) for number in self.npus.split(","))
+        return _physical_ids(self.npus)
+
+
+@functools.lru_cache(maxsize=1024)
+def _physical_ids(text: str) -> tuple[PhysicalId, ...]:
+    return tuple(PhysicalId(int(number)) for number in text.split(","))
 
 
 class AddressSummary(Model):

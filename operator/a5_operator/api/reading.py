@@ -17,7 +17,7 @@ from a5_operator.api.meta import Json
 from a5_operator.api.npunode import Health, NPUNode, NPUNodeStatus, NpuStatus
 from a5_operator.errors import UserError
 from a5_operator.fabric.addresses import MAX_NAME_BYTES, stand_in
-from a5_operator.fabric.levels import Layout, NodeFabric, Npus
+from a5_operator.fabric.levels import NETWORKS, Layout, NodeFabric, Npus
 
 _is_plain_name = re.compile(f"[!-~]{{1,{MAX_NAME_BYTES}}}").fullmatch
 
@@ -35,20 +35,21 @@ def read(body: Json) -> tuple[NPUNodeStatus, NodeFabric]:
 
 def _packed(npus: object) -> Npus:
     instances: dict[str, str] = {}
-    values: list[str] = []
+    values: dict[str, list[str]] = {network: [] for network in NETWORKS}
     outlines = []
     for npu in _listed(npus):
         levels = []
         for level in _listed(npu["levels"]):
             instance = instances.setdefault(level["instance"], str(len(instances)))
             found = _listed(level.get("addresses", []))
-            values += [address["address"] for address in found]
+            values[level["network"]] += [address["address"] for address in found]
             blank = [address | {"address": stand_in(address["address"])} for address in found]
             levels.append(level | {"instance": instance, "addresses": blank})
         outlines.append({"physicalId": npu["physicalId"], "localId": npu["localId"], "levels": levels})
     if not all(map(_is_plain_name, instances)):
         raise UserError("has an unusual instance")
-    return Npus(_layout(orjson.dumps(outlines)), tuple(instances), " ".join(values).lower())
+    layout = _layout(orjson.dumps(outlines))
+    return Npus(layout, tuple(instances), tuple(" ".join(found).lower().encode() for found in values.values()))
 
 
 def _listed(items: object) -> list[Any]:

@@ -32,6 +32,7 @@ class Network(StrEnum):
 
 _LAYERS = {Network.MESH: 0, Network.UB: 1, Network.UBG: 2, Network.UBOE: 2, Network.ROCE: 3}
 
+NETWORKS = tuple(Network)
 SCALE_OUT = (Network.ROCE, Network.UBOE, Network.UBG)
 """The networks between super pods, the preferred one first."""
 
@@ -158,23 +159,23 @@ class Npus:
 
     layout: Layout
     instances: tuple[str, ...]
-    values: str
-    """Of all addresses, in the layout's order, between spaces."""
+    values: tuple[bytes, ...]
+    """For each network of `NETWORKS`: its addresses, in the layout's order, between spaces."""
 
     @classmethod
     def of(cls, npus: Iterable[Npu]) -> "Npus":
         instances: dict[str, str] = {}
-        values: list[str] = []
+        values: dict[Network, list[str]] = {network: [] for network in NETWORKS}
 
         def outline(level: Level) -> tuple[Any, ...]:
-            values.extend(address.value for address in level.addresses)
+            values[level.network] += [address.value for address in level.addresses]
             blank = tuple(Address(a.type, addresses.stand_in(a.value), a.ports, a.plane) for a in level.addresses)
             instance = instances.setdefault(level.instance, str(len(instances)))
             return level.network, instance, blank, level.reach, level.missing
 
         whole = tuple(npus)
         layout = _layout(tuple((npu.physical_id, npu.local_id, tuple(map(outline, npu.levels))) for npu in whole))
-        packed = cls(layout, tuple(instances), " ".join(values))
+        packed = cls(layout, tuple(instances), tuple(" ".join(found).encode() for found in values.values()))
         vars(packed)["_whole"] = whole
         return packed
 
@@ -183,10 +184,11 @@ class Npus:
 
     @functools.cached_property
     def _whole(self) -> tuple[Npu, ...]:
-        values = iter(self.values.split())
+        values = {network: iter(text.decode().split()) for network, text in zip(NETWORKS, self.values, strict=True)}
 
         def filled(level: Level) -> Level:
-            found = tuple(Address(kind, next(values), ports, plane) for kind, _, ports, plane in level.addresses)
+            own = values[level.network]
+            found = tuple(Address(kind, next(own), ports, plane) for kind, _, ports, plane in level.addresses)
             return Level(level.network, self.instance_of(level), found, level.reach, level.missing)
 
         return tuple(Npu(npu.physical_id, npu.local_id, tuple(map(filled, npu.levels))) for npu in self.layout.npus)

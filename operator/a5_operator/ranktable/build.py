@@ -6,7 +6,7 @@ pod by pod. Only the wording of a refusal goes rank by rank.
 
 import functools
 import hashlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -98,10 +98,14 @@ def _check_topologies(parts: list[Part]) -> None:
 
 
 def _check_places(parts: list[Part], total: int) -> None:
-    taken: dict[str, set[LocalId]] = defaultdict(set)
+    own = {
+        cut: [(at, {npu.local_id for npu in npus}) for at, npus in cut.on[Network.MESH].items()] for cut in cuts(parts)
+    }
+    taken: dict[str, set[LocalId]] = {}
     for node, cut in parts:
-        for position, npus in cut.on[Network.MESH].items():
-            taken[node.npus.instances[position]].update([npu.local_id for npu in npus])
+        for position, local_ids in own[cut]:
+            name = node.npus.instances[position]
+            taken[name] = taken[name] | local_ids if name in taken else local_ids
     if sum(map(len, taken.values())) == total:
         return
     places: dict[tuple[str, LocalId], Rank] = {}
@@ -144,8 +148,7 @@ def _lack(parts: list[Part], network: Network, optional: bool = False) -> str | 
 
     If it is `optional`, an NPU that has no such level at all is let off.
     """
-    instances = _instances(parts, network)
-    present = (level for cut in cuts(parts) for npu in cut.npus for level in levels(npu, [network]))
+    present = [level for cut in cuts(parts) for npu in cut.npus for level in levels(npu, [network])]
     has_ipv4 = any(level.addresses[0].type is AddressType.IPV4 for level in present if level.addresses)
 
     @functools.cache
@@ -159,6 +162,11 @@ def _lack(parts: list[Part], network: Network, optional: bool = False) -> str | 
 
         return [(npu, text) for npu in cut.npus if (text := problem(npu.on.get(network)))]
 
+    # What would do in the most demanding instance does in any, and then the pods need no visit.
+    strictest = _Instance(max((len(level.addresses) for level in present), default=0), shared=True)
+    if not any(lacking(cut, *[strictest] * len(cut.on[network])) for cut in cuts(parts)):
+        return None
+    instances = _instances(parts, network)
     found = [lacking(cut, *[instances[node.npus.instances[at]] for at in cut.on[network]]) for node, cut in parts]
     first = next(((part.node, *npus[0]) for part, npus in zip(parts, found, strict=True) if npus), None)
     if first is None:

@@ -9,72 +9,82 @@ from collections.abc import Sequence
 import orjson
 
 from a5_operator.api.ranktable import AddressSummary
-from a5_operator.fabric.levels import Network, NodeFabric
+from a5_operator.fabric.levels import NETWORKS, Network, NodeFabric
 from a5_operator.ranktable.parts import Cut, Part, cuts, levels
 
 _HOLE = b"\0"  # JSON holds it only escaped.
+_RANK = b'{"rank_id":%%d,"local_id":%d,"device_id":%d,%%b,"level_list":%b}'
 
 
 class _Template:
-    """Fills its holes from one list: a node's addresses, then its instances, its place and the pod's rank ids."""
+    """Fills its holes from one list: the pod's addresses by network, its node's instances and place, its rank ids."""
 
     def __init__(self, cut: Cut, networks: Sequence[Network]) -> None:
-        counter = itertools.count()
-        positions = {
-            (npu.physical_id, level.network): [next(counter) for _ in level.addresses]
-            for npu in cut.layout.npus
-            for level in npu.levels
-        }
-        instances = next(counter)
+        held = {npu.physical_id for npu in cut.npus}
+        owners = [
+            [npu.physical_id for npu in cut.layout.npus for level in levels(npu, [network]) for _ in level.addresses]
+            for network in networks
+        ]
+        self._sources = [NETWORKS.index(network) for network in networks]
+        self._held = [[owner in held for owner in found] for found in owners]
+        self._whole = len(held) == len(cut.layout.npus)
+        self.counts = [sum(found) for found in self._held]
+
+        *starts, instances = itertools.accumulate(self.counts, initial=0)
+        addresses = dict(zip(networks, map(itertools.count, starts), strict=True))
         place = -len(cut.npus) - 1
-        self.addresses: dict[Network, list[int]] = {network: [] for network in networks}
         entries, holes = [], []
         for rank_id, npu in enumerate(cut.npus, start=place + 1):
             holes += [rank_id, place]
             items = []
             for level in levels(npu, networks):
-                found = positions[npu.physical_id, level.network]
-                self.addresses[level.network] += found
-                holes += [instances + int(level.instance), *found]
-                items.append(level.entry(orjson.Fragment(_HOLE), [orjson.Fragment(b'"%b"' % _HOLE)] * len(found)))
-            entries.append(
-                b'{"rank_id":%b,"local_id":%d,"device_id":%d,%b,"level_list":%b}'
-                % (_HOLE, npu.local_id, npu.physical_id, _HOLE, orjson.dumps(items))
-            )
+                count = len(level.addresses)
+                holes += [instances + int(level.instance), *itertools.islice(addresses[level.network], count)]
+                items.append(level.entry(orjson.Fragment(_HOLE), [orjson.Fragment(b'"%b"' % _HOLE)] * count))
+            level_list = orjson.dumps(items).replace(b"%", b"%%").replace(_HOLE, b"%b")
+            entries.append(_RANK % (npu.local_id, npu.physical_id, level_list))
+        self._text = b",".join(entries)
         self._pick = operator.itemgetter(*holes)
-        self._pieces = [b""] * (2 * len(holes) + 1)
-        self._pieces[::2] = b",".join(entries).split(_HOLE)
+
+    def addresses(self, node: NodeFabric) -> list[bytes]:
+        """For each of the table's networks, the pod's, between spaces."""
+        found = [node.npus.values[source] for source in self._sources]
+        if self._whole:
+            return found
+        return [b" ".join(itertools.compress(text.split(), held)) for text, held in zip(found, self._held, strict=True)]
 
     def fill(self, node: NodeFabric, addresses: list[bytes], rank_ids: range) -> bytes:
         instances = map(orjson.dumps, node.npus.instances)
-        self._pieces[1::2] = self._pick([*addresses, *instances, _place(node), *map(b"%d".__mod__, rank_ids)])
-        return b"".join(self._pieces)
+        values: tuple[object, ...] = self._pick([*b" ".join(addresses).split(), *instances, _place(node), *rank_ids])
+        return self._text % values
 
 
 def _place(node: NodeFabric) -> bytes:
     """HCCL ignores these keys (RT-002). They are for people."""
-    place = {"server_id": node.name, "super_pod_id": node.super_pod_id, "rack_id": node.rack_id}
-    return orjson.dumps({key: value for key, value in place.items() if value is not None})[1:-1]
+    super_pod = b"" if node.super_pod_id is None else b',"super_pod_id":%d' % node.super_pod_id
+    rack = b"" if node.rack_id is None else b',"rack_id":%d' % node.rack_id
+    return b'"server_id":%b%b%b' % (orjson.dumps(node.name), super_pod, rack)
 
 
 def encode(parts: Sequence[Part], ranks: int, networks: Sequence[Network]) -> tuple[bytes, dict[str, AddressSummary]]:
     """The table, and a summary of its addresses on each network that has some."""
     templates = {cut: _Template(cut, networks) for cut in cuts(parts)}
-    listed: dict[Network, list[bytes]] = {network: [] for network in networks}
     table = io.BytesIO()
     table.write(b'{"version":"2.0","status":"completed","rank_count":%d,"rank_list":[' % ranks)
-    first = 0
+    first, listed = 0, []
     for node, cut in parts:
-        template, addresses = templates[cut], node.npus.values.encode().split()
+        listed.append(templates[cut].addresses(node))
         table.write(b"," if first else b"")
-        table.write(template.fill(node, addresses, range(first, first + len(cut.npus))))
+        table.write(templates[cut].fill(node, listed[-1], range(first, first + len(cut.npus))))
         first += len(cut.npus)
-        for network, positions in template.addresses.items():
-            if positions:
-                listed[network].append(b" ".join([addresses[position] for position in positions]))
     table.write(b"]}\n")
-    return table.getvalue(), {str(network): _summary(b" ".join(found)) for network, found in listed.items() if found}
+    counts = map(sum, zip(*(templates[cut].counts for _, cut in parts), strict=True))
+    return table.getvalue(), {
+        str(network): AddressSummary(count=count, digest=_digest(texts))
+        for network, count, texts in zip(networks, counts, zip(*listed, strict=True), strict=True)
+        if count
+    }
 
 
-def _summary(addresses: bytes) -> AddressSummary:
-    return AddressSummary(count=addresses.count(b" ") + 1, digest=hashlib.sha256(addresses).hexdigest()[:16])
+def _digest(addresses: Sequence[bytes]) -> str:
+    return hashlib.sha256(b" ".join(filter(None, addresses))).hexdigest()[:16]
