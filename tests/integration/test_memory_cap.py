@@ -143,3 +143,10 @@ def test_the_jobs_of_a_job_set_share_their_template(capped):
     replicated["replicas"] = 8000
     next(examples.templates(replicated))["spec"]["containers"][0]["env"] = [{"name": "A"}] * 500
     assert "at most 8,192 pods" in capped("a5ctl('plan --cluster cluster -f file')", json.dumps(job_set))
+
+
+def test_a_file_without_end():
+    program = CAPPED.partition("\n")[0] + "; from a5_operator.cli.main import main; main()"
+    command = [sys.executable, "-c", program, "ranktable", "build", "/dev/zero"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (2, "error: the input needs more memory than this process may have\n")

@@ -22,7 +22,7 @@ from a5_operator.health import policy
 from a5_operator.netfault import record, reports
 from a5_operator.placement import nodes, occupancy, planner, sources
 from a5_operator.placement.request import Request
-from a5_operator.ranktable import build
+from a5_operator.ranktable import build, pack
 from a5_operator.ranktable import sources as table_sources
 from a5_operator.topology import page, survey, terminal
 from a5_operator.workloads import adapters, admission, gang, needs, pods, shape
@@ -63,6 +63,8 @@ def some_pods():
     return [failed, *map(stored, [*made[:2], examples.load_all(examples.DIRECTORY / "pods.yaml")[-1]])]
 
 
+GOOD_TABLE = simulated.table_of([simulated.fabric()])
+PACKED = b"".join(pack.pack(GOOD_TABLE.data))
 SNAPSHOT = a_snapshot()
 NODE, NPU_NODE, _, NETWORK_FAULT, _ = SNAPSHOT
 LOST_NODE = NODE | {"status": {"conditions": [{"type": "Ready", "status": "Unknown", "lastTransitionTime": TIME}]}}
@@ -171,7 +173,7 @@ FROM_FILES = {
     "snapshot to build": (build_table, [[NODE, NPU_NODE]]),
     "root info": (build_table, [json.loads(rootinfo.render(simulated.fabric(), "/topology.json"))]),
     "topology": (topology.parse, [json.loads(wiring.topology_file(Family.SERVER))]),
-    "rank table": (lambda data: Layout.of(data, ()), [json.loads(simulated.table_of([simulated.fabric()]).data)]),
+    "rank table": (lambda data: Layout.of(data, ()), [json.loads(GOOD_TABLE.data)]),
     "agent settings": (lambda data: policy.load(documents.load_one(Config, data).health or {}), [CONFIG]),
 }
 
@@ -256,3 +258,10 @@ def test_a_file_may_nest_100_levels():
 def test_a_status_may_claim_no_more_than_its_ranks_could_need(size, chunks, words):
     seats = [Seat.of("uid", "node", tuple(range(8)))]
     assert RankTableStatus(pods=seats, size=size, chunks=list(chunks)).overstatement == words
+
+
+@given(st.integers(0, len(PACKED)), st.integers(0, 8), st.binary(max_size=8))
+def test_a_changed_chunk_gives_the_same_table_or_none(start, removed, added):
+    chunk = PACKED[:start] + added + PACKED[start + removed :]
+    with contextlib.suppress(UserError):
+        assert pack.whole([chunk], len(GOOD_TABLE.data), GOOD_TABLE.digest) == GOOD_TABLE.data
