@@ -43,18 +43,18 @@ def _device_nodes(required: list[str], host: Host) -> list[str]:
     for path in required:
         if not host.exists(path):
             raise UserError(f"{path} does not exist on the node; check that the Ascend kernel modules are loaded")
-    shared = (path for pattern in _SHARED_DEVICES for path in host.glob(pattern))
-    return required + [path for path in shared if not host.path(path).is_dir()]
+    return required + [path for path in host.glob(*_SHARED_DEVICES) if not host.path(path).is_dir()]
 
 
 def _driver_mounts(config: Config, host: Host) -> dict[str, str]:
     install_root = host.install_root()
 
     def present(patterns: tuple[str, ...]) -> list[str]:
-        return [path for pattern in patterns for path in host.glob(posixpath.join(install_root, pattern))]
+        return host.glob(*(posixpath.join(install_root, pattern) for pattern in patterns))
 
     mounts = {path: path for path in present(config.driver_mounts)}
     for library in present(config.driver_libraries):
+        name = library.rpartition("/")[2]
         for directory in _LOADER_DIRECTORIES:
-            mounts.setdefault(f"{directory}/{posixpath.basename(library)}", library)
+            mounts.setdefault(f"{directory}/{name}", library)
     return mounts

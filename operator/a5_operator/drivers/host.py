@@ -1,13 +1,21 @@
 """The node's file system, which the agent sees below a root of its own."""
 
+# Allocate looks at dozens of paths, and pathlib would take most of its time.
+# ruff: noqa: PTH110, PTH115, PTH116
+
+import fnmatch
+import functools
 import os
+import time
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from a5_operator.errors import UserError
 from a5_operator.fabric.products import DEFAULT_INSTALL_ROOT
 
 _MAX_LINKS = 40
+_WILDCARDS = frozenset("*?[")
+_SETTLED_SECONDS = 2
 _MAX_FILE_BYTES = 4 * 1024 * 1024
 
 
@@ -17,30 +25,21 @@ class Host:
 
     def path(self, host_path: str) -> Path:
         """Where we see a host path. Absolute symbolic links are followed as the host would follow them."""
-        resolved = PurePosixPath()
-        pending = list(reversed(PurePosixPath(host_path).parts))
-        links = 0
-        while pending:
-            part = pending.pop()
-            if part.startswith("/"):
-                resolved = PurePosixPath()
-            elif part == "..":
-                resolved = resolved.parent
-            elif links < _MAX_LINKS and os.path.islink(self.root / resolved / part):  # noqa: PTH114
-                links += 1
-                pending += reversed((self.root / resolved / part).readlink().parts)
-            else:
-                resolved /= part
-        return self.root / resolved
+        return Path(self._resolve(host_path))
 
     def exists(self, host_path: str) -> bool:
-        return self.path(host_path).exists()
+        return os.path.exists(self._resolve(host_path))
 
-    def glob(self, pattern: str) -> list[str]:
-        """The host paths that exist and match. Only the last part may hold wildcards."""
-        directory, _, name = pattern.rstrip("/").rpartition("/")
-        found = (f"{directory}/{entry.name}" for entry in self.path(directory).glob(name))
-        return sorted(path for path in found if self.exists(path))
+    def glob(self, *patterns: str) -> list[str]:
+        """The host paths that exist and match, pattern by pattern. Only the last part may hold wildcards."""
+        found = []
+        for pattern in patterns:
+            directory, _, wanted = pattern.rstrip("/").rpartition("/")
+            names = _matches(self._resolve(directory), wanted) if _WILDCARDS & set(wanted) else [(wanted, True)]
+            for name, may_dangle in names:
+                if not may_dangle or self.exists(f"{directory}/{name}"):
+                    found.append(f"{directory}/{name}")
+        return found
 
     def read(self, host_path: str) -> bytes | None:
         """None if there is no such file."""
@@ -64,6 +63,47 @@ class Host:
         lines = info.read_text("utf-8-sig", errors="replace").splitlines() if info.is_file() else []
         values = {key.strip(): value.strip() for key, _, value in (line.partition("=") for line in lines)}
         return values.get("Driver_Install_Path_Param", "").rstrip("/") or DEFAULT_INSTALL_ROOT
+
+    def _resolve(self, host_path: str) -> str:
+        root, resolved, links = str(self.root).rstrip("/"), "", 0
+        pending = host_path.split("/")[::-1]
+        while pending:
+            part = pending.pop()
+            if part == "..":
+                resolved = resolved.rpartition("/")[0]
+            elif part not in ("", "."):
+                if links < _MAX_LINKS and (target := _link_target(f"{root}{resolved}/{part}")):
+                    links += 1
+                    pending += target.split("/")[::-1]
+                    resolved = "" if target.startswith("/") else resolved
+                else:
+                    resolved += f"/{part}"
+        return root + resolved or "/"
+
+
+def _matches(directory: str, pattern: str) -> list[tuple[str, bool]]:
+    """Names, each with whether it is a link. /usr/lib64 has thousands, so it is read again only when it changes."""
+    try:
+        found = os.stat(directory)
+        # A second change within one tick of the file system's clock would leave the time as it is.
+        scan = _scan if time.time() - found.st_ctime > _SETTLED_SECONDS else _scan.__wrapped__
+        return scan(directory, pattern, (found.st_dev, found.st_ino, found.st_ctime_ns))
+    except OSError:
+        return []
+
+
+@functools.lru_cache
+def _scan(directory: str, pattern: str, _version: object) -> list[tuple[str, bool]]:
+    with os.scandir(directory) as entries:
+        is_link = {entry.name: entry.is_symlink() for entry in entries}
+    return [(name, is_link[name]) for name in sorted(fnmatch.filter(is_link, pattern))]
+
+
+def _link_target(path: str) -> str | None:
+    try:
+        return os.readlink(path)
+    except (OSError, ValueError):
+        return None
 
 
 def device_node(logical_id: int) -> str:
