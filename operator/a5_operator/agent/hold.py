@@ -10,7 +10,7 @@ from a5_operator.agent.ledger import Ledger
 from a5_operator.agent.store import Holder, Npus, Store
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
-from a5_operator.api.ranktable import Phase, RankTable
+from a5_operator.api.ranktable import Phase, RankTable, RankTableStatus
 from a5_operator.errors import UserError
 from a5_operator.kube import book, kinds, tables
 from a5_operator.kube.book import Book, Key
@@ -41,6 +41,13 @@ def obstacle(table: RankTable | None, name: str, uid: str, npus: Npus) -> str | 
     if seat.physical_ids != npus:
         return f"RankTable {name} gives this pod NPUs {seat.npus}, and kubelet gave it {','.join(map(str, npus))}"
     return None
+
+
+def own_part(body: Json, uid: str) -> RankTable:
+    """Without the plan and the other pods' seats, which are nearly all of a large RankTable."""
+    status = body.get("status") or {}
+    seats = [seat for seat in status.get("pods") or () if seat.get("uid") == uid]
+    return documents.validate(RankTable, body | {"status": status | {"pods": seats, "plan": None}})
 
 
 @dataclass
@@ -124,12 +131,13 @@ class Hold:
             async for _ in self.changed.beats():
                 if seen != (seen := self.local_pods.get(Key(pod.namespace, pod.name))):
                     await self._live_pod(holder)
-                table = _parse(watched.get(Key(pod.namespace, name)))
+                body = watched.get(Key(pod.namespace, name))
+                table = None if body is None else own_part(body, pod.uid)
                 if reason := obstacle(table, name, pod.uid, npus):
                     wait.reason = reason
-                elif table is not None:
+                elif body is not None and table is not None:
                     wait.reason = f"RankTable {name} is still being fetched"
-                    return await self._deliver(wait.npus, holder, table)
+                    return await self._deliver(wait.npus, holder, table.status, body)
         finally:
             follower.cancel()
 
@@ -141,16 +149,16 @@ class Hold:
             raise Held("the pod is being deleted")
         return pod
 
-    async def _deliver(self, npus: Npus, holder: Holder, table: RankTable) -> None:
-        digest = table.status.digest or ""
+    async def _deliver(self, npus: Npus, holder: Holder, status: RankTableStatus, body: Json) -> None:
+        digest = status.digest or ""
         if not self.store.has_table(digest):
             if digest not in self._fetching:
-                self._fetching[digest] = asyncio.create_task(self._fetch(table, digest))
+                self._fetching[digest] = asyncio.create_task(self._fetch(documents.validate(RankTable, body), digest))
             # The fetch serves every pod of the node, and a large one may outlast this call.
             await asyncio.shield(self._fetching[digest])
         if self.store.holder(npus) != holder and not set(npus) <= set((await self.ledger.sync()).get(holder, ())):
             raise Held("these NPUs have gone to another pod")
-        self.store.deliver(npus, digest, table.status.generation)
+        self.store.deliver(npus, digest, status.generation)
         metrics.DELIVERIES.inc()
 
     async def _fetch(self, table: RankTable, digest: str) -> None:
@@ -162,7 +170,3 @@ class Hold:
             raise UserError(f"RankTable {table.metadata.name}: {error}") from None
         finally:
             del self._fetching[digest]
-
-
-def _parse(body: Json | None) -> RankTable | None:
-    return None if body is None else documents.validate(RankTable, body)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 
 import zstandard
 
@@ -29,8 +30,11 @@ def unpack(chunks: Iterable[bytes], size: int, digest: str) -> Iterator[bytes]:
     hashed = hashlib.sha256()
     seen = 0
     decompressor = zstandard.ZstdDecompressor(max_window_size=_MAX_WINDOW_BYTES)
+    # Joined, the chunks would be in memory twice. zstandard overruns its buffer if a read gives more than it asked for.
+    pieces = (chunk[start : start + CHUNK_BYTES] for chunk in chunks for start in range(0, len(chunk), CHUNK_BYTES))
+    source = SimpleNamespace(read=lambda _: next(pieces, b""))
     try:
-        for block in decompressor.read_to_iter(b"".join(chunks), write_size=_BLOCK_BYTES):
+        for block in decompressor.read_to_iter(source, read_size=CHUNK_BYTES, write_size=_BLOCK_BYTES):
             seen += len(block)
             if seen > size:
                 raise UserError(f"the chunks unpack to more than the table's {size:,} bytes")
