@@ -267,7 +267,7 @@ static void (*subscriber)(struct event *);
 static void *deliver(void *file) {
     char line[64];
     unsigned dev, code, severity, assertion;
-    for (;; clearerr(file), usleep(5000))
+    for (;; clearerr(file), usleep(50000))
         while (fgets(line, sizeof line, file) && sscanf(line, "%u %x %u %u", &dev, &code, &severity, &assertion) == 4) {
             static struct event event;
             event = event_of(dev, code, severity, assertion);

@@ -9,8 +9,6 @@ import time
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
-import psutil
-
 from a5_operator import documents
 from a5_operator.agent.config import Config
 from a5_operator.agent.monitor import Monitor
@@ -87,6 +85,7 @@ class Inventory:
         self._changed = changed
         self._monitor = monitor or Monitor(Policy(), Memory())
         self._surveyed: Facts | None = None
+        self._surveyed_from: object = None
 
     @property
     def vitals(self) -> Mapping[PhysicalId, Vitals]:
@@ -148,7 +147,13 @@ class Inventory:
         except UserError as error:
             raise DriverError(Reason.BAD_TOPOLOGY_FILE, f"{path} {error}.") from None
         site = dataclasses.replace(_site(self._node, annotations, ignored), nics=mapped)
-        return Facts(reading.source, hardware, survey.survey(hardware, wiring, site, own), path, file)
+        # Most polls find nothing new, and the survey is a third of their cost.
+        inputs = (reading.source, hardware, path, file, site, own)
+        if self._surveyed is not None and inputs == self._surveyed_from:
+            return self._surveyed
+        fabric = survey.survey(hardware, wiring, site, own)
+        self._surveyed_from = inputs
+        return Facts(reading.source, hardware, fabric, path, file)
 
     def _own_root_info(self, hardware: Hardware, ignored: list[tuple[Reason, str]]) -> RootInfo | None:
         try:
@@ -201,6 +206,8 @@ class Inventory:
 
 
 def _with_nic_addresses(hardware: Hardware, mapped: Mapping[PhysicalId, tuple[str, ...]]) -> Hardware:
+    import psutil  # Only nodes with RoCE need it.
+
     on_host = {
         name: [entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
         for name, entries in psutil.net_if_addrs().items()

@@ -96,6 +96,8 @@ def _not_ready(reason: Reason, message: str) -> Condition:
 
 
 async def _is_live(socket: Path) -> bool:
+    if not socket.exists():
+        return False
     try:
         _, writer = await asyncio.open_unix_connection(socket)
     except OSError:

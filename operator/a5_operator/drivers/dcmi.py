@@ -10,7 +10,7 @@ from a5_operator.api.reasons import Reason
 from a5_operator.drivers import dcmi_health
 from a5_operator.drivers.base import DriverError, Reading
 from a5_operator.drivers.dcmi_meter import DcmiMeter
-from a5_operator.drivers.dcmi_process import DcmiProcess
+from a5_operator.drivers.dcmi_process import DcmiProcess, KeptProcess
 from a5_operator.drivers.host import Host, device_node
 from a5_operator.drivers.libdcmi import NO_SYMBOL, CallFailed
 from a5_operator.errors import quoted
@@ -23,7 +23,6 @@ from a5_operator.fabric.telemetry import Telemetry
 _log = logging.getLogger(__name__)
 _INVALID = 0xFFFFFFFF
 _NOT_SUPPORTED = -8255
-_MAX_URMA_DEVICES = 32
 # With more in one reading, it is the driver that hangs.
 _MAX_NEW_HANGS = 2
 _RESET_SECONDS = 180
@@ -45,9 +44,10 @@ class DcmiDriver:
     def __init__(self, host: Host, deadline: float = 5.0) -> None:
         self._host = host
         self._deadline = deadline
-        self._process: DcmiProcess | None = None
-        self._stuck: DcmiProcess | None = None
+        self._poller = KeptProcess(self._spawn_poller)
         self._physical_ids: dict[LogicalId, PhysicalId] = {}
+        self._numa_nodes: dict[LogicalId, int | None] = {}
+        """Asked once for each process that polls."""
         self._hung: dict[LogicalId, tuple[str, asyncio.Task[None]]] = {}
         """Readings pass these by, until a process of their own has had an answer."""
         self._listed: list[LogicalId] = []
@@ -60,18 +60,18 @@ class DcmiDriver:
     async def read(self) -> Reading:
         try:
             if self._epoch != self._epoch_at_start:
-                await self._end()
+                await self._poller.end()
             hardware = await self._hardware()
         except CallFailed as failure:
             self._epoch += 1
-            await self._end()
+            await self._poller.end()
             raise _explained(failure) from None
         except BaseException:
-            await self._end()
+            await self._poller.end()
             raise
         if len(hardware.devices) < hardware.expected_devices:
             # The library lists devices once, so only a new process can see the late ones.
-            await self._end()
+            await self._poller.end()
         self._is_listed.set()
         return Reading("dcmi", hardware)
 
@@ -127,21 +127,11 @@ class DcmiDriver:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._meter.close()
-        await self._end()
+        await self._poller.end()
 
-    async def _end(self) -> None:
-        process, self._process = self._process, None
-        if process is not None and not await process.stop():
-            self._stuck = process
-
-    async def _running(self) -> DcmiProcess:
-        if self._process is None:
-            if self._stuck is not None and not await self._stuck.stop():
-                raise DriverError(Reason.DRIVER_ERROR, "A driver call is stuck in the kernel. The node needs a reboot.")
-            self._stuck, self._epoch_at_start = None, self._epoch
-            self._process = await self._spawn(self._deadline)
-            await self._process.call("init")
-        return self._process
+    async def _spawn_poller(self) -> DcmiProcess:
+        self._epoch_at_start, self._numa_nodes = self._epoch, {}
+        return await self._spawn(self._deadline)
 
     async def _spawn(self, deadline: float) -> DcmiProcess:
         directories, found = _directories(self._host), libraries(self._host)
@@ -175,13 +165,13 @@ class DcmiDriver:
         most_hung = len(self._hung) + _MAX_NEW_HANGS
         found: dict[LogicalId, Device | None] = {}
         for logical_id in (device for device in logical_ids if device not in self._hung):
-            dcmi = await self._running()
+            dcmi = await self._poller.running()
             try:
                 found[logical_id] = await self._device(dcmi, logical_id)
             except DriverError as error:
                 if len(self._hung) == most_hung:
                     raise
-                self._process = None
+                self._poller.disown()
                 self._hung[logical_id] = str(error), asyncio.create_task(self._until_it_answers(logical_id, dcmi))
         if self._hung and not found:
             raise DriverError(Reason.DRIVER_ERROR, next(iter(self._hung.values()))[0])
@@ -191,14 +181,14 @@ class DcmiDriver:
         return [device for device in found.values() if device]
 
     async def _hardware(self) -> Hardware:
-        logical_ids = self._listed = await (await self._running()).call("device_list")
+        logical_ids = self._listed = await (await self._poller.running()).call("device_list")
         devices = await self._devices(logical_ids)
         if not devices:
             raise DriverError(Reason.DRIVER_ERROR, "The driver lists no NPU. Check `npu-smi info` on the node.")
         if len(devices) > 1 and all(device.vitals.dropped for device in devices):
             # The code for a dropped card is also the one for a driver that is starting.
             raise DriverError(Reason.DRIVER_ERROR, f"No NPU answers. {_ADVICE[dcmi_health.NOT_READY]}")
-        dcmi = await self._running()
+        dcmi = await self._poller.running()
         # A dropped card answers nothing, so the node's facts come from a healthy one.
         answering = [device for device in devices if device.logical_id not in self._hung] or devices
         answering.sort(key=lambda device: (device.vitals.health is None, not device.healthy))
@@ -233,11 +223,10 @@ class DcmiDriver:
             vitals = dataclasses.replace(vitals, trouble=trouble)
         healthy = not vitals.trouble and (vitals.health or 0) <= Severity.MINOR
         # A card without UB links has no URMA device, or fails the call.
-        urma_devices = await dcmi.optional("number", "get_urma_device_cnt", logical_id) or 0
-        eids: list[str] = []
-        for index in range(min(urma_devices, _MAX_URMA_DEVICES)):
-            eids += await dcmi.optional("eids", logical_id, index) or []
-        numa_node = await self._numa(dcmi, logical_id)
+        eids = await dcmi.optional("eids", logical_id) or ()
+        if self._numa_nodes.get(logical_id) is None:
+            self._numa_nodes[logical_id] = await self._numa(dcmi, logical_id)
+        numa_node = self._numa_nodes[logical_id]
         return Device(PhysicalId(physical_id), logical_id, tuple(eids), healthy, numa_node, vitals=vitals)
 
     async def _numa(self, dcmi: DcmiProcess, logical_id: LogicalId) -> int | None:
@@ -251,7 +240,7 @@ class DcmiDriver:
 
 
 def libraries(host: Host) -> list[str]:
-    return [path for directory in _directories(host) for path in host.glob(f"{directory}/libdcmi.so")]
+    return host.glob(*(f"{directory}/libdcmi.so" for directory in _directories(host)))
 
 
 def _directories(host: Host) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple
 
 from a5_operator.drivers.base import DriverError
-from a5_operator.drivers.dcmi_process import DcmiProcess
+from a5_operator.drivers.dcmi_process import DcmiProcess, KeptProcess
 from a5_operator.drivers.libdcmi import CallFailed
 from a5_operator.fabric.ids import LogicalId
 from a5_operator.fabric.telemetry import ECC_COUNTS, Quantity, Telemetry
@@ -53,9 +53,7 @@ _CALLS = (
 
 class DcmiMeter:
     def __init__(self, spawn: Callable[[], Awaitable[DcmiProcess]]) -> None:
-        self._spawn = spawn
-        self._process: DcmiProcess | None = None
-        self._stuck: DcmiProcess | None = None
+        self._process = KeptProcess(spawn)
         self._view: object = None
         self._shunned_until: dict[tuple[LogicalId, _Call], float] = {}
 
@@ -70,27 +68,13 @@ class DcmiMeter:
                 for call in _CALLS:
                     shunned = self._shunned_until.get((device, call), 0) > time.monotonic()
                     if not shunned and not telemetry.keys() >= set(call.answers):
-                        telemetry |= await self._ask(await self._running(), device, call)
+                        telemetry |= await self._ask(await self._process.running(), device, call)
         except (CallFailed, DriverError, OSError) as error:
             _log.debug("No telemetry: %s", error)  # The poll meets the same trouble, and reports it.
         return found
 
     async def close(self) -> None:
-        process, self._process = self._process, None
-        if process is not None and not await process.stop():
-            self._stuck = process
-
-    async def _running(self) -> DcmiProcess:
-        if self._process is None:
-            if self._stuck is not None and not await self._stuck.stop():
-                raise OSError("an earlier call is stuck in the kernel")
-            self._process, self._stuck = await self._spawn(), None
-            try:
-                await self._process.call("init")
-            except BaseException:
-                await self.close()
-                raise
-        return self._process
+        await self._process.end()
 
     async def _ask(self, dcmi: DcmiProcess, device: LogicalId, call: _Call) -> Telemetry:
         try:

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import sys
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -67,3 +68,33 @@ class DcmiProcess:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._process.wait(), self._deadline)
         return self._process.returncode is not None
+
+
+class KeptProcess:
+    """One process, started when it is needed. None follows one that is stuck, so they cannot pile up."""
+
+    def __init__(self, spawn: Callable[[], Awaitable[DcmiProcess]]) -> None:
+        self._spawn = spawn
+        self._process: DcmiProcess | None = None
+        self._stuck: DcmiProcess | None = None
+
+    async def running(self) -> DcmiProcess:
+        if self._process is None:
+            if self._stuck is not None and not await self._stuck.stop():
+                raise DriverError(Reason.DRIVER_ERROR, "A driver call is stuck in the kernel. The node needs a reboot.")
+            self._process, self._stuck = await self._spawn(), None
+            try:
+                await self._process.call("init")
+            except BaseException:
+                await self.end()
+                raise
+        return self._process
+
+    def disown(self) -> None:
+        """The caller ends this process, and the next may start beside it."""
+        self._process = None
+
+    async def end(self) -> None:
+        process, self._process = self._process, None
+        if process is not None and not await process.stop():
+            self._stuck = process

@@ -4,6 +4,7 @@ This runs as a child of the agent, with the standard library alone. A driver cal
 the library lists devices only when it is first initialised; ending a process is the cure for all three.
 """
 
+import contextlib
 import ctypes
 import json
 import os
@@ -19,6 +20,7 @@ MAX_PROCESSES = 64  # The documentation says 32, and the driver writes up to 64.
 NO_SYMBOL = -99998
 _ALL_DEVICES = -1
 _IN_BAND = 1
+_MAX_URMA_DEVICES = 32
 _MAX_QUEUED = 4096
 _MAX_BATCH = 32  # A reply is one line, of at most 64 KiB.
 _SUPER_POD_MAIN, _SUPER_POD_SUB = 12, 1
@@ -157,7 +159,7 @@ class CallFailed(Exception):
 
 
 class Library:
-    """Each public method makes one driver call. `device` is a logical id."""
+    """Each public method is one request of the agent, with one deadline. `device` is a logical id."""
 
     def __init__(self, path: str) -> None:
         self._library = ctypes.CDLL(path, mode=os.RTLD_LAZY | os.RTLD_GLOBAL)
@@ -196,10 +198,15 @@ class Library:
         self._call(name, device, byref(value))
         return value.value
 
-    def eids(self, device: int, urma_index: int) -> list[str]:
-        found, count = (_EidInfo * MAX_EIDS)(), c_uint(MAX_EIDS)
-        self._call("get_eid_list_by_urma_dev_index", device, urma_index, found, byref(count))
-        return [bytes(info.eid.raw).hex() for info in found[: count.value]]
+    def eids(self, device: int) -> list[str]:
+        """Of every URMA device that answers. In one request, since these are half of a poll's calls."""
+        eids = []
+        for index in range(min(self.number("get_urma_device_cnt", device), _MAX_URMA_DEVICES)):
+            found, count = (_EidInfo * MAX_EIDS)(), c_uint(MAX_EIDS)
+            with contextlib.suppress(CallFailed):
+                self._call("get_eid_list_by_urma_dev_index", device, index, found, byref(count))
+                eids += [bytes(info.eid.raw).hex() for info in found[: count.value]]
+        return eids
 
     def chip(self, device: int) -> tuple[str, str, int]:
         info = _ChipInfo()
