@@ -120,7 +120,9 @@ def _check_size(data: bytes | str) -> None:
 class Lenient(pydantic.BaseModel):
     """Base of the models for files that people write: stray spaces and quoted numbers are fine."""
 
-    model_config = pydantic.ConfigDict(frozen=True, str_strip_whitespace=True, coerce_numbers_to_str=True)
+    model_config = pydantic.ConfigDict(
+        frozen=True, defer_build=True, str_strip_whitespace=True, coerce_numbers_to_str=True
+    )
 
 
 def validate(model: type[Model], document: object) -> Model:

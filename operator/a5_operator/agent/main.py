@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from a5_operator.agent import endpoint, prober, simulated_index, sockets
+from a5_operator.agent import endpoint, simulated_index, sockets
 from a5_operator.agent.config import Config
 from a5_operator.agent.exporter import Exporter
 from a5_operator.agent.hold import Hold
@@ -55,13 +55,13 @@ class Agent:
         self._changed = Pulse()
         self._pods_changed = Pulse()
         self._ledger_due = Pulse()
+        self._echoes: list[asyncio.TimerHandle] = []
 
         self._nodes = Book(named(kinds.NODE, node), _node_metadata, self._on_node)
         self._npu_nodes = Book(named(kinds.NPU_NODE, node), book.raw, self._changed.fire)
         self._pods = Book(Query(kinds.POD, fields=f"spec.nodeName={node}"), pods.parse, self._on_pod)
 
-        host = Host(mounts.host.absolute())
-        self._host = host
+        self._host = host = Host(mounts.host.absolute())
         invent = functools.partial(self._invent, config.simulate) if config.simulate else None
         self._driver = choice.open_driver(config.driver, host, node, invent)
         self._store = Store(mounts.state)
@@ -102,6 +102,8 @@ class Agent:
                 tasks.create_task(_repeat(self._publish, self._changed, None))
                 tasks.create_task(_repeat(lambda: asyncio.to_thread(self._store.sweep), Pulse(), _SWEEP_SECONDS))
                 if self._config.network_probes:
+                    from a5_operator.agent import prober  # Off by default, and slow to load.
+
                     tasks.create_task(prober.run(self._name, self._host, self._client, self._inventory, self._nodes))
         finally:
             await self._driver.close()
@@ -127,8 +129,9 @@ class Agent:
             self._ask_kubelet()
 
     def _ask_kubelet(self) -> None:
-        for delay in _LEDGER_ECHOES:
-            asyncio.get_running_loop().call_later(delay, self._ledger_due.fire)
+        for echo in self._echoes:
+            echo.cancel()
+        self._echoes = [asyncio.get_running_loop().call_later(delay, self._ledger_due.fire) for delay in _LEDGER_ECHOES]
 
 
 async def _repeat(step: Callable[[], Awaitable[object]], due: Pulse, at_least_every: float | None) -> None:

@@ -21,6 +21,7 @@ Digest = Annotated[str, pydantic.Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 class Model(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(
         frozen=True,
+        defer_build=True,  # No process uses every model.
         alias_generator=to_camel,
         validate_by_name=True,
         use_attribute_docstrings=True,

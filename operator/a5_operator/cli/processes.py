@@ -1,6 +1,7 @@
 """The commands that the chart runs."""
 
 import datetime
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -74,6 +75,7 @@ def agent(
     context: common.Context = None,
 ) -> None:
     """Run a node's agent: the device plugin, which also delivers tables."""
+    gc.disable()  # What is loaded now stays, so there is nothing to collect in it, now or later.
     from a5_operator import documents
     from a5_operator.agent.config import Config
     from a5_operator.agent.main import Agent, Mounts
@@ -81,6 +83,8 @@ def agent(
     from a5_operator.kube import login
     from a5_operator.kube.client import Client
 
+    gc.freeze()
+    gc.enable()
     with common.about(config):
         settings = documents.load_one(Config, common.read(config))
 
