@@ -7,7 +7,7 @@ from a5_operator.api import keys, meta, ranktable
 from a5_operator.api.ranktable import JobFault, Phase, RankTableStatus, Seat
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import ScaleOut
-from a5_operator.controller import faults, muster, pinning
+from a5_operator.controller import faults, footprint, muster, pinning
 from a5_operator.controller.muster import Member
 from a5_operator.controller.situation import Decision, Release, Rendezvous, Situation, not_ready
 from a5_operator.errors import counted, listed
@@ -55,12 +55,14 @@ def _next_step(now: Situation, found: list[JobFault], build: Builder) -> Decisio
         if not ranked:
             return Decision(not_ready(old, Reason.FINISHED, f"The {gang.kind} has succeeded.", plan=None))
         now = dataclasses.replace(now, published=old.model_copy(update={"plan": pinning.still_needed(now, ranked)}))
-        return (
+        decided = (
             _remove_strays(now, list(ranked.values()))
             or pinning.step(now, ranked)
             or _release(now, members)
             or _table(now, members, build)
         )
+        footprint.check(now.published, decided.status)
+        return decided
     except Refused as refused:
         plan = None if refused.reason in _ENDS_A_PLAN else pinning.unless_deserted(now)
         return Decision(not_ready(old, refused.reason, str(refused), plan=plan))
