@@ -20,7 +20,7 @@ from a5_operator.controller.owners import Owners
 from a5_operator.controller.pod_hooks import PodHooks
 from a5_operator.controller.writer import Options, Writer
 from a5_operator.kube import kinds, probes
-from a5_operator.kube.client import ApiError, Client
+from a5_operator.kube.client import SILENCE_SECONDS, ApiError, Client
 from a5_operator.kube.lease import Lease
 
 _log = logging.getLogger(__name__)
@@ -124,6 +124,7 @@ def _settings(server: kopf.WebhookServer) -> kopf.OperatorSettings:
     settings.posting.enabled = False
     settings.scanning.disabled = True
     settings.watching.chunk_size = 500
+    settings.watching.inactivity_timeout = SILENCE_SECONDS
     settings.admission.server = server
     return settings
 

@@ -24,7 +24,7 @@ STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 _REQUEST_SECONDS = 30
 _TIMEOUT = aiohttp.ClientTimeout(_REQUEST_SECONDS)
 _WATCH_SECONDS = 300
-_SILENCE_SECONDS = float(os.environ.get("A5_WATCH_SILENCE_SECONDS", 75))
+SILENCE_SECONDS = float(os.environ.get("A5_WATCH_SILENCE_SECONDS", 75))
 """The API server sends a bookmark each minute, so a watch that is silent for longer is dead."""
 _MAX_EVENT_BYTES = 2**25
 """An event is one line with a whole object, of up to 3 MiB before the server writes each < as six bytes."""
@@ -118,7 +118,7 @@ class Client:
             _WATCH_SECONDS, 2 * _WATCH_SECONDS
         )  # So that the agents do not all come back at once.
         parameters["timeoutSeconds"] = str(seconds)
-        timeout = aiohttp.ClientTimeout(seconds + _REQUEST_SECONDS, _REQUEST_SECONDS, sock_read=_SILENCE_SECONDS)
+        timeout = aiohttp.ClientTimeout(seconds + _REQUEST_SECONDS, _REQUEST_SECONDS, sock_read=SILENCE_SECONDS)
         async with self._open("GET", query.path, parameters, timeout=timeout) as response:
             while line := await response.content.readline(max_line_length=_MAX_EVENT_BYTES):
                 event = documents.from_server(line)
