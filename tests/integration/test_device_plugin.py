@@ -185,6 +185,22 @@ async def test_without_kubelets_list_only_a_pod_known_to_be_unlabelled_starts(no
             await hold.until_ready(npus)
 
 
+async def test_a_call_that_outlives_its_pod_does_not_pass_as_the_next_pods(node):
+    inventory = await node.install_driver().plug(Machine()).survey()
+    store = Store(node.root / "state")
+    ledger = Ledger("node-a", node.root / "absent", store, None, Pulse())
+    hold = Hold("node-a", 30, inventory, store, ledger, None, {}, Pulse())
+    store.set_holder((0,), Holder(namespace="n", name="labelled", uid="old", managed=True))
+    call = asyncio.create_task(hold.until_ready((0,)))
+    await eventually((node.root / "state/allocations/0/config").exists, "the first attempt")
+
+    store.renew((0,), "")
+    store.set_holder((0,), Holder(namespace="n", name="unlabelled", uid="new", managed=False))
+    with pytest.raises(Held, match="gone to another pod"):
+        await call
+    await hold.until_ready((0,))
+
+
 def test_a_new_allocation_is_empty_while_an_old_container_keeps_its_table(tmp_path):
     store, config = Store(tmp_path), tmp_path / "allocations/0-1/config"
     store.furnish((0, 1), b"root info", b"topology")

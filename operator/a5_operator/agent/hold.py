@@ -72,17 +72,22 @@ class Hold:
     async def until_ready(self, npus: Npus) -> None:
         """Raises Held before kubelet's own deadline, so that the reason reaches the pod's status."""
         wait, pause = _Wait(npus), _FIRST_RETRY_SECONDS
+        began = self.store.allocations_made
         try:
             async with asyncio.timeout(self.seconds):
                 while True:
                     try:
-                        return await self._attempt(wait)
+                        await self._attempt(wait)
+                        break
                     except (UserError, OSError) as error:
                         wait.reason = str(error)
                     await asyncio.sleep(pause)
                     pause = min(pause * 2, _LAST_RETRY_SECONDS)
         except TimeoutError:
             raise Held(wait.reason) from None
+        # The call names no pod. After a forced deletion it may outlive its own, and must not pass as the next one's.
+        if self.store.renewed_since(npus, began):
+            raise Held("these NPUs have gone to another pod")
 
     async def _attempt(self, wait: _Wait) -> None:
         facts = self.inventory.facts

@@ -58,14 +58,19 @@ class Store:
     def __init__(self, root: Path) -> None:
         self.allocations_made = 0
         self._root = root
+        self._renewed: dict[PhysicalId, int] = {}
 
     def renew(self, npus: Npus, logical_ids: str) -> None:
         """Retire every allocation that has one of these NPUs, and start a new one."""
         self.allocations_made += 1
+        self._renewed |= dict.fromkeys(npus, self.allocations_made)
         for old in self._directory("allocations").iterdir():
             if not set(old.name.split("-")).isdisjoint(map(str, npus)):
                 old.rename(self._directory("retired") / f"{time.time_ns()}-{old.name}")
         write(self._directory(relative_path(npus)) / _LOGICAL_IDS, [logical_ids.encode()])
+
+    def renewed_since(self, npus: Npus, allocations_made: int) -> bool:
+        return any(self._renewed.get(npu, 0) > allocations_made for npu in npus)
 
     def logical_ids(self, npus: Npus) -> str | None:
         path = self._root / relative_path(npus) / _LOGICAL_IDS
