@@ -45,8 +45,13 @@ def load(data: bytes | str) -> list[Any]:
 def check_depth(document: object) -> None:
     level = [document] if isinstance(document, dict | list) else []
     for _ in range(MAX_DEPTH):
-        parts = (part for found in level for part in (found.values() if isinstance(found, dict) else found))
-        if not (level := [part for part in parts if isinstance(part, (dict, list))]):
+        level = [
+            part
+            for found in level
+            for part in (found.values() if isinstance(found, dict) else found)
+            if type(part) is dict or type(part) is list  # Faster than isinstance, and this meets every value.
+        ]
+        if not level:
             return
     raise UserError(_TOO_DEEP)
 

@@ -26,13 +26,17 @@ class _Text(logging.Formatter):
 
 def start(form: common.Format, level: Level, **always: str) -> None:
     """Libraries log only warnings: below that they would print whole objects."""
+    from pythonjsonlogger.core import RESERVED_ATTRS
     from pythonjsonlogger.orjson import OrjsonFormatter
 
     handler = logging.StreamHandler()
     if form is common.Format.JSON:
         names = {"levelname": "level", "name": "logger"}
+        hidden = [*RESERVED_ATTRS, "settings", "k8s_skip"]  # kopf hangs all its settings on each record of an object.
         handler.setFormatter(
-            OrjsonFormatter([*names, "message"], rename_fields=names, static_fields=always, timestamp="time")
+            OrjsonFormatter(
+                [*names, "message"], rename_fields=names, static_fields=always, reserved_attrs=hidden, timestamp="time"
+            )
         )
     else:
         handler.setFormatter(_Text("%(asctime)s %(levelname)s %(name)s: %(message)s"))
