@@ -137,7 +137,7 @@ def building(texts, title, eid):
     ours, least = medians(7, lambda: seconds(small.publish), lambda: seconds(floor))
     row(f"Publish 8,192 ranks, {title} EIDs", ours, least, "the floor", "2.5 times")
     row("  the first time", first, least, "the floor")
-    ours, grown = medians(3, lambda: seconds(small.publish), lambda: seconds(large.publish))
+    ours, grown = medians(5, lambda: seconds(small.publish), lambda: seconds(large.publish))
     row("  65,536 ranks", grown, ours, "8,192 ranks", "10 times")
     data, digest, chunks = large.publish()
     assert b"".join(pack.unpack(chunks, len(data), digest)) == data
@@ -159,9 +159,9 @@ def checking(directory, tables):
         for file, data in zip(files, tables, strict=True):
             file.write_bytes(change(data))
         small, large = (process(*A5CTL, "ranktable", "check", f, "--topology", topology, status=status) for f in files)
-        ours, loading = medians(3, small, process(*JSON_LOAD, files[0]))
+        ours, loading, grown = medians(2, small, process(*JSON_LOAD, files[0]), large)
         row(f"Check 8,192 ranks{title}", ours, loading, "json.load", "5 times")
-        row("  65,536 ranks", large(), ours, "8,192 ranks", "8 times")
+        row("  65,536 ranks", grown, ours, "8,192 ranks", "linear: 8 times")
 
 
 def main():

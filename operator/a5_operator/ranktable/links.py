@@ -9,7 +9,7 @@ import functools
 import itertools
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -86,13 +86,11 @@ def all_linked_above(sizes: Counter[Upper]) -> bool:
 class _Group:
     """Ranks that are alike above layer 0. One links to another if it seeks what the other offers."""
 
-    def __init__(self, size: int, memberships: Iterable[Membership]) -> None:
+    def __init__(self, size: int, upper: Upper) -> None:
         self.size = size
-        self.seeks: set[Hashable] = set()
-        self.offers: set[Hashable] = set()
-        for layer, instance, reach in memberships:
-            self.seeks.update((layer, instance, plane) for plane in reach.planes)
-            self.offers.update((layer, instance, plane) for plane in reach.planes | reach.foreign)
+        self.seeks: set[Hashable] = {(layer, name, plane) for layer, name, reach in upper for plane in reach.planes}
+        foreign = {(layer, name, plane) for layer, name, reach in upper for plane in reach.foreign}
+        self.offers = self.seeks | foreign if foreign else self.seeks
 
 
 def _partners(groups: list[_Group]) -> list[int]:
@@ -114,9 +112,10 @@ def _partners(groups: list[_Group]) -> list[int]:
     def ranks_on(planes: frozenset[Hashable]) -> int:
         return functools.reduce(operator.or_, map(mask, planes), 0).bit_count()
 
+    crowds = frozenset(plane for plane, indexes in holders.items() if len(indexes) > _CROWD)
     partners = []
     for group in groups:
-        crowded = frozenset(plane for plane in group.seeks if len(holders[plane]) > _CROWD)
+        crowded = crowds.intersection(group.seeks)
         near = {index for plane in group.seeks - crowded for index in holders[plane]}
         others = sum(groups[index].size for index in near if crowded.isdisjoint(groups[index].offers))
         partners.append(ranks_on(crowded) + others - bool(group.seeks))
@@ -129,7 +128,7 @@ def _pairs_on(layer: int, sizes: Counter[Upper]) -> int:
         for membership in upper:
             if membership.layer == layer:
                 on_layer[membership] += size
-    groups = [_Group(size, [membership]) for membership, size in on_layer.items()]
+    groups = [_Group(size, (membership,)) for membership, size in on_layer.items()]
     return sum(group.size * partners for group, partners in zip(groups, _partners(groups), strict=True))
 
 
