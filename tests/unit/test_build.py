@@ -1,6 +1,8 @@
 import dataclasses
+import hashlib
 import random
 
+import orjson
 import pytest
 import zstandard
 from hypothesis import given
@@ -188,3 +190,22 @@ class TestPack:
     def test_unpacking_stops_at_the_declared_size(self):
         with pytest.raises(UserError, match="more than the table's 10 bytes"):
             next(pack.unpack([zstandard.compress(bytes(50_000_000))], 10, self.digest))
+
+
+@pytest.mark.parametrize("held", [tuple(range(8)), (1, 6), (7,)])
+def test_a_template_gives_each_rank_its_own_levels_whatever_their_text(held):
+    def with_odd_text(npu):
+        mesh = npu.on[MESH]
+        odd = tuple(address._replace(plane='%b\0"') for address in mesh.addresses)
+        return npu.with_level(dataclasses.replace(mesh, instance=f"%d\0é{mesh.instance}", addresses=odd))
+
+    fabrics = [nodes.fabric(index=index) for index in (0, 8)]
+    fabrics = [dataclasses.replace(node, npus=map(with_odd_text, node.npus)) for node in fabrics]
+    table = build.build([Share(node, held) for node in fabrics])
+    npus = [node.npus[physical_id] for node in fabrics for physical_id in held]
+    expected = [[orjson.loads(npu.on[network].encoded) for network in table.networks] for npu in npus]
+    assert [rank["level_list"] for rank in nodes.ranks(table)] == expected
+    for network, summary in table.addresses.items():
+        values = [address.value for npu in npus for address in npu.on[network].addresses]
+        assert summary.count == len(values)
+        assert summary.digest == hashlib.sha256(" ".join(values).encode()).hexdigest()[:16]
