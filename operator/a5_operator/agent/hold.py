@@ -10,7 +10,7 @@ from a5_operator.agent.ledger import Ledger
 from a5_operator.agent.store import Holder, Npus, Store
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
-from a5_operator.api.ranktable import Phase, RankTable, RankTableStatus
+from a5_operator.api.ranktable import CHUNK_BYTES, Phase, RankTable, RankTableStatus
 from a5_operator.errors import UserError
 from a5_operator.kube import book, kinds, tables
 from a5_operator.kube.book import Book, Key
@@ -168,8 +168,12 @@ class Hold:
 
     async def _fetch(self, table: RankTable, digest: str) -> None:
         try:
-            with metrics.FETCH.time():
-                chunks = await tables.fetch_chunks(self.client, table)
+            # By way of the disk, so that memory does not grow with the table.
+            with metrics.FETCH.time(), self.store.scratch_file() as packed:
+                async for chunk in tables.each_chunk(self.client, table):
+                    packed.write(chunk)
+                packed.seek(0)
+                chunks = iter(lambda: packed.read(CHUNK_BYTES), b"")
                 await asyncio.to_thread(self.store.add_table, digest, pack.unpack(chunks, table.status.size, digest))
         except UserError as error:
             raise UserError(f"RankTable {table.metadata.name}: {error}") from None

@@ -19,7 +19,7 @@ import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
 
 import pydantic
 
@@ -99,6 +99,10 @@ class Store:
     def has_table(self, digest: str) -> bool:
         return self._table(digest).is_file()
 
+    def scratch_file(self) -> BinaryIO:
+        """It has no name, so nothing is left of it however the agent ends."""
+        return tempfile.TemporaryFile(dir=self._directory("tables"))
+
     def add_table(self, digest: str, blocks: Iterable[bytes]) -> None:
         write(self._table(digest), blocks, durable=True)
 
@@ -127,10 +131,12 @@ class Store:
         return self._directory("tables") / digest.removeprefix("sha256:")
 
     def _directory(self, relative: str) -> Path:
-        # Containers reach their files through bind mounts, so nobody else needs to pass through here.
-        (self._root / relative.partition("/")[0]).mkdir(mode=0o700, parents=True, exist_ok=True)
-        (self._root / relative).mkdir(parents=True, exist_ok=True)
-        return self._root / relative
+        directory = self._root / relative
+        if not directory.is_dir():
+            # Containers reach their files through bind mounts, so nobody else needs to pass through here.
+            (self._root / relative.partition("/")[0]).mkdir(mode=0o700, parents=True, exist_ok=True)
+            directory.mkdir(parents=True, exist_ok=True)
+        return directory
 
 
 def write(path: Path, blocks: Iterable[bytes], durable: bool = False, mode: int = 0o644) -> None:
@@ -143,5 +149,6 @@ def write(path: Path, blocks: Iterable[bytes], durable: bool = False, mode: int 
                 file.flush()
                 os.fsync(descriptor)
         Path(name).replace(path)
-    finally:
+    except BaseException:
         Path(name).unlink(missing_ok=True)
+        raise

@@ -2,6 +2,7 @@
 
 import binascii
 import re
+from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from a5_operator import documents
@@ -46,15 +47,17 @@ async def find(client: Client, job: JobName, namespace: str) -> RankTable | None
 
 
 async def fetch_chunks(client: Client, table: RankTable) -> list[bytes]:
+    return [chunk async for chunk in each_chunk(client, table)]
+
+
+async def each_chunk(client: Client, table: RankTable) -> AsyncIterator[bytes]:
     if overstatement := table.status.overstatement:
         raise UserError(f"{overstatement}. Delete the RankTable to restart the job")
-    chunks = []
     for name in table.status.chunks:
         body = await client.get(kinds.CHUNK, name, table.metadata.namespace)
         if body is None:
             raise UserError(f"RankTableChunk {name} is gone. If this lasts, delete the RankTable to restart the job")
         try:
-            chunks.append(documents.validate(RankTableChunk, body).spec.packed)
+            yield documents.validate(RankTableChunk, body).spec.packed
         except (binascii.Error, ValueError):
             raise UserError(f"RankTableChunk {name}: spec.data is not base64") from None
-    return chunks
