@@ -153,7 +153,9 @@ def test_a_malformed_npunode_stops_only_jobs_on_it():
 def test_the_hold_passes_only_a_listed_pod_with_its_own_npus(status, uid, npus, words):
     spec = {"workload": {"kind": "Job", "name": "train"}, "pods": 2}
     body = RankTable(metadata={"name": "train"}, spec=spec, status=status).json_object()
-    found = hold.obstacle(hold.own_part(body, uid), "train", uid, tuple(npus))
+    table = RankTable(**hold.abridged(uid, body))
+    assert sum(len(seat.physical_ids) for seat in table.status.pods) == 8 * len(status.pods)
+    found = hold.obstacle(table, "train", uid, tuple(npus))
     assert found is None if words is None else words in found
 
 

@@ -1,6 +1,7 @@
 """PreStartContainer: keeps a labelled pod's container back until its table is on disk."""
 
 import asyncio
+import functools
 from dataclasses import dataclass, field
 
 from a5_operator import documents
@@ -10,7 +11,7 @@ from a5_operator.agent.ledger import Ledger
 from a5_operator.agent.store import Holder, Npus, Store
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
-from a5_operator.api.ranktable import CHUNK_BYTES, Phase, RankTable, RankTableStatus
+from a5_operator.api.ranktable import CHUNK_BYTES, Phase, RankTable
 from a5_operator.errors import UserError
 from a5_operator.kube import book, kinds, tables
 from a5_operator.kube.book import Book, Key
@@ -43,11 +44,17 @@ def obstacle(table: RankTable | None, name: str, uid: str, npus: Npus) -> str | 
     return None
 
 
-def own_part(body: Json, uid: str) -> RankTable:
-    """Without the plan and the other pods' seats, which are nearly all of a large RankTable."""
-    status = body.get("status") or {}
-    seats = [seat for seat in status.get("pods") or () if seat.get("uid") == uid]
-    return documents.validate(RankTable, body | {"status": status | {"pods": seats, "plan": None}})
+def abridged(uid: str, body: Json) -> Json:
+    """A RankTable without its plan, and with one seat for all other pods: its ranks still vouch for its size.
+
+    8,192 seats take 4 MiB, and a node may have eight holds.
+    """
+    status = book.raw(body).get("status") or {}
+    seats = status.get("pods") or ()
+    kept = [seat for seat in seats if seat.get("uid") == uid]
+    if others := ",".join(seat.get("npus", "") for seat in seats if seat.get("uid") != uid):
+        kept.append({"uid": "", "node": "", "npus": others})
+    return body | {"status": status | {"pods": kept, "plan": None}}
 
 
 @dataclass
@@ -128,7 +135,8 @@ class Hold:
         if not name:
             return None
         wait.reason = f"RankTable {name} cannot be read from the API server"
-        watched = Book(named(kinds.RANK_TABLE, name, pod.namespace), book.raw, self.changed.fire)
+        query = named(kinds.RANK_TABLE, name, pod.namespace)
+        watched = Book(query, functools.partial(abridged, pod.uid), self.changed.fire)
         follower = asyncio.create_task(watched.follow(self.client))
         try:
             await watched.listed.wait()
@@ -137,12 +145,12 @@ class Hold:
                 if seen != (seen := self.local_pods.get(Key(pod.namespace, pod.name))):
                     await self._live_pod(holder)
                 body = watched.get(Key(pod.namespace, name))
-                table = None if body is None else own_part(body, pod.uid)
+                table = None if body is None else documents.validate(RankTable, body)
                 if reason := obstacle(table, name, pod.uid, npus):
                     wait.reason = reason
-                elif body is not None and table is not None:
+                elif table is not None:
                     wait.reason = f"RankTable {name} is still being fetched"
-                    return await self._deliver(wait.npus, holder, table.status, body)
+                    return await self._deliver(wait.npus, holder, table)
         finally:
             follower.cancel()
 
@@ -154,16 +162,16 @@ class Hold:
             raise Held("the pod is being deleted")
         return pod
 
-    async def _deliver(self, npus: Npus, holder: Holder, status: RankTableStatus, body: Json) -> None:
-        digest = status.digest or ""
+    async def _deliver(self, npus: Npus, holder: Holder, table: RankTable) -> None:
+        digest = table.status.digest or ""
         if not self.store.has_table(digest):
             if digest not in self._fetching:
-                self._fetching[digest] = asyncio.create_task(self._fetch(documents.validate(RankTable, body), digest))
+                self._fetching[digest] = asyncio.create_task(self._fetch(table, digest))
             # The fetch serves every pod of the node, and a large one may outlast this call.
             await asyncio.shield(self._fetching[digest])
         if self.store.holder(npus) != holder and not set(npus) <= set((await self.ledger.sync()).get(holder, ())):
             raise Held("these NPUs have gone to another pod")
-        self.store.deliver(npus, digest, status.generation)
+        self.store.deliver(npus, digest, table.status.generation)
         metrics.DELIVERIES.inc()
 
     async def _fetch(self, table: RankTable, digest: str) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from a5_operator.agent import endpoint, simulated_index, sockets
+from a5_operator.agent import endpoint, heap, simulated_index, sockets
 from a5_operator.agent.config import Config
 from a5_operator.agent.exporter import Exporter
 from a5_operator.agent.hold import Hold
@@ -86,6 +86,7 @@ class Agent:
         )
 
     async def run(self, address: str) -> None:
+        heap.keep_small()
         try:
             async with asyncio.TaskGroup() as tasks:
                 if port := self._config.metrics_port:
