@@ -33,6 +33,7 @@ generate: .venv/.dev
 
 bench: .venv/.sandbox
 	$(BIN)/python benchmarks/ranktable.py
+	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/planning_speed.py
 	$(BIN)/python benchmarks/placement.py
 	$(BIN)/python benchmarks/repair.py

@@ -99,6 +99,10 @@ async def test_a_table_over_a_mebibyte_reaches_a_pod_whole(lab):
     assert status.ranks == 1024
     assert (report["size"], report["digest"]) == (status.size, status.digest)
     assert status.size > 2**20
+    requests = map(json.loads, lab.sandbox.control_plane.audit_log.read_text().split("\n")[:-1])
+    writes = [request.get("objectRef", {}) for request in requests if request["verb"] not in ("get", "list", "watch")]
+    to_pods = [ref["name"] for ref in writes if (ref.get("namespace"), ref["resource"]) == (lab.namespace, "pods")]
+    assert sorted(to_pods) == sorted(pod.name for pod in await lab.pods())
     data = (await lab.a5ctl("ranktable", "get", "train")).stdout
     assert check.check(data, nodes.topology(Product.POD_950)).links.by_layer[1] == 1024 * 1023
 

@@ -56,6 +56,7 @@ async def test_the_webhook_answers_as_soon_as_helm_returns(sandbox):
 async def test_a_leader_that_is_frozen_with_a_plan_promises_nothing_when_it_thaws(lab):
     leader, standby = await replicas(lab)
     await lab.nodes(Product.POD_950, 2, idle=True)
+    await logged(lab, leader, "Leading")
     await lab.kubectl("create", "priorityclass", "urgent", "--value=10")
     await lab.submit("first", pod_spec=HOLD)
     await lab.submit("urgent", pod_spec=HOLD | {"priorityClassName": "urgent"})

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from a5_operator.placement.hosts import Tenant
-from a5_operator.placement.line import Turn, Waiter, serve
+from a5_operator.placement.line import Turn, Waiter, serve, still_fit
 from a5_operator.placement.request import Plan
 from a5_operator.workloads.needs import Needs, Requirement
 from tests.support.hosts import cluster, node, request
@@ -125,3 +125,13 @@ def test_no_npu_is_promised_twice(seed):
             for spot in answers[job.turn].spots:
                 claimed[spot.node] += job.request.needs.npus
     assert max(claimed.values()) == 8
+
+
+def test_plans_still_fit_only_if_all_do_together():
+    hosts, waiters = [node("a")], [waiter("one", 1, 1, npus=4), waiter("two", 2, 1, npus=4)]
+    answers = serve(hosts, waiters)
+    assert still_fit([hosts[0].with_tenants([Tenant(Needs())])], waiters, answers)
+    crowded = [hosts[0].with_tenants([Tenant(Needs(1))])]
+    assert still_fit(crowded, waiters[:1], answers)
+    assert not still_fit(crowded, waiters, answers)
+    assert not still_fit([], waiters, answers)

@@ -4,7 +4,6 @@ import asyncio
 import datetime
 import gc
 import logging
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import kopf
 
 from a5_operator.api import keys
-from a5_operator.controller import handlers, metrics, pod_hooks
+from a5_operator.controller import handlers, metrics, webhook
 from a5_operator.controller.books import Books
 from a5_operator.controller.certificates import Keeper
 from a5_operator.controller.feed import Feed
@@ -45,30 +44,15 @@ class Replica:
     certificate_life: datetime.timedelta
 
 
-class _WebhookServer(kopf.WebhookServer):
-    listening = False
-    pod_hooks: PodHooks
-
-    async def __call__(self, fn: kopf.WebhookFn) -> AsyncIterator[kopf.WebhookClientConfig]:
-        async def route(request: Any, webhook: str | None = None, **rest: Any) -> Any:
-            if webhook in pod_hooks.PATHS:
-                return await self.pod_hooks.answer(webhook, request)
-            return await fn(request, webhook=webhook, **rest)
-
-        async for config in super().__call__(route):
-            self.listening = True
-            yield config
-
-
 async def run(client: Client, listener: Listener, options: Options, replica: Replica | None) -> None:
-    # The books hold a million objects and no cycle. By default the collector would walk them again and again.
+    # The books hold no cycle, and by default the collector would walk them again and again.
     gc.freeze()
     gc.set_threshold(50_000, 10, 100)
     books, owners = Books(), Owners(client)
     writer = Writer(client, books, owners, options)
     keeper = Keeper(client, replica.namespace, listener.certificates, replica.certificate_life) if replica else None
-    server = _webhook_server(listener, keeper)
-    server.pod_hooks = PodHooks(owners, options.replace_volcano)
+    hooks = PodHooks(owners, options.replace_volcano)
+    server = webhook.Server(listener.address, listener.webhook_port, keeper or listener.certificates, hooks)
     registry, settings = kopf.OperatorRegistry(), _settings(server)
     handlers.register_login(registry, client.login)
     handlers.register_webhooks(registry)
@@ -107,16 +91,6 @@ async def run(client: Client, listener: Listener, options: Options, replica: Rep
             ours.append(tasks.create_task(writer.run_alone()))
         await kopf.operator(registry=registry, settings=settings, standalone=True, clusterwide=True)
         await stop()
-
-
-def _webhook_server(listener: Listener, keeper: Keeper | None) -> _WebhookServer:
-    server = _WebhookServer(addr=listener.address, port=listener.webhook_port)
-    server.certfile, server.pkeyfile = listener.certificates / "tls.crt", listener.certificates / "tls.key"
-    if keeper:
-        server.certfile = server.pkeyfile = keeper.file
-        # kopf would stop listening to load a new file. The keeper loads it in place.
-        server.context, server.file_check_interval = keeper.context, float("inf")
-    return server
 
 
 def _settings(server: kopf.WebhookServer) -> kopf.OperatorSettings:

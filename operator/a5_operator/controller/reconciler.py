@@ -39,7 +39,8 @@ _SMALL_GANG = 256
 """A larger one takes long enough to decide that the webhook would feel it."""
 _QUIET_SECONDS = 2.0
 """Every agent of a job watches its RankTable, so news of a wait is written no more often than this."""
-_FRESH_SECONDS = 2.0
+_FRESH_SECONDS = 4.0
+"""Less than `_RECHECK_SECONDS`, so that a recheck reads again."""
 _RECHECK_SECONDS = 5.0
 """Workloads are not watched, since they need not carry the label. One that has no table is read this often."""
 
@@ -52,7 +53,7 @@ class _Read(NamedTuple):
 
 @dataclass
 class _Memory:
-    """What saves work between two runs for a job. Losing it changes no result."""
+    """What saves work between two runs for a job. Losing it only costs that work."""
 
     written_at: float = float("-inf")
     built: tuple[object, build.Table | build.Refused] | None = None

@@ -1,0 +1,34 @@
+"""kopf's webhook server, with the pods' hooks beside its handlers."""
+
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import kopf
+
+from a5_operator.controller import pod_hooks
+from a5_operator.controller.certificates import Keeper
+from a5_operator.controller.pod_hooks import PodHooks
+
+
+class Server(kopf.WebhookServer):
+    def __init__(self, address: str, port: int, certificates: Keeper | Path, hooks: PodHooks) -> None:
+        super().__init__(addr=address, port=port)
+        self.listening = False
+        self._hooks = hooks
+        if isinstance(certificates, Path):
+            self.certfile, self.pkeyfile = certificates / "tls.crt", certificates / "tls.key"
+        else:
+            self.certfile = self.pkeyfile = certificates.file
+            # kopf would stop listening to load a new file. The keeper loads it in place.
+            self.context, self.file_check_interval = certificates.context, float("inf")
+
+    async def __call__(self, fn: kopf.WebhookFn) -> AsyncIterator[kopf.WebhookClientConfig]:
+        async def route(request: Any, webhook: str | None = None, **rest: Any) -> Any:
+            if webhook in pod_hooks.PATHS:
+                return await self._hooks.answer(webhook, request)
+            return await fn(request, webhook=webhook, **rest)
+
+        async for config in super().__call__(route):
+            self.listening = True
+            yield config
