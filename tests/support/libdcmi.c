@@ -65,7 +65,7 @@ static int initialised, listed[MAX_DEVICES];
 
 static void add_eid(struct device *device, unsigned urma, const char *hex) {
     struct eid_info *info = &device->eids[urma][device->eid_count[urma]];
-    for (int i = 0; i < 16; i++) sscanf(hex + 2 * i, "%2hhx", &info->eid.raw[i]);
+    for (int i = 0; i < 16; i++) info->eid.raw[i] = strtol((char[]){hex[2 * i], hex[2 * i + 1], 0}, NULL, 16);
     info->index = device->eid_count[urma]++;
     if (urma >= device->urma_count) device->urma_count = urma + 1;
 }

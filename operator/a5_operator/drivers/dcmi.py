@@ -7,7 +7,7 @@ import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 
 from a5_operator.api.reasons import Reason
-from a5_operator.drivers import dcmi_health
+from a5_operator.drivers import dcmi_health, libdcmi
 from a5_operator.drivers.base import DriverError, Reading
 from a5_operator.drivers.dcmi_meter import DcmiMeter
 from a5_operator.drivers.dcmi_process import DcmiProcess, KeptProcess
@@ -134,12 +134,7 @@ class DcmiDriver:
         return await self._spawn(self._deadline)
 
     async def _spawn(self, deadline: float) -> DcmiProcess:
-        directories, found = _directories(self._host), libraries(self._host)
-        if not found:
-            message = f"There is no libdcmi.so in {' or '.join(directories[-2:])}. Install the Ascend driver."
-            raise DriverError(Reason.NO_DRIVER, message)
-        search_path = [self._host.path(directory) for directory in directories]
-        return await DcmiProcess.start(self._host.path(found[0]), search_path, deadline)
+        return await DcmiProcess.start(libdcmi, self._host, deadline)
 
     @contextlib.asynccontextmanager
     async def _spare(self, deadline: float, wait: bool = True) -> AsyncIterator[DcmiProcess]:
@@ -237,15 +232,6 @@ class DcmiDriver:
         address = await dcmi.optional("pci_address", logical_id)
         text = self._host.read(f"/sys/bus/pci/devices/{address}/numa_node") if address else None
         return int(text) if text and int(text) >= 0 else None
-
-
-def libraries(host: Host) -> list[str]:
-    return host.glob(*(f"{directory}/libdcmi.so" for directory in _directories(host)))
-
-
-def _directories(host: Host) -> list[str]:
-    lib64 = f"{host.install_root()}/driver/lib64"
-    return [f"{lib64}/driver", f"{lib64}/common", lib64, "/usr/local/dcmi"]
 
 
 def _explained(failure: CallFailed) -> DriverError:

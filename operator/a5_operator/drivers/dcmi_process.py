@@ -6,14 +6,24 @@ import json
 import os
 import sys
 from collections.abc import Awaitable, Callable
-from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from a5_operator.api.reasons import Reason
 from a5_operator.drivers import libdcmi
 from a5_operator.drivers.base import DriverError
+from a5_operator.drivers.host import Host
 
 _START_SECONDS = 30.0
+
+
+def libraries(host: Host) -> list[str]:
+    return host.glob(*(f"{directory}/libdcmi.so" for directory in _directories(host)))
+
+
+def _directories(host: Host) -> list[str]:
+    lib64 = f"{host.install_root()}/driver/lib64"
+    return [f"{lib64}/driver", f"{lib64}/common", lib64, "/usr/local/dcmi"]
 
 
 class DcmiProcess:
@@ -22,11 +32,16 @@ class DcmiProcess:
         self._deadline = deadline
 
     @classmethod
-    async def start(cls, library: Path, search_path: list[Path], deadline: float) -> "DcmiProcess":
+    async def start(cls, server: ModuleType, host: Host, deadline: float) -> "DcmiProcess":
+        """`server` is the module that runs in the child."""
+        directories, found = _directories(host), libraries(host)
+        if not found:
+            message = f"There is no libdcmi.so in {' or '.join(directories[-2:])}. Install the Ascend driver."
+            raise DriverError(Reason.NO_DRIVER, message)
         # libdcmi.so needs its sibling libraries, and the loader reads its path only at start.
-        environment = os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(map(str, search_path))}
+        environment = os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(str(host.path(path)) for path in directories)}
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-I", "-S", libdcmi.__file__, str(library)),
+            *(sys.executable, "-I", "-S", str(server.__file__), str(host.path(found[0]))),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             env=environment,
@@ -75,26 +90,26 @@ class KeptProcess:
 
     def __init__(self, spawn: Callable[[], Awaitable[DcmiProcess]]) -> None:
         self._spawn = spawn
-        self._process: DcmiProcess | None = None
+        self.current: DcmiProcess | None = None
         self._stuck: DcmiProcess | None = None
 
     async def running(self) -> DcmiProcess:
-        if self._process is None:
+        if self.current is None:
             if self._stuck is not None and not await self._stuck.stop():
                 raise DriverError(Reason.DRIVER_ERROR, "A driver call is stuck in the kernel. The node needs a reboot.")
-            self._process, self._stuck = await self._spawn(), None
+            self.current, self._stuck = await self._spawn(), None
             try:
-                await self._process.call("init")
+                await self.current.call("init")
             except BaseException:
                 await self.end()
                 raise
-        return self._process
+        return self.current
 
     def disown(self) -> None:
         """The caller ends this process, and the next may start beside it."""
-        self._process = None
+        self.current = None
 
     async def end(self) -> None:
-        process, self._process = self._process, None
+        process, self.current = self.current, None
         if process is not None and not await process.stop():
             self._stuck = process

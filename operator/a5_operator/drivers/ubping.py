@@ -1,16 +1,15 @@
 """Probes the UB networks through the driver's ping mesh: one standing task for each NPU."""
 
-import asyncio
 import contextlib
 import ipaddress
 import math
-import os
-import sys
 from collections import defaultdict
 
 from a5_operator.api.network import MAX_PAIRS, LevelState
+from a5_operator.api.reasons import Reason
 from a5_operator.drivers import libubping
-from a5_operator.drivers.dcmi_process import DcmiProcess
+from a5_operator.drivers.base import DriverError
+from a5_operator.drivers.dcmi_process import DcmiProcess, KeptProcess
 from a5_operator.drivers.host import Host
 from a5_operator.drivers.libdcmi import NO_SYMBOL, CallFailed
 from a5_operator.drivers.ping import Order, Round
@@ -25,16 +24,9 @@ _ROUNDS = 10
 _MAX_INTERVAL = 60
 
 
-class _NoLibrary(UserError):
-    pass
-
-
 class UbPinger:
     def __init__(self, host: Host, deadline: float = 5.0) -> None:
-        self._host = host
-        self._deadline = deadline
-        self._process: DcmiProcess | None = None
-        self._stuck: DcmiProcess | None = None
+        self._process = KeptProcess(lambda: DcmiProcess.start(libubping, host, deadline))
         self._tasks: dict[LogicalId, tuple[list[Route], int]] = {}
         """The pairs and the interval that each NPU was last given."""
 
@@ -52,7 +44,7 @@ class UbPinger:
                 samples = await self._read(order.logical_ids[npu], list(pairs), order.period_seconds)
             except (CallFailed, UserError) as error:
                 if not isinstance(error, CallFailed):
-                    await self._end_process()
+                    await self._process.end()
                 for network in networks:
                     found.trouble.setdefault(network, _trouble(npu, error))
             else:
@@ -64,10 +56,10 @@ class UbPinger:
 
     async def close(self) -> None:
         await self._stop_tasks(set(self._tasks))
-        await self._end_process()
+        await self._process.end()
 
     async def _read(self, device: LogicalId, routes: list[Route], period: float) -> dict[Route, Sample]:
-        driver = self._process or await self._start_process()
+        driver = await self._process.running()
         interval = min(math.ceil(period / _ROUNDS), _MAX_INTERVAL)
         # A chip reset stops the task. One that runs but is not ours is left from an earlier agent.
         running = await driver.call("running", device)
@@ -93,38 +85,10 @@ class UbPinger:
         for device in sorted(devices):
             del self._tasks[device]
             try:
-                if self._process is not None:
-                    await self._process.optional("stop", device)
+                if self._process.current is not None:
+                    await self._process.current.optional("stop", device)
             except UserError:
-                await self._end_process()
-
-    async def _start_process(self) -> DcmiProcess:
-        if self._stuck is not None and not await self._stuck.stop():
-            raise UserError("A ping call is stuck in the kernel. The node needs a reboot.")
-        self._stuck = None
-        libraries = f"{self._host.install_root()}/driver/lib64"
-        directories = [f"{libraries}/driver", f"{libraries}/common", libraries, "/usr/local/dcmi"]
-        found = [path for directory in directories for path in self._host.glob(f"{directory}/libdcmi.so")]
-        if not found:
-            raise _NoLibrary(f"There is no libdcmi.so in {libraries} or /usr/local/dcmi. Install the Ascend driver.")
-        child = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-I", "-S", libubping.__file__, str(self._host.path(found[0]))),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            env=os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(str(self._host.path(d)) for d in directories)},
-        )
-        self._process = process = DcmiProcess(child, self._deadline)
-        try:
-            await process.call("init")
-        except CallFailed:
-            await self._end_process()
-            raise
-        return process
-
-    async def _end_process(self) -> None:
-        process, self._process = self._process, None
-        if process is not None and not await process.stop():
-            self._stuck = process
+                await self._process.end()
 
 
 def _eid(text: str) -> str:
@@ -140,6 +104,6 @@ def _trouble(npu: PhysicalId, error: CallFailed | UserError) -> tuple[LevelState
         return LevelState.NOT_SUPPORTED, f"The driver does not support {error.function}. Install one that does."
     if isinstance(error, CallFailed):
         return LevelState.FAILED, f"npu-{npu}: {error}. Check `npu-smi info` on the node."
-    if isinstance(error, _NoLibrary):
+    if isinstance(error, DriverError) and error.reason is Reason.NO_DRIVER:
         return LevelState.NOT_SUPPORTED, str(error)
     return LevelState.FAILED, f"npu-{npu}: {error}"
