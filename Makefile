@@ -39,6 +39,7 @@ bench: .venv/.sandbox
 	$(BIN)/python benchmarks/repair.py
 	$(BIN)/python benchmarks/diagnose.py
 	$(BIN)/python benchmarks/netfault.py
+	$(BIN)/python -m benchmarks.agent
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: pass PYTHON=python3.11")'

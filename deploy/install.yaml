@@ -1629,7 +1629,7 @@ spec:
           terminationMessagePath: /etc/termination-log
           resources:
             requests:
-              cpu: 50m
+              cpu: 20m
               memory: 128Mi
           securityContext:
             # The driver refuses some calls to anyone but root in a privileged container.

@@ -77,7 +77,7 @@ agent:
   # Measured in docs/performance.md.
   resources:
     requests:
-      cpu: 50m
+      cpu: 20m
       memory: 128Mi
   # Serves the probes and /metrics on the node's address. With 0 there are neither.
   metricsPort: 9882
