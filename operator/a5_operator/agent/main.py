@@ -59,7 +59,7 @@ class Agent:
 
         self._nodes = Book(named(kinds.NODE, node), _node_metadata, self._on_node)
         self._npu_nodes = Book(named(kinds.NPU_NODE, node), book.raw, self._changed.fire)
-        self._pods = Book(Query(kinds.POD, fields=f"spec.nodeName={node}"), pods.parse, self._on_pod)
+        self._pods = Book(Query(kinds.POD, fields=f"spec.nodeName={node}", cached=True), pods.parse, self._on_pod)
 
         self._host = host = Host(mounts.host.absolute())
         invent = functools.partial(self._invent, config.simulate) if config.simulate else None
