@@ -17,6 +17,7 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 import uuid
 from pathlib import Path
 
@@ -230,9 +231,8 @@ async def deliver(node, client, data):
     pod = {"metadata": {"namespace": "default", "name": "train", **marks}}
     pod = await client.create(kinds.POD, pod | {"spec": {"nodeName": NODE, "containers": [container]}})
     table = await store_table(client, data, pod["metadata"]["uid"])
-    text, began = json.dumps(table, separators=(",", ":")), time.process_time()
-    json.loads(text)
-    loads = time.process_time() - began
+    text = json.dumps(table, separators=(",", ":"))
+    loads = min(timeit.repeat(lambda: json.loads(text), timer=time.process_time, number=1))
 
     async def change(**status):
         nonlocal table
