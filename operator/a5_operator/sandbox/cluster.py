@@ -23,8 +23,9 @@ from a5_operator.kube.client import Client, Query
 from a5_operator.sandbox import network, programs, waiting
 from a5_operator.sandbox.control_plane import ControlPlane
 from a5_operator.sandbox.kubelet import Kubelet
+from a5_operator.sandbox.patient import PatientClient
 from a5_operator.sandbox.pki import LOOPBACK
-from a5_operator.sandbox.pod_worker import PodWorker, Runtime
+from a5_operator.sandbox.pod_worker import OnStart, PodWorker, Runtime
 
 CHART = Path(__file__).with_name("chart")
 NAMESPACE = "a5-operator"
@@ -36,7 +37,9 @@ _MAX_DIRECTORY_BYTES = 40
 
 
 @contextlib.asynccontextmanager
-async def start(say: Callable[[str], None] = lambda _: None, values: Sequence[str] = ()) -> AsyncIterator["Sandbox"]:
+async def start(
+    say: Callable[[str], None] = lambda _: None, values: Sequence[str] = (), on_start: OnStart | None = None
+) -> AsyncIterator["Sandbox"]:
     """`values` are settings for the chart, written as for `helm --set`. On exit nothing is left."""
     found = await programs.ensure(say)
     async with contextlib.AsyncExitStack() as cleanup:
@@ -49,24 +52,24 @@ async def start(say: Callable[[str], None] = lambda _: None, values: Sequence[st
         control_plane = ControlPlane(directory, found, cleanup)
         client = await cleanup.enter_async_context(Client(await login.find(control_plane.kubeconfig)))
         await control_plane.start_api(client)
-        sandbox = Sandbox(directory, control_plane, client, cleanup)
+        patient = await cleanup.enter_async_context(PatientClient(client.login))
+        runtime = Runtime(patient, control_plane, directory / "pods", _container_path(directory / "bin"), on_start)
+        sandbox = Sandbox(directory, runtime, client, cleanup)
         say("Installing the chart with Helm")
         await sandbox.install(values)
         yield sandbox
 
 
 class Sandbox:
-    def __init__(
-        self, directory: Path, control_plane: ControlPlane, client: Client, cleanup: contextlib.AsyncExitStack
-    ) -> None:
-        self.control_plane = control_plane
+    def __init__(self, directory: Path, runtime: Runtime, client: Client, cleanup: contextlib.AsyncExitStack) -> None:
+        self.control_plane = runtime.control_plane
         self.client = client
         """Has every right."""
         self.kubelets: dict[str, Kubelet] = {}
         self._directory = directory
         self._cleanup = cleanup
-        self._runtime = Runtime(client, control_plane, directory / "pods", _container_path(directory / "bin"))
-        self._pod_ips = control_plane.pod_network.hosts()
+        self._runtime = runtime
+        self._pod_ips = self.control_plane.pod_network.hosts()
         self._log_port = 0
 
     def workers(self) -> Iterator[PodWorker]:

@@ -40,6 +40,7 @@ class ControlPlane:
         self._directory = directory
         self._cleanup = cleanup
         self._children: dict[str, Child] = {}
+        self._arguments: dict[str, tuple[str, ...]] = {}
         self._etcd_port, self._etcd_peer_port, self._port = _free_ports(3)
         self._admin = self.authority.issue("admin", "system:masters")
         self.kubeconfig = directory / "kubeconfig"
@@ -103,7 +104,15 @@ class ControlPlane:
             *(f"--kubelet-client-certificate={server.certificate}", f"--kubelet-client-key={server.key}"),
             *(f"--kubelet-certificate-authority={ca}", "--kubelet-preferred-address-types=InternalIP"),
         )
+        await self._until_serving(client)
 
+    async def restart_api(self, client: Client) -> None:
+        """Kills the API server, and returns when the next is ready."""
+        await self._children.pop("kube-apiserver").stop()
+        self._start("kube-apiserver", *self._arguments["kube-apiserver"])
+        await self._until_serving(client)
+
+    async def _until_serving(self, client: Client) -> None:
         async def ready() -> bool:
             self.check()
             return await client.text("/readyz") == "ok"
@@ -144,7 +153,7 @@ class ControlPlane:
 
     def _start(self, program: str, *arguments: str) -> None:
         child = Child([self.programs / program, *arguments], self._directory / f"{program}.log", self._environment)
-        self._children[program] = child
+        self._children[program], self._arguments[program] = child, arguments
         self._cleanup.push_async_callback(child.stop)
 
     async def _listening(self, port: int) -> bool:

@@ -117,15 +117,17 @@ class DeviceManager:
     def release(self, uid: str) -> None:
         self._tenants.pop(uid, None)
 
-    async def pre_start(self, grant: Grant) -> None:
+    async def pre_start(self, grant: Grant) -> bool:
+        """Whether the plugin was asked."""
         if not self._options.pre_start_required:
-            return  # So it is between a restart of kubelet and the plugin's registration.
+            return False  # So it is between a restart of kubelet and the plugin's registration.
         if self._plugin is None:
             raise DeviceError(f"the device plugin for {keys.RESOURCE} is not connected")
         try:
             await self._plugin.PreStartContainer(pb.DeviceIds(ids=grant.ids), timeout=_HOLD_SECONDS)
         except grpc.aio.AioRpcError as error:
             raise DeviceError(error.details()) from None
+        return True
 
     async def _pick(self, count: int, reusable: list[str]) -> list[str]:
         taken = {device for t in self._tenants.values() for grant in t.grants.values() for device in grant.ids}

@@ -33,6 +33,7 @@ class Kubelet:
         self._tasks: set[asyncio.Task[None]] = set()
         self._admitting = asyncio.Lock()
         self._backlog: list[PodWorker] | None = None
+        self._unseen: list[tuple[Json | None, Json | None]] | None = None
 
     def simulate(self, hardware: SimulatedNode) -> None:
         """Set what the node's simulated driver reports from now on."""
@@ -42,11 +43,13 @@ class Kubelet:
         path.with_suffix(".new").replace(path)
 
     def see(self, old: Json | None, new: Json | None) -> None:
+        if self._unseen is not None:
+            return self._unseen.append((old, new))
         uid = None if new is None else new["metadata"]["uid"]
         if old is not None and old["metadata"]["uid"] != uid and old["metadata"]["uid"] in self.workers:
             self.workers.pop(old["metadata"]["uid"]).update(None)
         if new is None or uid is None:
-            return
+            return None
         if uid not in self.workers:
             ip = self.address if new["spec"].get("hostNetwork") else str(next(self._pod_ips))
             self.workers[uid] = PodWorker(new, ip, self.address, self._runtime, self.host, self.devices)
@@ -66,6 +69,17 @@ class Kubelet:
             self._backlog = None
             for worker in backlog:
                 self._start(worker)
+
+    @contextlib.contextmanager
+    def cut_off(self) -> Iterator[None]:
+        """It hears of no change to its pods until the end, so their containers run on."""
+        unseen = self._unseen = []
+        try:
+            yield
+        finally:
+            self._unseen = None
+            for change in unseen:
+                self.see(*change)
 
     async def restart(self) -> None:
         """Running containers are untouched, as they are by a real restart."""

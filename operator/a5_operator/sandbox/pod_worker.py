@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,21 @@ _RESTARTING = {"waiting": {"reason": "CrashLoopBackOff"}}
 
 
 @dataclass(frozen=True)
+class Start:
+    """A container that starts in this very moment."""
+
+    pod: Json
+    container: str
+    launch: launch.Launch
+    grant: Grant | None
+    plugin_was_asked: bool
+
+
+OnStart = Callable[[Start], launch.Launch]
+"""Sees every start, and says what to run."""
+
+
+@dataclass(frozen=True)
 class Runtime:
     """What all simulated nodes share."""
 
@@ -31,6 +47,7 @@ class Runtime:
     pod_directory: Path
     path: str
     """The containers' PATH."""
+    on_start: OnStart | None = None
 
     def log_of(self, uid: str, container: str) -> Path:
         return self.pod_directory / uid / f"{container}.log"
@@ -132,8 +149,7 @@ class PodWorker:
         while not self._deleted.is_set():
             try:
                 prepared = await self._prepare(container, grant)
-                if grant is not None:
-                    await self._devices.pre_start(grant)
+                asked = grant is not None and await self._devices.pre_start(grant)
             except (DeviceError, UserError, OSError) as error:
                 waiting = {"reason": "CreateContainerConfigError", "message": str(error)}
                 if self._statuses[name]["state"] != {"waiting": waiting}:
@@ -143,6 +159,8 @@ class PodWorker:
                 await self._report()
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
+            if self._runtime.on_start:
+                prepared = self._runtime.on_start(Start(self.pod, name, prepared, grant, asked))
             self.children[name] = Child(prepared.command, self._runtime.log_of(self.uid, name), prepared.env)
             return self.children[name]
         return None

@@ -34,6 +34,10 @@ class Child:
         threading.Thread(target=self._watch, daemon=True).start()
 
     @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
     def running(self) -> bool:
         return not self._exited.is_set()
 

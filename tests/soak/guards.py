@@ -1,0 +1,30 @@
+"""Guards that can be taken out of a copy of the source, to show that the checker misses them."""
+
+import shutil
+from pathlib import Path
+
+import a5_operator
+
+SOURCE = Path(a5_operator.__file__).parent
+
+# The file, what is there, and what replaces it.
+GUARDS = {
+    "hold": (
+        "agent/hold.py",
+        "if reason := obstacle(table, name, pod.uid, npus):",
+        'if reason := "no table yet" * (table is None or not table.status.digest):',
+    ),
+    "promises": ("placement/occupancy.py", "tenants += [awaited] * (count - arrived)", "pass"),
+    "restart": ("controller/decision.py", "if table.digest != old.digest or now.gang.settings.preflight:", "if False:"),
+}
+
+
+def source_without(guard, directory):
+    """Returns what to put on PYTHONPATH."""
+    file, guarded, unguarded = GUARDS[guard]
+    copy = shutil.copytree(SOURCE, directory / SOURCE.name, ignore=shutil.ignore_patterns("__pycache__"))
+    text = (copy / file).read_text()
+    if text.count(guarded) != 1:
+        raise LookupError(f"{file} no longer has the line `{guarded}`; update {__file__}")
+    (copy / file).write_text(text.replace(guarded, unguarded))
+    return directory

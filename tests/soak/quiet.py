@@ -1,0 +1,149 @@
+"""What must hold once the faults have stopped. Like the checker, it imports nothing of the product."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from tests.soak.checker import MANAGED, NODE_NPUS, overpromised, promised, seats_of
+
+_TABLE_SUFFIXES = {"Job": "", "StatefulSet": ".statefulset", "Deployment": ".deployment"}
+
+
+class Untrue(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Scene:
+    workloads: list
+    pods: list
+    tables: list
+    npu_nodes: list
+    broken: dict[str, set[int]]
+    """By node, from the simulated hardware."""
+    granted: dict[str, tuple[str, tuple[int, ...]]]
+    """The node and NPUs by pod UID, from the kubelets."""
+    running: dict[str, str | None]
+    """By pod UID, the digest of the table that its live process started with."""
+    now: float
+
+
+def review(scene):
+    """Returns how many jobs are in each state, and what is not yet as it should be."""
+    states, problems = Counter(), [*overpromised(scene.tables), *_false_reports(scene)]
+    tables = {table["metadata"]["name"]: table for table in scene.tables}
+    for workload in scene.workloads:
+        name = workload["metadata"]["name"]
+        table = tables.pop(name + _TABLE_SUFFIXES[workload["kind"]], None)
+        try:
+            states[_state(scene, workload, table)] += 1
+        except Untrue as untrue:
+            problems.append(f"{workload['kind']} {name} {untrue}; its RankTable says {_condition(table, 'Ready')}")
+    problems += [f"RankTable {name} has outlived its workload" for name in tables]
+    for pod in filter(_is_live, scene.pods):
+        metadata = pod["metadata"]
+        if metadata.get("deletionTimestamp"):
+            problems.append(f"pod {metadata['name']} is still terminating")
+        elif MANAGED not in metadata["labels"] and pod["spec"].get("nodeName") and metadata["uid"] not in scene.running:
+            problems.append(f"the unlabelled pod {metadata['name']} is held")
+    return states, problems
+
+
+def _false_reports(scene):
+    for npu_node in scene.npu_nodes:
+        node, status = npu_node["metadata"]["name"], npu_node["status"]
+        said = {found["podUid"]: tuple(found["npus"]) for found in status.get("allocations", ())}
+        if said != (true := {uid: npus for uid, (where, npus) in scene.granted.items() if where == node}):
+            yield f"NPUNode {node} has the allocations {said}, and kubelet {true}"
+        healthy = {npu["physicalId"] for npu in status.get("npus", ()) if npu["health"] == "Healthy"}
+        if healthy != set(range(NODE_NPUS)) - scene.broken[node]:
+            yield f"NPUNode {node} calls {healthy} healthy, and {scene.broken[node] or 'none'} are broken"
+
+
+def _state(scene, workload, table):
+    reason, message = _condition(table, "Ready")
+    pods = [pod for pod in scene.pods if pod["metadata"]["labels"].get("soak") == workload["metadata"]["name"]]
+    live = list(filter(_is_live, pods))
+    succeeded = workload.get("status", {}).get("succeeded", 0)
+    size = workload["spec"].get("replicas", workload["spec"].get("completions"))
+    if _condition(workload, "Failed")[0]:
+        raise Untrue("has failed")
+    if _condition(workload, "Complete")[0]:
+        _require(reason == "Finished" and not promised(table), "is complete")
+        return "finished"
+    match reason:
+        case "Published":
+            _require(len(live) + succeeded == size, f"has {len(live)} of {size} pods")
+            return _running(scene, workload, table, live)
+        case "WaitingForCapacity":
+            _require(len(live) == size, f"has {len(live)} of {size} pods")
+            _require(not any(pod["spec"].get("nodeName") for pod in live), "waits while it holds a node")
+            _require(_has_no_room(scene, table, live, message), "would fit")
+        case "WaitingForPods":
+            # Kubernetes' controllers back off for minutes after rejected pods.
+            _require(len(live) < size, "has all its pods")
+        case "InvalidWorkload":
+            _require(succeeded and "has succeeded" in message, "is valid")
+        case "Replanning":
+            _require(table["status"].get("pausedUntil", 0) > scene.now, "is not being planned")
+        case _:
+            raise Untrue("has not come to rest")
+    return reason
+
+
+def _running(scene, workload, table, pods):
+    status = table["status"]
+    seats = {uid: (node, npus) for uid, node, npus in seats_of(status)}
+    for pod in pods:
+        name, uid = pod["metadata"]["name"], pod["metadata"]["uid"]
+        _require(uid in scene.running, f"has pod {name}, which does not run")
+        _require(scene.running[uid] == status["digest"], f"has pod {name}, which runs with other bytes than the rest")
+        _require(seats.get(uid) == scene.granted.get(uid), f"has pod {name}, whose NPUs are not the table's")
+    held = [seats[pod["metadata"]["uid"]] for pod in pods]
+    on_broken = any(scene.broken[node] & set(npus) for node, npus in held)
+    _require(on_broken == (_condition(table, "Degraded")[0] == "HardwareFault"), "is not told the truth of its NPUs")
+    consents = workload["spec"]["template"]["metadata"]["annotations"].get("a5-operator.io/repair") == "true"
+    _require(not (on_broken and consents and len(pods) == len(seats)), "has not been repaired")
+    return "running, and told of a fault" if on_broken else "running"
+
+
+def _has_no_room(scene, table, pods, message):
+    others = [other for other in scene.tables if other is not table]
+    if "ahead in line" in message:
+        return any(
+            _condition(other, "Ready")[0] == "WaitingForCapacity" and _is_ahead(scene, other, table) for other in others
+        )
+    free = {node: NODE_NPUS - len(broken) for node, broken in scene.broken.items()}
+    for node, npus in scene.granted.values():
+        free[node] -= len(set(npus) - scene.broken[node])
+    for other in others:
+        arrived = Counter()
+        for pod in scene.pods:
+            uid, stamps = pod["metadata"]["uid"], pod["metadata"].get("annotations", {})
+            if stamps.get("a5-operator.io/table-uid") == other["metadata"]["uid"] and uid in scene.granted:
+                arrived[scene.granted[uid][0]] += len(scene.granted[uid][1])
+        for node, npus in (promised(other) - arrived).items():
+            free[node] -= npus
+    avoided = {node for node, until in table["status"].get("avoided", {}).items() if until > scene.now}
+    each = int(pods[0]["spec"]["containers"][0]["resources"]["limits"]["huawei.com/npu"])
+    return sum(max(npus, 0) // each for node, npus in free.items() if node not in avoided) < len(pods)
+
+
+def _is_ahead(scene, other, table):
+    created = {workload["metadata"]["name"]: workload["metadata"]["creationTimestamp"] for workload in scene.workloads}
+    theirs, ours = (created.get(found["spec"]["workload"]["name"], "") for found in (other, table))
+    return theirs <= ours or bool(promised(other))
+
+
+def _is_live(pod):
+    return pod["status"]["phase"] not in ("Succeeded", "Failed")
+
+
+def _condition(body, kind):
+    conditions = (body or {}).get("status", {}).get("conditions", ())
+    found = next((condition for condition in conditions if condition["type"] == kind), {})
+    return found.get("reason"), found.get("message", "")
+
+
+def _require(holds, otherwise):
+    if not holds:
+        raise Untrue(otherwise)
