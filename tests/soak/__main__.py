@@ -21,9 +21,10 @@ async def soak(options, source):
     async with Rig(options.nodes, source).running() as rig:
         run = Soak(rig, options.seed, lambda text: print(f"{time.monotonic() - began:4.0f} s  {text}", file=sys.stderr))
         try:
-            return await run.run(options.faults)
+            return await run.run(options.faults, leave_out=options.leave_out)
         finally:
             run.save(options.logs)
+            show(run.report)
 
 
 def show(report):
@@ -48,12 +49,12 @@ def main():
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--nodes", type=int, default=5, choices=range(2, 17), metavar="2..16")
     parser.add_argument("--without", choices=guards.GUARDS, help="a guard to take out of a copy of the source")
+    parser.add_argument("--leave-out", action="append", default=[], metavar="FAULT", help="a kind, as in the report")
     parser.add_argument("--logs", type=Path, default=Path("build/soak"), help="where the logs are left")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as copy:
         source = guards.source_without(options.without, Path(copy)) if options.without else guards.SOURCE.parent
         report = asyncio.run(soak(options, source))
-    show(report)
     return bool(report.violations)
 
 

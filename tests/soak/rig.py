@@ -32,7 +32,7 @@ _VALUES = [
 def _wiring(node):
     devices = node.hardware().devices
     addresses = {device.physical_id: frozenset((*device.eids, device.nic_address)) for device in devices}
-    return checker.Wiring(node.position.super_pod, addresses)
+    return checker.Wiring(node.position.super_pod_id, addresses)
 
 
 def _npus(grant):
