@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOCOL := a5_operator/agent/protocol
 
-.PHONY: demo test test-local test-sandbox lint generate bench
+.PHONY: demo test test-local test-sandbox lint generate bench soak
 
 demo: .venv/.sandbox
 	@$(BIN)/a5ctl demo
@@ -40,6 +40,10 @@ bench: .venv/.sandbox
 	$(BIN)/python benchmarks/diagnose.py
 	$(BIN)/python benchmarks/netfault.py
 	$(BIN)/python -m benchmarks.agent
+
+# make soak SEED=2 FAULTS=200 WITHOUT=hold
+soak: .venv/.sandbox
+	$(BIN)/python -m tests.soak $(SEED:%=--seed=%) $(FAULTS:%=--faults=%) $(WITHOUT:%=--without=%)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: pass PYTHON=python3.11")'
