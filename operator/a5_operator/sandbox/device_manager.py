@@ -104,11 +104,8 @@ class DeviceManager:
         lasting = [container["name"] for container in needs.lasting_containers(pod["spec"])]
         reusable: list[str] = []
         for container in needs.npu_containers(pod["spec"]):
-            try:
-                ids = await self._pick(needs.npus_of(container), reusable)
-                response = await self._plugin.Allocate(pb.AllocateRequest(containers=[pb.DeviceIds(ids=ids)]))
-            except grpc.aio.AioRpcError as error:
-                raise DeviceError(error.details()) from None
+            ids = await self._pick(needs.npus_of(container), reusable)
+            response = await self._call("Allocate", pb.AllocateRequest(containers=[pb.DeviceIds(ids=ids)]))
             listed = container["name"] in lasting
             tenant.grants[container["name"]] = Grant(ids, response.containers[0], listed)
             reusable = [device for device in reusable if device not in ids] + ([] if listed else ids)
@@ -121,23 +118,31 @@ class DeviceManager:
         """Whether the plugin was asked."""
         if not self._options.pre_start_required:
             return False  # So it is between a restart of kubelet and the plugin's registration.
+        await self._call("PreStartContainer", pb.DeviceIds(ids=grant.ids), _HOLD_SECONDS)
+        return True
+
+    async def _call(self, method: str, request: object, seconds: float | None = None) -> Any:
         if self._plugin is None:
             raise DeviceError(f"the device plugin for {keys.RESOURCE} is not connected")
         try:
-            await self._plugin.PreStartContainer(pb.DeviceIds(ids=grant.ids), timeout=_HOLD_SECONDS)
+            return await getattr(self._plugin, method)(request, timeout=seconds)
         except grpc.aio.AioRpcError as error:
             raise DeviceError(error.details()) from None
-        return True
+        except asyncio.CancelledError:
+            # gRPC also cancels the calls of a channel that closes, and their pods must outlive that.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise DeviceError("the connection to the device plugin has closed") from None
 
     async def _pick(self, count: int, reusable: list[str]) -> list[str]:
         taken = {device for t in self._tenants.values() for grant in t.grants.values() for device in grant.ids}
         ids, free = reusable[:count], sorted(self.healthy - taken)
-        if self._plugin is None or len(ids) + len(free) < count:
+        if len(ids) + len(free) < count:
             raise DeviceError(f"requested {count} of {keys.RESOURCE}, and {len(free)} healthy ones are free")
         self._random.shuffle(free)
         if len(ids) < count and self._options.get_preferred_allocation_available:
             wish = pb.Preference(available=ids + free, must_include=ids, size=count)
-            answer = await self._plugin.GetPreferredAllocation(pb.PreferenceRequest(containers=[wish]))
+            answer = await self._call("GetPreferredAllocation", pb.PreferenceRequest(containers=[wish]))
             free.sort(key=lambda device: device not in answer.containers[0].ids)
         return self._random.sample((ids + free)[:count], count)
 
