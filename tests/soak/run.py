@@ -12,8 +12,8 @@ from a5_operator.sandbox import waiting
 from tests.soak import quiet, users
 from tests.soak.faults import Faults
 
-_FAULTS_A_SECOND = 3
-_ACTIONS_A_SECOND = 1.5
+_FAULTS_A_SECOND = 3.5
+_ACTIONS_A_SECOND = 2
 _QUIET_SECONDS = 90
 _POLL_SECONDS = 0.5
 

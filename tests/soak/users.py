@@ -65,6 +65,7 @@ class Users:
         names = (f"{kind.lower()}-{number}" for number in itertools.count())
         name = next(name for name in names if name not in self._present)
         pods, npus = self._random.choice((1, 2, 2, 3)), self._random.choice((1, 2, 2, 4, 4, 8, 8))
+        pods = pods if kind == "Job" else max(pods, 2)  # With one, the replicas would be no gang.
         body = workload(kind, name, pods, npus, self._random.random() < 0.6, self._random.choice((1, 2, 4, _FOR_EVER)))
         self._present[name] = kind
         await self._client.create(WORKLOADS[kind], body)
