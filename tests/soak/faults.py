@@ -137,16 +137,17 @@ class Faults:
         return bool(children) and await random.choice(children).stop() == 128 + signal.SIGKILL
 
     async def _restart_kubelet(self, random):
-        with self._one_of("kubelet", self._rig.hardware, random) as node:
-            if node is None:
+        with self._one_of("signal", await self._victims("agent"), random) as agent:
+            if agent is None:
                 return False
-            devices = self._rig.sandbox.kubelets[node].devices
-            before = devices.registrations
-            await devices.stop()
-            await self._kill_container(random, node)  # Into kubelet's gap.
-            await asyncio.sleep(random.uniform(0, 1))
-            await devices.start()
-            return await within(3 * _TRAP_SECONDS, lambda: devices.registrations > before)
+            kubelet = self._rig.sandbox.kubelets[agent.removeprefix("agent ")]
+            before = kubelet.devices.registrations
+            # The agent is slow to register again, so that a container restarts in kubelet's gap.
+            slow = asyncio.create_task(self._frozen(agent, random.uniform(0.3, 1.5)))
+            await kubelet.restart()
+            await self._kill_container(random, kubelet.name)
+            await slow
+            return await within(3 * _TRAP_SECONDS, lambda: kubelet.devices.registrations > before)
 
     async def _fail_npu(self, random):
         rig = self._rig

@@ -116,6 +116,8 @@ class DeviceManager:
 
     async def pre_start(self, grant: Grant) -> bool:
         """Whether the plugin was asked."""
+        if not any(grant is found for tenant in self._tenants.values() for found in tenant.grants.values()):
+            raise DeviceError("the pod no longer has its devices")
         if not self._options.pre_start_required:
             return False  # So it is between a restart of kubelet and the plugin's registration.
         await self._call("PreStartContainer", pb.DeviceIds(ids=grant.ids), _HOLD_SECONDS)
