@@ -82,8 +82,10 @@ class Kubelet:
                 self.see(*change)
 
     async def restart(self) -> None:
-        """Running containers are untouched, as they are by a real restart."""
+        """As with a real restart, a pod fails unless all its containers that have NPUs are running."""
         await self.devices.stop()
+        for worker in self.workers.values():
+            worker.admit_again()
         await self.devices.start()
 
     async def stop(self) -> None:

@@ -66,6 +66,7 @@ class PodWorker:
         self._devices = devices
         self._directory = runtime.pod_directory / self.uid
         self._deleted = asyncio.Event()
+        self._stopping = asyncio.Event()
         self._reporting = asyncio.Lock()
         self._phase = "Pending"
         self._refusal: Json = {}
@@ -97,13 +98,24 @@ class PodWorker:
             self.pod = pod
         if pod is None or pod["metadata"].get("deletionTimestamp"):
             self._deleted.set()
+            self._stopping.set()
 
     async def admit(self) -> None:
         try:
-            if not self._deleted.is_set():
+            if not self._stopping.is_set():
                 self.grants = await self._devices.admit(self.pod)
         except DeviceError as error:
-            self._refusal = {"reason": "UnexpectedAdmissionError", "message": f"Pod was rejected: {error}"}
+            self._reject(str(error))
+
+    def admit_again(self) -> None:
+        """By a kubelet that has just started, and has no plugin yet. Only running containers keep their NPUs."""
+        running = {name for name, child in self.children.items() if child.running}
+        if self._phase in ("Pending", "Running") and not running.issuperset(self.grants):
+            self._reject("no healthy devices present")
+
+    def _reject(self, cause: str) -> None:
+        self._refusal = {"reason": "UnexpectedAdmissionError", "message": f"Pod was rejected: {cause}"}
+        self._stopping.set()
 
     async def run(self) -> None:
         try:
@@ -112,7 +124,7 @@ class PodWorker:
             for child in self.children.values():
                 await child.stop()
         self._devices.release(self.uid)
-        self._phase = "Succeeded" if succeeded else "Failed"
+        self._phase = "Succeeded" if succeeded and not self._refusal else "Failed"
         await self._report()
         await self._deleted.wait()
         with contextlib.suppress(ApiError):
@@ -136,7 +148,7 @@ class PodWorker:
                 "ready": False,
                 "state": {"terminated": {"exitCode": code, "reason": reason, "finishedAt": now()}},
             }
-            if policy == "Never" or self._deleted.is_set() or (code == 0 and (until_success or policy == "OnFailure")):
+            if policy == "Never" or self._stopping.is_set() or (code == 0 and (until_success or policy == "OnFailure")):
                 return code == 0
             status |= {"lastState": status["state"], "state": _RESTARTING}
             await self._report()
@@ -144,9 +156,9 @@ class PodWorker:
         return False
 
     async def _start(self, container: Json) -> Child | None:
-        """None if the pod was deleted first. As with kubelet, a deletion waits for a hold in progress."""
+        """None if the pod was deleted or rejected first. As with kubelet, a deletion waits for a hold in progress."""
         name, grant = container["name"], self.grants.get(container["name"])
-        while not self._deleted.is_set():
+        while not self._stopping.is_set():
             try:
                 prepared = await self._prepare(container, grant)
                 asked = grant is not None and await self._devices.pre_start(grant)
@@ -180,11 +192,11 @@ class PodWorker:
         status = self._statuses[container["name"]]
         status["state"] = {"running": {"startedAt": now()}}
         status["restartCount"] += "lastState" in status
-        while child.running and not self._deleted.is_set() and not await self._answers(container):
+        while child.running and not self._stopping.is_set() and not await self._answers(container):
             await asyncio.sleep(_PROBE_SECONDS)
         status["ready"] = child.running
         await self._report()
-        ends = [asyncio.create_task(child.wait()), asyncio.create_task(self._deleted.wait())]
+        ends = [asyncio.create_task(child.wait()), asyncio.create_task(self._stopping.wait())]
         try:
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         finally:
