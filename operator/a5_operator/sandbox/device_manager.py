@@ -76,9 +76,9 @@ class DeviceManager:
     async def stop(self) -> None:
         """Allocations survive, as they do in kubelet's checkpoint."""
         await self._disconnect()
-        self._options = pb.Options()
         if self._server is not None:
             await self._server.stop(grace=None)
+        self._options = pb.Options()
 
     async def Register(self, request: pb.RegisterRequest, context: grpc.aio.ServicerContext[Any, Any]) -> pb.Empty:
         if (request.version, request.resource_name) != ("v1beta1", keys.RESOURCE):
@@ -116,8 +116,6 @@ class DeviceManager:
 
     async def pre_start(self, grant: Grant) -> bool:
         """Whether the plugin was asked."""
-        if not any(grant is found for tenant in self._tenants.values() for found in tenant.grants.values()):
-            raise DeviceError("the pod no longer has its devices")
         if not self._options.pre_start_required:
             return False  # So it is between a restart of kubelet and the plugin's registration.
         await self._call("PreStartContainer", pb.DeviceIds(ids=grant.ids), _HOLD_SECONDS)

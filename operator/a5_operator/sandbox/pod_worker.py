@@ -161,6 +161,8 @@ class PodWorker:
         while not self._stopping.is_set():
             try:
                 prepared = await self._prepare(container, grant)
+                if self._stopping.is_set():
+                    break
                 asked = grant is not None and await self._devices.pre_start(grant)
             except (DeviceError, UserError, OSError) as error:
                 waiting = {"reason": "CreateContainerConfigError", "message": str(error)}
