@@ -107,10 +107,12 @@ class ControlPlane:
         await self._until_serving(client)
 
     async def restart_api(self, client: Client) -> None:
-        """Kills the API server, and returns when the next is ready."""
-        await self._children.pop("kube-apiserver").stop()
+        """Kills all but etcd. Controllers that lived on would back off from the next server for up to a minute."""
+        for program in ("kube-apiserver", "kube-controller-manager", "kube-scheduler"):
+            await self._children.pop(program).stop()
         self._start("kube-apiserver", *self._arguments["kube-apiserver"])
         await self._until_serving(client)
+        self.start_controllers()
 
     async def _until_serving(self, client: Client) -> None:
         async def ready() -> bool:
