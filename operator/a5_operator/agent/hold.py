@@ -18,7 +18,7 @@ from a5_operator.kube.book import Book, Key
 from a5_operator.kube.client import Client, Query, named
 from a5_operator.kube.pulse import Pulse
 from a5_operator.ranktable import pack
-from a5_operator.workloads import pods
+from a5_operator.workloads import needs, pods
 from a5_operator.workloads.pods import Pod
 
 _FIRST_RETRY_SECONDS = 0.1
@@ -55,6 +55,21 @@ def abridged(uid: str, body: Json) -> Json:
     if others := ",".join(seat.get("npus", "") for seat in seats if seat.get("uid") != uid):
         kept.append({"uid": "", "node": "", "npus": others})
     return body | {"status": status | {"pods": kept, "plan": None}}
+
+
+def check_unlisted(node_pods: list[Json], accounted: set[str], npus: Npus) -> None:
+    """Raises unless these NPUs, which kubelet does not list, must be those of an unlabelled pod's init container."""
+    found = False
+    for body in node_pods:
+        pod, spec = pods.parse(body), body["spec"]
+        if pod.finished:
+            continue
+        if pod.managed and pod.npus and pod.uid not in accounted:
+            raise UserError(f"kubelet has not yet said whether these NPUs are pod {pod.namespace}/{pod.name}'s")
+        found |= not pod.managed and len(npus) in map(needs.npus_of, spec.get("initContainers") or ())
+    # That no labelled pod is there proves nothing: one that is deleted by force leaves both lists at once.
+    if not found:
+        raise Held("the pod that had these NPUs is gone")
 
 
 @dataclass
@@ -121,11 +136,8 @@ class Hold:
         """Kubelet names no pod. That is so when only an init container asks for NPUs, which labelled pods may not."""
         if saved is not None or wait.npus in self.ledger.unclaimed:
             raise Held("the pod that had these NPUs is gone")
-        query = Query(kinds.POD, labels=keys.MANAGED_SELECTOR, fields=f"spec.nodeName={self.node}")
-        accounted = {holder.uid for holder in held}
-        for pod in map(pods.parse, await self.client.items(query)):
-            if pod.npus and not pod.finished and pod.uid not in accounted:
-                raise UserError(f"kubelet has not yet said whether these NPUs are pod {pod.namespace}/{pod.name}'s")
+        bodies = await self.client.items(Query(kinds.POD, fields=f"spec.nodeName={self.node}"))
+        check_unlisted(bodies, {holder.uid for holder in held}, wait.npus)
 
     async def _await_table(self, wait: _Wait, holder: Holder, npus: Npus) -> None:
         pod = await self._live_pod(holder)
