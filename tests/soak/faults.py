@@ -11,7 +11,7 @@ import time
 import psutil
 
 from a5_operator.kube import kinds
-from a5_operator.kube.client import now
+from a5_operator.kube.client import ApiError, now
 from a5_operator.sandbox import launch
 from tests.soak.proxy import Trap
 from tests.soak.rig import LEASE_SECONDS
@@ -202,7 +202,8 @@ class Faults:
             try:
                 # So that there is something to write.
                 if not await self._kill_container(random, node):
-                    await self._users.unlabelled(node)
+                    with contextlib.suppress(ApiError):  # The API server may be starting.
+                        await self._users.unlabelled(node)
                 await asyncio.sleep(random.uniform(0, 2))
                 return await within(_TRAP_SECONDS, lambda: hurt() - before)
             finally:

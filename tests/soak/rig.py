@@ -65,7 +65,8 @@ class Rig:
             self.sandbox = await stack.enter_async_context(cluster.start(values=_VALUES, on_start=self._on_start))
             self.client = await stack.enter_async_context(PatientClient(self.sandbox.client.login))
             await self.sandbox.add_nodes(list(self.hardware.values()))
-            stack.callback(asyncio.create_task(self._follow_tables()).cancel)
+            self._follower = asyncio.create_task(self._follow_tables())
+            stack.callback(self._follower.cancel)
             yield self
 
     def processes(self):
@@ -91,6 +92,9 @@ class Rig:
         self.sandbox.kubelets[node].simulate(self.hardware[node].model_copy(update={"faults": faults}))
 
     async def scene(self):
+        if self._follower.done():
+            self._follower.result()  # A checker that has stopped must not look like one that finds nothing.
+
         async def listed(kind, namespace=NAMESPACE):
             return await self.client.items(Query(kind, namespace))
 
@@ -156,11 +160,11 @@ class Rig:
         """One watch has all tables' changes in order, so each step is a state that the cluster was in."""
         query = Query(kinds.RANK_TABLE, NAMESPACE)
         while True:
-            listing = await self.client.request("GET", query.path)
-            tables = {table["metadata"]["uid"]: table for table in listing["items"]}
-            for table in tables.values():
-                self.violations += self.history.add(table)
             with contextlib.suppress(ApiError):
+                listing = await self.client.request("GET", query.path)
+                tables = {table["metadata"]["uid"]: table for table in listing["items"]}
+                for table in tables.values():
+                    self.violations += self.history.add(table)
                 async for event in self.client.watch(query, listing["metadata"]["resourceVersion"]):
                     table = event["object"]
                     if event["type"] == "DELETED":

@@ -5,7 +5,7 @@ from collections import Counter
 
 from a5_operator.api import keys
 from a5_operator.kube import kinds
-from a5_operator.kube.client import ApiError, Query
+from a5_operator.kube.client import ApiError, Query, ignoring
 from a5_operator.kube.kinds import Kind
 from tests.support import manifests
 
@@ -98,7 +98,8 @@ class Users:
 
     async def unlabelled(self, node=None):
         if len(self._plain) >= 2:
-            await self._client.request("DELETE", kinds.POD.path(NAMESPACE, self._plain.pop(0)))
+            with ignoring(404):
+                await self._client.request("DELETE", kinds.POD.path(NAMESPACE, self._plain.pop(0)))
         self._plain.append(name := f"plain-{next(self._numbers)}")
         spec = _pod_spec(1 if node else self._random.choice((1, 2, 4)), self._random.choice((2, 5, 20)))
         spec |= {"restartPolicy": "Never", "nodeName": node}
