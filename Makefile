@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOCOL := a5_operator/agent/protocol
 
-.PHONY: demo test test-local test-sandbox lint generate bench soak
+.PHONY: demo test test-local test-sandbox test-nodes lint generate bench soak
 
 demo: .venv/.sandbox
 	@$(BIN)/a5ctl demo
@@ -16,6 +16,10 @@ test-local: lint
 
 test-sandbox: .venv/.dev
 	$(BIN)/pytest --ignore=tests/unit --ignore=tests/integration --durations=5
+
+# The image and the chart on two real kubelets. Needs root; read docs/testing.md first.
+test-nodes: .venv/.dev
+	$(BIN)/python -m tests.nodes
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import datetime
 import ipaddress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,14 +29,14 @@ class Authority:
         extensions = [x509.BasicConstraints(ca=True, path_length=0), signs_certificates]
         self.certificate = self._sign("ca", _AUTHORITY, self._key, extensions)
 
-    def issue(self, user: str, group: str = "sandbox") -> Identity:
-        """Good for a client, and for a server on loopback."""
+    def issue(self, user: str, group: str = "sandbox", addresses: Sequence[str] = ()) -> Identity:
+        """Good for a client, and for a server on loopback or at `addresses`."""
         key = ec.generate_private_key(ec.SECP256R1())
         subject = x509.Name(
             [x509.NameAttribute(NameOID.ORGANIZATION_NAME, group), x509.NameAttribute(NameOID.COMMON_NAME, user)]
         )
         extensions = [
-            x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(LOOPBACK))]),
+            x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(ip)) for ip in (LOOPBACK, *addresses)]),
             x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]),
             x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()),
         ]

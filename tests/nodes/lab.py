@@ -1,0 +1,163 @@
+"""One test's namespace on the real nodes. It enforces the `restricted` Pod Security level."""
+
+import contextlib
+import json
+
+from a5_operator.api import keys
+from a5_operator.kube import kinds
+from a5_operator.kube.client import Query
+from tests.nodes import images
+from tests.nodes.cluster import is_ready
+from tests.support import manifests
+from tests.support.lab import NAMESPACES, Lab
+
+USER = 1000
+_RESTRICTED = {
+    "runAsNonRoot": True,
+    "runAsUser": USER,
+    "allowPrivilegeEscalation": False,
+    "readOnlyRootFilesystem": True,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+_OPENING = f"""\
+try:
+    table = open("{keys.TABLE_DIRECTORY}/{keys.TABLE_FILE_NAME}").read()
+except FileNotFoundError:
+    table = None
+"""
+_REPORT = """\
+import ctypes, errno, glob, json, os, signal, stat, sys
+
+def outcome(action, *arguments):
+    try:
+        action(*arguments)
+    except OSError as error:
+        return errno.errorcode.get(error.errno, str(error))
+    return "ok"
+
+paths = [os.environ.get("RANK_TABLE_FILE", ""), "/etc/hccl_rootinfo.json", "%s"]
+print(json.dumps({
+    "table": table,
+    "user": os.getuid(),
+    "env": dict(os.environ),
+    "modes": {path: stat.filemode(os.lstat(path).st_mode) for path in paths if os.path.lexists(path)},
+    "devices": {path: outcome(os.open, path, os.O_RDWR) for path in glob.glob("/dev/davinci*")},
+    "library": outcome(ctypes.CDLL, "libdcmi.so"),
+    "write": outcome(open, paths[-1] + "/mine", "w"),
+}), flush=True)
+if "stubborn" not in sys.argv:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+if "stay" in sys.argv:
+    signal.pause()
+"""
+
+
+def reader(npus=8, name="train", manner=("stay",), **fields):
+    """Reads the table in its first instruction, and reports all that it was given."""
+    command = ["python3", "-S", "-c", _OPENING + _REPORT % keys.TABLE_DIRECTORY, *manner]
+    return manifests.container(npus, name, command, image=images.BASE, securityContext=_RESTRICTED, **fields)
+
+
+class NodeLab(Lab):
+    async def __aenter__(self):
+        await super().__aenter__()
+        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+        await self.client.patch(NAMESPACES.path(name=self.namespace), {"metadata": {"labels": labels}})
+        return self
+
+    async def __aexit__(self, *_):
+        await self.kubectl("delete", "jobs,pods", "--all", "--grace-period=1", "--wait=false")
+
+        async def gone():
+            return not await self.client.items(Query(kinds.POD, self.namespace))
+
+        await self.until(gone, "the test's pods to end")
+
+    async def submit(self, name="train", pod_spec=None, containers=None, **options):
+        return await super().submit(name, {"nodeSelector": {}, **(pod_spec or {})}, containers or [reader()], **options)
+
+    async def unlabelled(self, name, node, *containers, **spec):
+        spec = {"nodeName": node.name, "containers": containers, "terminationGracePeriodSeconds": 1, **spec}
+        await self.client.create(kinds.POD, {"metadata": {"namespace": self.namespace, "name": name}, "spec": spec})
+
+    async def status(self, name):
+        return (await self.client.get(kinds.POD, name, self.namespace))["status"]
+
+    async def until_status(self, name, *words):
+        """Waits until the pod's status has all these words."""
+
+        async def probe():
+            status = await self.status(name)
+            return all(word in json.dumps(status) for word in words) and status
+
+        return await self.until(probe, f"pod {name} to show {words}")
+
+    async def report(self, name, container="train", restarts=0):
+        async def probe():
+            status = await self.status(name)
+            found = status.get("containerStatuses", []) + status.get("initContainerStatuses", [])
+            if any(
+                (c["name"], c["restartCount"]) == (container, restarts) and "waiting" not in c["state"] for c in found
+            ):
+                log = self.client.stream(kinds.POD.path(self.namespace, name, "log"), {"container": container})
+                text = b"".join([data async for data in log])
+                return text.endswith(b"\n") and json.loads(text)
+            return None
+
+        return await self.until(probe, f"container {container} of pod {name} to report")
+
+    async def containers(self, job="train"):
+        """What changes if any pod or container of the job starts again."""
+        statuses = {pod.uid: await self.status(pod.name) for pod in await self.pods(job)}
+        return {
+            uid: [(found.get("containerID"), found["state"]) for found in status["containerStatuses"]]
+            for uid, status in statuses.items()
+        }
+
+    async def table_now(self, pod):
+        return await self.kubectl("exec", pod.name, "--", "sh", "-c", 'cat "$RANK_TABLE_FILE"')
+
+    def node_of(self, pod):
+        return next(node for node in self.sandbox.nodes if node.name == pod.node)
+
+    async def container_id(self, name):
+        return (await self.status(name))["containerStatuses"][0]["containerID"].removeprefix("containerd://")
+
+    async def crash(self, pod):
+        await self.node_of(pod).ctr("tasks", "kill", "--signal=KILL", await self.container_id(pod.name))
+
+    async def until_npus(self, node, count):
+        async def probe():
+            return await self.sandbox.npus(node) == count
+
+        await self.until(probe, f"{node.name} to offer {count} NPUs")
+
+    async def restart_kubelet(self, node):
+        """Returns once the new one has admitted its pods again, which a pod without NPUs shows by starting."""
+        await node.stop_kubelet()
+        node.start_kubelet()
+        await self.unlabelled("witness", node, reader(0))
+        await self.report("witness")
+        await self.kubectl("delete", "pod", "witness")
+
+    @contextlib.asynccontextmanager
+    async def without_agent(self, node):
+        async def agents():
+            return [pod for pod in await self.sandbox.ours("agent") if pod["spec"].get("nodeName") == node.name]
+
+        async def gone():
+            return not await agents()
+
+        async def back():
+            return any(map(is_ready, await agents()))
+
+        await self.kubectl("label", "node", node.name, f"{keys.GROUP}/paused=true")
+        try:
+            await self.until(gone, "the agent to stop")
+            await self.until_npus(node, 0)
+            yield
+        finally:
+            await self.kubectl("label", "node", node.name, f"{keys.GROUP}/paused-")
+        await self.until(back, "the agent to return")
+        await self.until_npus(node, 8)
