@@ -78,6 +78,13 @@ class Cluster:
     async def install(self, *arguments):
         await self.helm("install", "--create-namespace", "--set=agent.holdSeconds=2", *arguments)
 
+    async def uninstall(self):
+        async def gone():
+            return not await self.ours("agent") + await self.ours("operator")
+
+        await self.helm("uninstall")
+        await waiting.until(gone, "the chart's pods to end")
+
     async def ours(self, component):
         """The pods of the operator or the agent."""
         return await self.client.items(Query(kinds.POD, NAMESPACE, f"app.kubernetes.io/component={component}"))

@@ -17,7 +17,7 @@ BASE = "localhost/base:latest"
 PRODUCT = f"docker.io/library/a5-operator:{__version__}"
 
 _NODE_PACKAGES = "containerd,runc,containernetworking-plugins,iptables,iproute2,mount,tini"
-_BASE_PACKAGES = "python3,python3-venv,ca-certificates"
+_BASE_PACKAGES = "python3,python3-venv,ca-certificates,libstdc++6"
 _SOURCES = ("Dockerfile", ".dockerignore", "pyproject.toml", "constraints.txt", "operator/**/*", "charts/**/*")
 
 
@@ -54,7 +54,7 @@ def download_wheels(directory, machine):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     platforms = [f"--platform=manylinux{glibc}_{machine}" for glibc in ("2014", *(f"_2_{n}" for n in range(17, 37)))]
     _run(
-        *(sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", "--python-version=3.11"),
+        *(sys.executable, "-m", "pip", "download", "-qq", "--only-binary=:all:", "--python-version=3.11"),
         *(*platforms, f"--dest={directory}", f"--constraint={ROOT / 'constraints.txt'}"),
         *(*project["project"]["dependencies"], *project["build-system"]["requires"]),
     )
