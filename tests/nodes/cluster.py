@@ -5,6 +5,7 @@ import contextlib
 import socket
 
 from a5_operator.api import keys
+from a5_operator.errors import UserError
 from a5_operator.kube import kinds, login
 from a5_operator.kube.client import Client, Query
 from a5_operator.sandbox import programs, waiting
@@ -106,7 +107,10 @@ class Cluster:
             running = len(agents) == len(self.nodes) and operators and all(map(is_ready, agents + operators))
             return await self.nodes_are_ready() and running and all([await self.npus(node) for node in self.nodes])
 
-        await waiting.until(ready, "the operator and the agents")
+        try:
+            await waiting.until(ready, "the operator and the agents", 25)
+        except UserError as error:
+            raise UserError(f"{error}\n{await self.story()}") from None
 
     async def story(self):
         """What to read after a failure."""
