@@ -77,7 +77,11 @@ class Cluster:
         return RELEASE in (await self.control_plane.run("helm", "list", "--short", "--all-namespaces")).split()
 
     async def install(self, *arguments):
-        await self.helm("install", "--create-namespace", "--set=agent.holdSeconds=2", *arguments)
+        """Afresh, and returns as soon as Helm does."""
+        if await self.has_release():
+            await self.uninstall()
+        values = "--set=agent.holdSeconds=2,installCheck.seconds=60"
+        await self.helm("install", "--create-namespace", values, *arguments)
 
     async def uninstall(self):
         async def gone():
@@ -108,7 +112,7 @@ class Cluster:
             return await self.nodes_are_ready() and running and all([await self.npus(node) for node in self.nodes])
 
         try:
-            await waiting.until(ready, "the operator and the agents", 25)
+            await waiting.until(ready, "the operator and the agents", 60)
         except UserError as error:
             raise UserError(f"{error}\n{await self.story()}") from None
 

@@ -61,6 +61,7 @@ class Node:
         (root / "dev/console").unlink()
         (root / "dev/kmsg").symlink_to("null")
         self.host.install_driver().plug(Machine(super_pod=(128, 1, self._index, 3, 1), server=self._index))
+        self.host.write("/var/lib/a5-operator/stand-in.txt", self.host.description.read_bytes())
         for minor, device in enumerate(sorted(root.glob("dev/davinci*"))):
             device.unlink()
             os.mknod(device, stat.S_IFCHR, os.makedev(_NPU_MAJOR, minor))

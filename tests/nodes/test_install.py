@@ -24,11 +24,11 @@ async def execute(cluster, pod, *command):
     return await cluster.control_plane.run("kubectl", "exec", "-n", NAMESPACE, pod["metadata"]["name"], "--", *command)
 
 
-async def test_helm_returns_only_when_the_webhook_answers(installed):
-    # The fixture has done nothing since `helm install`, so there is one try.
+async def test_helm_returns_only_when_the_webhook_answers(cluster):
+    await cluster.install()
     pod = manifests.pod_of(manifests.job())
     pod["metadata"]["ownerReferences"] = []
-    admitted = await installed.client.request("POST", kinds.POD.path("default"), pod, {"dryRun": "All"})
+    admitted = await cluster.client.request("POST", kinds.POD.path("default"), pod, {"dryRun": "All"})
     assert [gate["name"] for gate in admitted["spec"]["schedulingGates"]] == [keys.GATE]
 
 
@@ -89,8 +89,6 @@ async def test_after_uninstall_pods_and_namespaces_still_delete(lab):
 
 
 async def test_a_simulated_product_runs_a_job(cluster):
-    if await cluster.has_release():
-        await cluster.uninstall()
     await cluster.install(f"--set=simulate.product={Product.POD_950}")
     try:
         async with NodeLab(cluster) as lab:

@@ -64,7 +64,7 @@ static struct node {
 static int initialised, listed[MAX_DEVICES];
 
 /* Where the agent's pod finds the file on a real node. */
-__attribute__((constructor)) static void default_file(void) { setenv("DCMI_STAND_IN", "/host/stand-in.txt", 0); }
+__attribute__((constructor)) static void default_file(void) { setenv("DCMI_STAND_IN", "/state/stand-in.txt", 0); }
 
 static void add_eid(struct device *device, unsigned urma, const char *hex) {
     struct eid_info *info = &device->eids[urma][device->eid_count[urma]];
