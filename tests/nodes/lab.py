@@ -56,7 +56,8 @@ if "stay" in sys.argv:
 def reader(npus=8, name="train", manner=("stay",), **fields):
     """Reads the table in its first instruction, and reports all that it was given."""
     command = ["python3", "-S", "-c", _OPENING + _REPORT % keys.TABLE_DIRECTORY, *manner]
-    return manifests.container(npus, name, command, image=images.BASE, securityContext=_RESTRICTED, **fields)
+    fields |= {"image": images.BASE, "imagePullPolicy": "Never", "securityContext": _RESTRICTED}
+    return manifests.container(npus, name, command, **fields)
 
 
 class NodeLab(Lab):
