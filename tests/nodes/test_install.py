@@ -3,14 +3,17 @@
 import json
 import re
 
+import pytest
+
 from a5_operator.api import keys
 from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds
 from a5_operator.kube.client import Query
 from a5_operator.sandbox.cluster import NAMESPACE
 from tests.nodes.cluster import is_ready
-from tests.nodes.lab import NodeLab, reader
+from tests.nodes.lab import NodeLab
 from tests.support import manifests
+from tests.support.fake_host import DRIVER
 
 _WHO_AM_I = """\
 import json, os
@@ -49,8 +52,8 @@ async def test_both_processes_pass_their_probes_and_serve_metrics(lab):
             (container,), (status,) = pod["spec"]["containers"], pod["status"]["containerStatuses"]
             assert (is_ready(pod), status["restartCount"]) == (True, 0)
             ports = {port["name"]: port["containerPort"] for port in container["ports"]}
-            target = f"{pod['metadata']['name']}:{ports[container['livenessProbe']['httpGet']['port']]}"
-            assert await lab.client.text(kinds.POD.path(NAMESPACE) + f"/{target}/proxy/healthz") == "{}"
+            target = f"{pod['metadata']['name']}:{ports[container['readinessProbe']['httpGet']['port']]}"
+            assert await lab.client.text(kinds.POD.path(NAMESPACE) + f"/{target}/proxy/readyz") == "{}"
             metrics = await lab.client.text(kinds.POD.path(NAMESPACE) + f"/{target}/proxy/metrics")
             resident = float(re.search(r"^process_resident_memory_bytes (\S+)", metrics, re.MULTILINE)[1])
             peak = int(await execute(lab.sandbox, pod, "cat", "/sys/fs/cgroup/memory/memory.max_usage_in_bytes"))
@@ -88,15 +91,23 @@ async def test_after_uninstall_pods_and_namespaces_still_delete(lab):
     assert await lab.client.items(Query(kinds.POD, lab.namespace)) == []
 
 
-async def test_a_simulated_product_runs_a_job(cluster):
-    await cluster.install(f"--set=simulate.product={Product.POD_950}")
-    try:
-        async with NodeLab(cluster) as lab:
-            await lab.submit(containers=[reader()])
-            reports = await lab.reports(2)
-            table = (await lab.a5ctl("ranktable", "get", "train")).stdout.decode()
-            assert len(json.loads(table)["rank_list"]) == 16
-            assert [(report["table"], report["devices"]) for _, report in reports] == [(table, {})] * 2
-    finally:
-        print(await cluster.story())
-        await cluster.uninstall()
+@pytest.fixture
+async def driverless(cluster):
+    """The agent refuses to simulate on a node that has the driver."""
+    drivers = [node.host.host.path(DRIVER) for node in cluster.nodes]
+    for driver in drivers:
+        driver.rename(driver.with_name("away"))
+    yield cluster
+    await cluster.uninstall()
+    for driver in drivers:
+        driver.with_name("away").rename(driver)
+
+
+async def test_a_simulated_product_runs_a_job(driverless):
+    await driverless.install(f"--set=simulate.product={Product.POD_950}")
+    async with NodeLab(driverless) as lab:
+        await lab.submit()
+        reports = await lab.reports(2)
+        table = (await lab.a5ctl("ranktable", "get", "train")).stdout.decode()
+        assert len(json.loads(table)["rank_list"]) == 16
+        assert [(report["table"], report["devices"]) for _, report in reports] == [(table, {})] * 2
