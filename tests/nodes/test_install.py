@@ -94,13 +94,14 @@ async def test_after_uninstall_pods_and_namespaces_still_delete(lab):
 @pytest.fixture
 async def driverless(cluster):
     """The agent refuses to simulate on a node that has the driver."""
-    drivers = [node.host.host.path(DRIVER) for node in cluster.nodes]
-    for driver in drivers:
-        driver.rename(driver.with_name("away"))
+    hosts = [node.host.host for node in cluster.nodes]
+    paths = [host.path(path) for host in hosts for path in (DRIVER, *host.glob("/dev/davinci*"))]
+    for path in paths:
+        path.rename(path.with_name(f"away-{path.name}"))
     yield cluster
     await cluster.uninstall()
-    for driver in drivers:
-        driver.with_name("away").rename(driver)
+    for path in paths:
+        path.with_name(f"away-{path.name}").rename(path)
 
 
 async def test_a_simulated_product_runs_a_job(driverless):
