@@ -4,6 +4,7 @@ import contextlib
 import json
 
 from a5_operator.api import keys
+from a5_operator.errors import UserError
 from a5_operator.kube import kinds
 from a5_operator.kube.client import Query
 from tests.nodes import images
@@ -74,6 +75,14 @@ class NodeLab(Lab):
             return not await self.client.items(Query(kinds.POD, self.namespace))
 
         await self.until(gone, "the test's pods to end")
+
+    async def until(self, probe, what, seconds=60):
+        try:
+            return await super().until(probe, what, seconds)
+        except UserError as error:
+            pods = await self.client.items(Query(kinds.POD, self.namespace))
+            statuses = [f"{pod['metadata']['name']}: {json.dumps(pod['status'])}" for pod in pods]
+            raise UserError("\n".join([str(error), *statuses])) from None
 
     async def submit(self, name="train", pod_spec=None, containers=None, **options):
         return await super().submit(name, {"nodeSelector": {}, **(pod_spec or {})}, containers or [reader()], **options)
