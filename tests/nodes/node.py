@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import socket
 import stat
 from pathlib import Path
 
@@ -92,6 +93,9 @@ class Node:
         self.start_kubelet()
 
     async def power_off(self):
+        # Open sockets keep a network namespace alive, and its link would go on answering for this address.
+        if self.name in dict(map(reversed, socket.if_nameindex())):
+            await run("ip", "link", "delete", self.name)
         while self.children:
             await self.children.popitem()[1].stop()
 
@@ -144,9 +148,8 @@ class Node:
         assert found.split() == ["tmpfs"] * len(files), "kubelet would change the machine's settings"
 
     async def _connect(self, peers):
-        link = f"{self.name}-{self._boots}"
-        await run("ip", "link", "add", link, "type", "veth", "peer", "eth0", "netns", self._namespace("net"))
-        await run("ip", "link", "set", link, "master", BRIDGE, "up")
+        await run("ip", "link", "add", self.name, "type", "veth", "peer", "eth0", "netns", self._namespace("net"))
+        await run("ip", "link", "set", self.name, "master", BRIDGE, "up")
         await run("ip", "route", "replace", self.pod_network, "via", self.address)
         # The same hardware address at each boot keeps the neighbours' caches right.
         steps = [f"link set eth0 address 02:00:00:00:00:{self._index + 1:02x} up", "link set lo up"]

@@ -41,8 +41,10 @@ async def test_a_restarted_kubelet_keeps_only_running_containers_until_the_plugi
         await lab.unlabelled("late", node, reader(1))
         await lab.until_status("late", *REJECTED)
         await lab.restart_kubelet(node)
-        await lab.until_status("after-init", *REJECTED)
-        await lab.until_described("UnexpectedAdmissionError", "pod", held.name)
+        await lab.until_status(held.name, *REJECTED, "DisruptionTarget")
+        # A rejected pod is stopped, and takes its phase from the exit code. Ours answers SIGTERM with 0.
+        await lab.until_status("after-init", '"Succeeded"')
+        await lab.until_described("UnexpectedAdmissionError", "pod", "after-init")
     assert (await lab.status("running"))["phase"] == "Running"
     assert await lab.container_id("running") == running
 
@@ -52,7 +54,7 @@ async def test_the_hold_fails_closed_while_the_agent_is_away(lab):
     ((pod, first),) = await lab.reports(1)
     async with lab.without_agent(lab.node_of(pod)):
         await lab.crash(pod)
-        print(await lab.until_status(pod.name, "CreateContainerConfigError"))
+        await lab.until_status(pod.name, "CreateContainerConfigError")
     assert (await lab.report(pod.name, restarts=1))["table"] == first["table"]
 
 
@@ -89,7 +91,7 @@ async def test_only_a_forced_deletion_frees_the_npus_of_a_pod_that_still_runs(la
     old, container = await lab.report("old"), await lab.container_id("old")
     await lab.kubectl("delete", "pod", "old", "--wait=false")
     await lab.unlabelled("early", node, reader())
-    print(await lab.until_status("early", '"Failed"'))
+    await lab.until_status("early", '"Failed"')
     assert (await node.pod_resources(lab.namespace))["old"] == {"train": 8}
 
     await lab.kubectl("delete", "pod", "old", "--force")
@@ -98,10 +100,10 @@ async def test_only_a_forced_deletion_frees_the_npus_of_a_pod_that_still_runs(la
     await node.ctr("tasks", "kill", "--signal=KILL", container)  # This fails unless it still runs.
 
 
-async def test_a_pods_own_volume_wins_over_the_plugins_mount(lab):
+async def test_a_pods_own_volume_does_not_hide_the_plugins_mount(lab):
     container = reader(1, volumeMounts=[{"name": "own", "mountPath": keys.TABLE_DIRECTORY}])
     await lab.unlabelled("own", lab.sandbox.nodes[0], container, volumes=[{"name": "own", "emptyDir": {}}])
-    assert (await lab.report("own"))["write"] == "ok"
+    assert (await lab.report("own"))["write"] == "EROFS"
 
 
 async def test_after_a_reboot_a_rejected_pod_is_replaced_at_no_cost_to_its_job(lab):

@@ -124,7 +124,7 @@ class PodWorker:
             for child in self.children.values():
                 await child.stop()
         self._devices.release(self.uid)
-        self._phase = "Succeeded" if succeeded and not self._refusal else "Failed"
+        self._phase = "Succeeded" if succeeded else "Failed"
         await self._report()
         await self._deleted.wait()
         with contextlib.suppress(ApiError):
