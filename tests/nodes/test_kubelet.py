@@ -106,17 +106,10 @@ async def test_a_pods_own_volume_does_not_hide_the_plugins_mount(lab):
     assert (await lab.report("own"))["write"] == "EROFS"
 
 
-async def test_after_a_reboot_a_rejected_pod_is_replaced_at_no_cost_to_its_job(lab):
+async def test_after_a_reboot_a_pod_is_rejected_and_counts_as_disrupted(lab):
     await lab.submit(pods=1, pod_spec={"restartPolicy": "OnFailure"}, backoffLimit=0)
-    ((pod, first),) = await lab.reports(1)
+    ((pod, _),) = await lab.reports(1)
     node = lab.node_of(pod)
     await node.power_off()
     await node.boot(lab.sandbox.nodes)
-    await lab.until_status(pod.name, *REJECTED)
-
-    async def successor():
-        return next((found for found in await lab.pods() if found.uid != pod.uid), None)
-
-    second = await lab.report((await lab.until(successor, "a new pod")).name)
-    assert second["table"] == (await lab.a5ctl("ranktable", "get", "train")).stdout.decode()
-    assert second["devices"] == first["devices"]
+    await lab.until_status(pod.name, *REJECTED, "DisruptionTarget")
