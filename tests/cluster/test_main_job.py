@@ -1,5 +1,6 @@
 """A labelled Job gets its NPUs and starts with a checked table."""
 
+import asyncio
 import hashlib
 import json
 import random
@@ -12,7 +13,7 @@ from a5_operator.kube import kinds
 from a5_operator.kube.client import Query
 from a5_operator.ranktable import check
 from tests.support import nodes
-from tests.support.lab import reader
+from tests.support.lab import Lab, check_logs, reader
 
 
 async def run_and_check(lab, product, pods, job="train"):
@@ -33,29 +34,35 @@ async def run_and_check(lab, product, pods, job="train"):
     return ranks
 
 
-@pytest.mark.parametrize(
-    ("product", "scale_outs"),
-    [
-        (Product.POD_950, {"auto": [0, 1, 3], "ubg": [0, 1, 2]}),
-        (Product.SUPER_POD_850, {"roce": [0, 1, 3], "uboe": [0, 1, 2]}),
-        (Product.SERVER_850, {"auto": [0, 3], "uboe": [0, 2]}),
-        (Product.STACKING_850, {"auto": [0, 3]}),
-        (Product.MESHED_350_8, {"auto": [0, 3]}),
-        (Product.MESHED_350_16, {"auto": [0, 3]}),
-        (Product.PLAIN_350_8, {"auto": [0, 3]}),
-        (Product.PLAIN_350_16, {"auto": [0, 3]}),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "+".join(value),
-)
-async def test_each_product_and_scale_out_level(lab, product, scale_outs):
-    # Two nodes in one super pod and a third in another, so that only the scale-out level joins some pairs.
-    await lab.nodes(product, 3, super_pod_nodes=2)
-    for scale_out, layers in scale_outs.items():
-        await lab.submit(scale_out, pods=3, containers=[reader(product.npus)], annotations={keys.SCALE_OUT: scale_out})
-        ranks = await run_and_check(lab, product, 3, scale_out)
-        assert len(ranks) == 3 * product.npus
-        assert {tuple(level["net_layer"] for level in rank["level_list"]) for rank in ranks} == {tuple(layers)}
-        await lab.table(scale_out, "Finished")
+LAYERS = {
+    Product.POD_950: {"auto": [0, 1, 3], "ubg": [0, 1, 2]},
+    Product.SUPER_POD_850: {"roce": [0, 1, 3], "uboe": [0, 1, 2]},
+    Product.SERVER_850: {"auto": [0, 3], "uboe": [0, 2]},
+}
+HALVES = [list(Product)[:4], list(Product)[4:]]
+
+
+@pytest.mark.parametrize("products", HALVES, ids=["first four", "last four"])
+async def test_each_product_and_scale_out_level(sandbox, products):
+    """Several at once, since each mostly waits."""
+    async with asyncio.TaskGroup() as tasks:
+        for product in products:
+            tasks.create_task(run_on(sandbox, product))
+
+
+async def run_on(sandbox, product):
+    async with Lab(sandbox) as lab:
+        # Two nodes in one super pod and a third in another, so that only the scale-out level joins some pairs.
+        await lab.nodes(product, 3, super_pod_nodes=2)
+        for scale_out, layers in LAYERS.get(product, {"auto": [0, 3]}).items():
+            await lab.submit(
+                scale_out, pods=3, containers=[reader(product.npus)], annotations={keys.SCALE_OUT: scale_out}
+            )
+            ranks = await run_and_check(lab, product, 3, scale_out)
+            found = {tuple(level["net_layer"] for level in rank["level_list"]) for rank in ranks}
+            assert (product, len(ranks), found) == (product, 3 * product.npus, {tuple(layers)})
+            await lab.table(scale_out, "Finished")
+        check_logs(sandbox)
 
 
 async def test_pods_that_share_a_node_and_are_admitted_in_shuffled_order(lab):

@@ -38,7 +38,7 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     [
         ("Installing the chart", signal.SIGINT, 130),
         ("stays up until Ctrl-C", signal.SIGINT, 0),
-        ("Running Job", signal.SIGKILL, -signal.SIGKILL),
+        ("Starting the operator", signal.SIGKILL, -signal.SIGKILL),
     ],
 )
 def test_no_process_outlives_the_demo(moment, number, code):
