@@ -1,5 +1,6 @@
 """One install with two replicas, from its first moment to its removal. The tests run in this order."""
 
+import asyncio
 import base64
 import hashlib
 import json
@@ -7,11 +8,16 @@ import shutil
 import signal
 from pathlib import Path
 
+import aiohttp
+import kopf
 import pytest
+from cryptography import x509
 
 from a5_operator.api import keys
+from a5_operator.controller import feed
 from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds, ping
+from a5_operator.kube.book import Book, Key
 from a5_operator.kube.client import ApiError, Query
 from a5_operator.kube.kinds import Kind
 from a5_operator.sandbox.cluster import CHART, NAMESPACE
@@ -51,6 +57,36 @@ async def let_go(lab, job):
 
 async def test_the_webhook_answers_as_soon_as_helm_returns(sandbox):
     await ping.ping(sandbox.client, NAMESPACE)
+
+
+async def test_only_the_leader_reports_the_clusters_gauges(lab):
+    await logged(lab, (await replicas(lab))[0], "Leading")
+    for worker in lab.sandbox.operators():
+        async with aiohttp.request("GET", f"http://{worker.ip}:8080/metrics") as response:
+            text = await response.text()
+        leads = worker.pod["metadata"]["name"] == await holder(lab)
+        assert (f"a5_operator_leader {leads:.1f}" in text, "a5_queue_depth" in text) == (True, leads)
+
+
+async def test_a_watch_that_brings_nothing_fails_the_liveness_probe(lab, monkeypatch):
+    """kopf is never started here, so changes come by lists alone."""
+    monkeypatch.setattr(feed, "_RELIST_SECONDS", 0)
+    monkeypatch.setattr(feed, "_RETRY_SECONDS", 0.05)
+    book = Book(Query(kinds.CONFIG_MAP, lab.namespace), dict, lambda *_: None)
+    fed = feed.Feed(book, kopf.OperatorRegistry(), kopf.OperatorSettings())
+    relisting = asyncio.create_task(fed.relist(lab.client))
+    await book.listed.wait()
+    problems = []
+    for name in ("first", "second"):
+        await lab.client.create(kinds.CONFIG_MAP, {"metadata": {"namespace": lab.namespace, "name": name}})
+
+        async def listed(name=name):
+            return Key(lab.namespace, name) in book
+
+        await lab.until(listed, "a list")
+        problems.append(fed.problem)
+    relisting.cancel()
+    assert problems == [None, "the watch of configmaps misses changes that lists show"]
 
 
 async def test_a_leader_that_is_frozen_with_a_plan_promises_nothing_when_it_thaws(lab):
@@ -148,9 +184,9 @@ async def test_certificates_are_renewed_with_no_call_lost(lab):
 
     async def trusted():
         stored = await lab.client.get(kinds.MUTATING_WEBHOOKS, keys.WEBHOOK)
-        return set(base64.b64decode(stored["webhooks"][0]["clientConfig"]["caBundle"]).split(b"\n-----END")[:-1])
+        return set(x509.load_pem_x509_certificates(base64.b64decode(stored["webhooks"][0]["clientConfig"]["caBundle"])))
 
-    first = {certificate.rpartition(b"-----\n")[2] for certificate in await trusted()}
+    first = await trusted()
     failures = []
 
     async def replaced():
@@ -158,7 +194,7 @@ async def test_certificates_are_renewed_with_no_call_lost(lab):
             await ping.ping(lab.client, NAMESPACE)
         except ApiError as error:
             failures.append(error)
-        return not first <= {certificate.rpartition(b"-----\n")[2] for certificate in await trusted()}
+        return not first <= await trusted()
 
     await lab.until(replaced, "a certificate to expire")
     assert failures == []

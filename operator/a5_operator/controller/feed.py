@@ -39,9 +39,9 @@ class Feed:
         while True:
             self._relisted.clear()
             try:
-                before = self._book.changes
+                before, is_first = self._book.changes, not self._book.listed.is_set()
                 await self._book.refresh(client)
-                self._misses += self._book.changes > before > 0
+                self._misses += self._book.changes > before and not is_first
             except ApiError as error:
                 _log.warning("%s", error)
                 self._relisted.set()
