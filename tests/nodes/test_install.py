@@ -51,8 +51,9 @@ async def test_both_processes_pass_their_probes_and_serve_metrics(lab):
         for pod in await lab.sandbox.ours(component):
             (container,), (status,) = pod["spec"]["containers"], pod["status"]["containerStatuses"]
             assert (is_ready(pod), status["restartCount"]) == (True, 0)
-            ports = {port["name"]: port["containerPort"] for port in container["ports"]}
-            target = f"{pod['metadata']['name']}:{ports[container['readinessProbe']['httpGet']['port']]}"
+            ports = {port["name"]: port["containerPort"] for port in container.get("ports", ())}
+            port = container["readinessProbe"]["httpGet"]["port"]
+            target = f"{pod['metadata']['name']}:{ports.get(port, port)}"
             assert await lab.client.text(kinds.POD.path(NAMESPACE) + f"/{target}/proxy/readyz") == "{}"
             metrics = await lab.client.text(kinds.POD.path(NAMESPACE) + f"/{target}/proxy/metrics")
             resident = float(re.search(r"^process_resident_memory_bytes (\S+)", metrics, re.MULTILINE)[1])
