@@ -65,10 +65,10 @@ def below(root: Path, path: str) -> Path:
 def launch(
     pod: Json, container: Json, grant: Grant | None, volumes: dict[str, Path], host: Path, base_env: dict[str, str]
 ) -> Launch:
-    mounts = {mount.container_path: below(host, mount.host_path) for mount in (grant.edits.mounts if grant else ())}
-    # The pod's own mounts and variables win over the plugin's.
-    for mount in container.get("volumeMounts", ()):
-        mounts[mount["mountPath"].rstrip("/")] = volumes[mount["name"]] / mount.get("subPath", "")
+    own = container.get("volumeMounts", ())
+    mounts = {mount["mountPath"].rstrip("/"): volumes[mount["name"]] / mount.get("subPath", "") for mount in own}
+    # As under containerd, the plugin's mounts win over the pod's own, and the pod's variables over the plugin's.
+    mounts |= {mount.container_path: below(host, mount.host_path) for mount in (grant.edits.mounts if grant else ())}
     env = dict(grant.edits.envs) if grant else {}
     for variable in container.get("env", ()):
         if field := variable.get("valueFrom", {}).get("fieldRef"):

@@ -1,4 +1,4 @@
-"""A pod's own mounts would win over the device plugin's, and hide the checked files."""
+"""A pod's own mounts could hide the device plugin's checked files."""
 
 import posixpath
 
