@@ -12,7 +12,7 @@ test: .venv/.dev
 	@$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync test-sandbox test-local
 
 test-local: lint
-	nice $(BIN)/pytest tests/unit tests/integration
+	nice -n 19 $(BIN)/pytest tests/unit tests/integration
 
 test-sandbox: .venv/.dev
 	$(BIN)/pytest --ignore=tests/unit --ignore=tests/integration --durations=5
@@ -54,9 +54,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.sandbox: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e '.[sandbox]'
+	$(BIN)/pip install --no-compile -c constraints.txt -e '.[sandbox]'
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e '.[sandbox,dev]'
+	$(BIN)/pip install --no-compile -c constraints.txt -e '.[sandbox,dev]'
 	@touch $@ .venv/.sandbox

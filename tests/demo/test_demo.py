@@ -8,11 +8,10 @@ import sys
 import tempfile
 import zipfile
 from pathlib import Path
+from subprocess import PIPE
 
 import psutil
 import pytest
-
-from tests.support.cli import a5ctl
 
 ROOT = Path(__file__).parents[2]
 
@@ -25,9 +24,9 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     assert (tmp_path / "site/a5_operator/sandbox/chart/templates/_helpers.tpl").is_file()
 
-    done = a5ctl("demo", "--fault", "-o", "json", env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
-    result = json.loads(done.stdout)
-    assert (done.returncode, result["succeeded"]) == (0, True)
+    site = {"PYTHONPATH": str(tmp_path / "site")}
+    result = json.loads(interrupt("stays up until Ctrl-C", signal.SIGINT, 0, "--fault", "-o", "json", **site))
+    assert result["succeeded"]
     assert [(pod["node"][-1], pod["rack"]) for pod in result["pods"]] == [("1", 0), ("2", 0), ("3", 1), ("5", 1)]
     expected = [f"ranks {first}-{first + 7} of 32, {result['table']['digest']}" for first in range(0, 32, 8)]
     assert [pod["output"] for pod in result["pods"]] == expected
@@ -37,21 +36,26 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     ("moment", "number", "code"),
     [
         ("Installing the chart", signal.SIGINT, 130),
-        ("stays up until Ctrl-C", signal.SIGINT, 0),
         ("Starting the operator", signal.SIGKILL, -signal.SIGKILL),
     ],
 )
 def test_no_process_outlives_the_demo(moment, number, code):
+    assert interrupt(moment, number, code) == ""
+
+
+def interrupt(moment, number, code, *arguments, **variables):
+    """Signals `demo --keep` at this moment, checks that nothing is left, and returns its output."""
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
-        command = [sys.executable, "-m", "a5_operator", "demo", "--keep"]
-        env = os.environ | {"TMPDIR": scratch}
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=env) as demo:
+        command = [sys.executable, "-m", "a5_operator", "demo", "--keep", *arguments]
+        env = os.environ | {"TMPDIR": scratch, **variables}
+        with subprocess.Popen(command, stdout=PIPE, stderr=PIPE, text=True, env=env, cwd=scratch) as demo:
             try:
                 assert any(moment in line for line in demo.stderr)
                 children = psutil.Process(demo.pid).children(recursive=True)
                 demo.send_signal(number)
                 assert "Traceback" not in demo.stderr.read()
                 assert demo.wait(60) == code
+                output = demo.stdout.read()
             finally:
                 demo.kill()
         assert len(children) >= 2
@@ -65,3 +69,4 @@ def test_no_process_outlives_the_demo(moment, number, code):
         _, alive = psutil.wait_procs(children, timeout=10)
         assert all(map(has_ended, alive))
         assert number == signal.SIGKILL or not list(Path(scratch).iterdir())
+    return output

@@ -114,7 +114,7 @@ def _has_no_room(scene, table, pods, message):
         )
     free = {node: NODE_NPUS - len(broken) for node, broken in scene.broken.items()}
     for node, npus in scene.granted.values():
-        free[node] -= len(set(npus) - scene.broken[node])
+        free[node] -= len(npus)  # A broken one counts twice, as it does for the scheduler.
     for other in others:
         arrived = Counter()
         for pod in scene.pods:

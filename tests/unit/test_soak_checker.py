@@ -130,6 +130,8 @@ NPU_NODE = {"metadata": {"name": "node-0"}, "status": {}}
         (scene(), "running"),
         (scene(broken=BROKEN, tables=TOLD), "running, and told of a fault"),
         (scene(8, bound=False, broken=BROKEN, tables=WAITING), "WaitingForCapacity"),
+        # Seven NPUs are free and sound, but the scheduler sees seven allocatable and one of them requested.
+        (scene(7, bound=False, broken=BROKEN, granted={"c": ("node-0", (2,))}, tables=WAITING), "WaitingForCapacity"),
     ],
 )
 def test_a_job_at_rest_passes(found, state):

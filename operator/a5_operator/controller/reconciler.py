@@ -148,7 +148,11 @@ class Reconciler:
         staying = sum(not pod.deleting for pod in candidates)
         # While the same pods are being placed, a step follows on the last at once, and the workload is still as it was.
         state = ref, {(pod.uid, pod.deleting, pod.phase) for pod in candidates}
-        if memory.read is None or memory.read.state != state or memory.read.at < time.monotonic() - _FRESH_SECONDS:
+        # A table that has lost its owner, or is gone, may be the first sign of the workload's deletion.
+        owned = known is not None and known.body["metadata"].get("ownerReferences")
+        if not (
+            owned and memory.read and memory.read.state == state and memory.read.at > time.monotonic() - _FRESH_SECONDS
+        ):
             memory.read = _Read(
                 time.monotonic(), state, await self.owners.workload(key.namespace or "", ref, candidates)
             )
