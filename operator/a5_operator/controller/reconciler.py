@@ -146,17 +146,10 @@ class Reconciler:
         if ref is None or (adapter := adapters.of(ref)) is None:
             return None
         staying = sum(not pod.deleting for pod in candidates)
-        # While the same pods are being placed, a step follows on the last at once, and the workload is still as it was.
-        state = ref, {(pod.uid, pod.deleting, pod.phase) for pod in candidates}
         # A table that has lost its owner, or is gone, may be the first sign of the workload's deletion.
-        owned = known is not None and known.body["metadata"].get("ownerReferences")
-        if not (
-            owned and memory.read and memory.read.state == state and memory.read.at > time.monotonic() - _FRESH_SECONDS
-        ):
-            memory.read = _Read(
-                time.monotonic(), state, await self.owners.workload(key.namespace or "", ref, candidates)
-            )
-        workload = memory.read.workload
+        if known is None or not known.body["metadata"].get("ownerReferences"):
+            memory.read = None
+        workload = await self._workload(key, ref, candidates, memory)
         pods = candidates if ref.is_pods else await self.owners.descendants(workload, candidates) if workload else []
         if staying > sum(not pod.deleting for pod in pods):
             self.queue.add(key, _RECHECK_SECONDS)  # A workload may adopt their owner, and no pod would show it.
@@ -175,6 +168,13 @@ class Reconciler:
         # A group's earlier runs may have left their pods.
         pods = [pod for pod in pods if not (ref.is_pods and pod.finished and pod.table_uid != table.uid)]
         return _Job(key, ref, workload, found, pods, table)
+
+    async def _workload(self, key: Key, ref: Ref, pods: list[Pod], memory: _Memory) -> Json | None:
+        """While the same pods are being placed, each step follows on the last at once, and one read serves them."""
+        state, began = (ref, {(pod.uid, pod.deleting, pod.phase) for pod in pods}), time.monotonic()
+        if memory.read is None or memory.read.state != state or memory.read.at < began - _FRESH_SECONDS:
+            memory.read = _Read(began, state, await self.owners.workload(key.namespace or "", ref, pods))
+        return memory.read.workload
 
     async def _act_on_diagnosis(self, job: _Job, memory: _Memory, diagnosis: Diagnosis | None) -> None:
         if diagnosis is None:

@@ -16,6 +16,7 @@ from a5_operator.kube.client import ApiError, Client, Query
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
 _MAX_TOMBSTONES = 50_000
+_FIRST_BACKOFF_SECONDS = 0.2
 _MAX_BACKOFF_SECONDS = 10.0
 
 
@@ -95,11 +96,12 @@ class Book(Mapping[Key, T], Generic[T]):
                 async for event in client.watch(self.query, since):
                     since, backoff = event["object"]["metadata"]["resourceVersion"], 0.0
                     self.apply(event["type"], event["object"])
+                backoff = min(backoff, _FIRST_BACKOFF_SECONDS)
             except ApiError as error:
                 _log.log(logging.DEBUG if error.status == 410 else logging.WARNING, "%s", error)
                 # A watch that was only cut off goes on where it was. Thousands of lists would not help the server.
                 since = since if error.status in (0, 429) else None
-                backoff = min(backoff * 2 + 0.2, _MAX_BACKOFF_SECONDS)
+                backoff = min(backoff * 2 + _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS)
             await asyncio.sleep(backoff * random.uniform(0.5, 1))
 
     def _store(self, body: Json) -> None:

@@ -25,7 +25,7 @@ _REQUEST_SECONDS = 30
 _TIMEOUT = aiohttp.ClientTimeout(_REQUEST_SECONDS)
 _WATCH_SECONDS = 300
 SILENCE_SECONDS = float(os.environ.get("A5_WATCH_SILENCE_SECONDS", 75))
-"""The API server sends a bookmark each minute, so a watch that is silent for longer is dead."""
+"""Most watches get a bookmark each minute. One that is silent for longer may be dead, and is opened again."""
 _MAX_EVENT_BYTES = 2**25
 """An event is one line with a whole object, of up to 3 MiB before the server writes each < as six bytes."""
 _BUSY_PAUSES = (0.25, 1.0, 2.0)
@@ -112,7 +112,7 @@ class Client:
         return [item async for page in self.pages(query) for item in page["items"]]
 
     async def watch(self, query: Query, since: str) -> AsyncIterator[Json]:
-        """Events until the server ends the stream. Raises ApiError 410 when `since` is too old."""
+        """Events until the server ends the stream, or falls silent. Raises ApiError 410 when `since` is too old."""
         parameters = query.parameters | {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": since}
         seconds = random.randrange(
             _WATCH_SECONDS, 2 * _WATCH_SECONDS
@@ -120,7 +120,7 @@ class Client:
         parameters["timeoutSeconds"] = str(seconds)
         timeout = aiohttp.ClientTimeout(seconds + _REQUEST_SECONDS, _REQUEST_SECONDS, sock_read=SILENCE_SECONDS)
         async with self._open("GET", query.path, parameters, timeout=timeout) as response:
-            while line := await response.content.readline(max_line_length=_MAX_EVENT_BYTES):
+            while line := await _next_line(response):
                 event = documents.from_server(line)
                 if event["type"] == "ERROR":
                     raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
@@ -204,6 +204,13 @@ class Client:
         except (aiohttp.ClientError, TimeoutError, orjson.JSONDecodeError) as error:
             cause = str(error) or "timed out"
             raise ApiError(0, f"the API server at {configuration.host} does not answer: {cause}") from None
+
+
+async def _next_line(response: aiohttp.ClientResponse) -> bytes:
+    """Empty at the end of a watch, and after a long silence."""
+    with contextlib.suppress(aiohttp.SocketTimeoutError):
+        return await response.content.readline(max_line_length=_MAX_EVENT_BYTES)
+    return b""
 
 
 async def _refusal(response: aiohttp.ClientResponse) -> str:
