@@ -12,6 +12,7 @@ from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError
 from tests.support import ascendjobs, manifests
+from tests.support.lab import reader
 
 
 def nested(key):
@@ -59,7 +60,7 @@ async def test_a_good_job_runs_beside_bad_objects(lab):
         await client.create(kinds.CHUNK, chunk | {"metadata": here | {"name": "bomb"}, "spec": {"data": bomb}})
         claim = {"status": {"size": 2**30, "chunks": ["bomb"] * 256}}
         await client.patch(kinds.RANK_TABLE.path(lab.namespace, "bomb", "status"), claim)
-    await lab.submit(pods=1)
+    await lab.submit(pods=1, containers=[reader(stay=True)])
 
     ((pod, report),) = await lab.reports(1)
     assert (pod.node, report["digest"]) == (kubelet.name, (await lab.table()).digest)
