@@ -24,7 +24,7 @@ from a5_operator.workloads.shape import Ref
 _SETTLE_SECONDS = 300
 _PODS_A_SECOND = 4000
 _NPU_NODE_PAGE = 64
-"""One is 14 kB of JSON, and several times that while it is decoded."""
+"""One is about 15 kB of JSON, and several times that while it is decoded."""
 
 
 class Books:

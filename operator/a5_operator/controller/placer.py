@@ -114,7 +114,7 @@ class Placer:
         return line.still_fit(survey(), waiters, answers)
 
     def _survey(self, nodes: set[str] | None = None) -> _Survey:
-        """To be called in a thread. The books are copied here, since they move on meanwhile."""
+        """The result is for a thread to call. The books are copied here, since they move on meanwhile."""
         books = self._books
         promises = {key: table.promise for key, table in books.tables.items() if table.promise}
         for key, entry in self._line.items():

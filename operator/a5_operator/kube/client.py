@@ -114,9 +114,8 @@ class Client:
     async def watch(self, query: Query, since: str) -> AsyncIterator[Json]:
         """Events until the server ends the stream, or falls silent. Raises ApiError 410 when `since` is too old."""
         parameters = query.parameters | {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": since}
-        seconds = random.randrange(
-            _WATCH_SECONDS, 2 * _WATCH_SECONDS
-        )  # So that the agents do not all come back at once.
+        # At random, so that the agents do not all come back at once.
+        seconds = random.randrange(_WATCH_SECONDS, 2 * _WATCH_SECONDS)
         parameters["timeoutSeconds"] = str(seconds)
         timeout = aiohttp.ClientTimeout(seconds + _REQUEST_SECONDS, _REQUEST_SECONDS, sock_read=SILENCE_SECONDS)
         async with self._open("GET", query.path, parameters, timeout=timeout) as response:
