@@ -69,6 +69,10 @@ class PodUsage:
     reserved: bool = False
     terminated: bool = False
     """The pod has ended, but the NPUNode still lists its NPUs as allocated."""
+    endless: bool = False
+    """The pod is a server, which runs until someone removes it."""
+    ends_at: int | None = None
+    """The Unix time by which its job's deadline will have ended it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,10 +6,10 @@
    the assignment with the fewest super pods, racks and nodes wins.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from a5_operator.placement import filtering, grouping
+from a5_operator.placement import filtering, fit, grouping
 from a5_operator.placement.constraints import Constraints, allowed
 from a5_operator.placement.filtering import Exclusion, FilterResult
 from a5_operator.placement.nodeinfo import NodeInfo
@@ -30,6 +30,14 @@ def plan(nodes: Snapshot | Iterable[NodeInfo], request: Request, spares: int = 0
         return loosest
     answers = (_attempt(snapshot, request, constraints, spares) for constraints in relaxed)
     return next((answer for answer in answers if isinstance(answer, Plan)), loosest)
+
+
+def still_fits(snapshot: Snapshot, request: Request, found: Plan) -> bool:
+    for node, pods in Counter(assigned.node for assigned in found.assignments).items():
+        slots = fit.slots(snapshot[node], request, whole_meshes=True) if node in snapshot else 0
+        if not isinstance(slots, int) or slots < pods:
+            return False
+    return True
 
 
 def _attempt(snapshot: Snapshot, request: Request, constraints: Constraints, spares: int) -> Plan | Refusal:

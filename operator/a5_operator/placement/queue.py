@@ -6,12 +6,12 @@ behind it, so it stays the same while they finish, and no stream of small jobs c
 """
 
 import bisect
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from a5_operator.placement import fit, planner, repair
+from a5_operator.placement import planner, repair
 from a5_operator.placement.nodeinfo import PodUsage, Unfit
 from a5_operator.placement.request import Plan, Refusal, Request
 from a5_operator.placement.snapshot import Shard, Snapshot
@@ -35,6 +35,12 @@ class PendingGang:
     revision: str = ""
     previous: repair.PreviousPlacement | None = None
     """The previous placement of a job that is being repaired."""
+    endless: bool = False
+    """Its pods are servers, which run until someone removes them."""
+    ends_at: int | None = None
+    """The Unix time by which it will have ended, if its deadline counts from a time that has passed."""
+    run_seconds: int | None = None
+    """The longest that it can run, if its deadline counts from its start."""
 
 
 def schedule(snapshot: Snapshot, pending: Iterable[PendingGang], spares: int = 0) -> dict[QueueKey, Plan | Refusal]:
@@ -58,8 +64,7 @@ def schedule(snapshot: Snapshot, pending: Iterable[PendingGang], spares: int = 0
             continue
         if not gang.previous:
             snapshot = available
-            # Another pod's anti-affinity depends on the job's labels, in which equal requests may differ.
-            if fit.EXISTING_ANTI_AFFINITY.reason not in answer.excluded:
+            if not answer.depends_on_labels:
                 refusals[gang.request] = answer
         # Not only the first waiting job gets nodes reserved: it may wait long, for nodes that the others cannot use.
         snapshot = _with_nodes_reserved(snapshot, gang, spares)
@@ -70,10 +75,8 @@ def still_fit(snapshot: Snapshot, pending: Iterable[PendingGang], answers: Mappi
     """Checks that all the plans still fit on their nodes in a newer snapshot. It needs only the planned nodes."""
     for gang in pending:
         if isinstance(plan := answers[gang.key], Plan):
-            for node, pods in Counter(assigned.node for assigned in plan.assignments).items():
-                slots = fit.slots(snapshot[node], gang.request, whole_meshes=True) if node in snapshot else 0
-                if isinstance(slots, Unfit) or slots < pods:
-                    return False
+            if not planner.still_fits(snapshot, gang.request, plan):
+                return False
             snapshot = _with_reservation(snapshot, gang, plan)
     return True
 
@@ -85,13 +88,12 @@ def _plan(snapshot: Snapshot, gang: PendingGang, spares: int) -> Plan | Refusal:
 
 
 def _with_reservation(snapshot: Snapshot, gang: PendingGang, plan: Plan) -> Snapshot:
-    request = gang.request
-    pod = PodUsage(request.needs, gang.key, (), request.namespace, request.labels, reserved=True)
-    changes = {}
-    for name, count in Counter(assigned.node for assigned in plan.assignments).items():
-        info = snapshot[name]
-        changes[name] = info.with_pods(info.pods + (pod,) * count)
-    return snapshot.updated(changes)
+    added: dict[str, list[PodUsage]] = defaultdict(list)
+    for assigned, pod in zip(plan.assignments, gang.request.usages(gang.key), strict=True):
+        added[assigned.node].append(pod)
+    return snapshot.updated(
+        {name: snapshot[name].with_pods((*snapshot[name].pods, *pods)) for name, pods in added.items()}
+    )
 
 
 def _without_reservation(snapshot: Snapshot, gang: PendingGang) -> Snapshot:

@@ -1,12 +1,12 @@
 """The planner's input, a Request, and its answer, a Plan or a Refusal."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from a5_operator.api.settings import Settings
 from a5_operator.errors import counted
-from a5_operator.placement.nodeinfo import NodeInfo
+from a5_operator.placement.nodeinfo import NodeInfo, PodUsage
 from a5_operator.workloads import needs
 from a5_operator.workloads.needs import Needs
 from a5_operator.workloads.pods import Pod
@@ -24,6 +24,14 @@ class Request:
     # Other pods' anti-affinity matches these. Equality ignores them, so that similar jobs can share cached results.
     namespace: str = field(default="", compare=False)
     labels: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    @property
+    def npus(self) -> int:
+        return self.pods * self.needs.npus
+
+    def usages(self, job: Hashable) -> list[PodUsage]:
+        """Returns what a plan reserves for each pod rank."""
+        return [PodUsage(self.needs, job, (), self.namespace, self.labels, reserved=True)] * self.pods
 
     def __str__(self) -> str:
         settings = self.settings
@@ -101,6 +109,11 @@ class Refusal:
     """How many pods the nodes that are not excluded could take if blocks and networks were ignored."""
     excluded: Mapping[str, Excluded]
     """The excluded nodes by reason."""
+
+    @property
+    def depends_on_labels(self) -> bool:
+        """Equal requests may differ in their labels, and then another of them might fit."""
+        return "ruled out by another pod's anti-affinity" in self.excluded
 
     def __str__(self) -> str:
         text = f"Needs {self.request}; the best fit is {counted(self.best_fit, 'pod')}."
