@@ -20,7 +20,8 @@ from a5_operator.sandbox.processes import Child
 # an endpoint may not be a loopback address.
 _CONTROLLERS = (
     "job,deployment,replicaset,daemonset,statefulset,garbagecollector,podgc,namespace,serviceaccount,"
-    "ttl-after-finished,clusterrole-aggregation"
+    "ttl-after-finished,clusterrole-aggregation,resourcequota,disruption,persistentvolume-binder,pvc-protection,"
+    "pv-protection,ephemeral-volume,resourceclaim-controller"
 )
 _AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",
@@ -127,7 +128,9 @@ class ControlPlane:
 
     def start_controllers(self) -> None:
         common = (f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0", *_CLIENT_RATE)
-        self._start("kube-controller-manager", *common, f"--controllers={_CONTROLLERS}")
+        # Each controller has its own account, as in a real cluster. An administrator would pass every policy of ours.
+        accounts = "--use-service-account-credentials"
+        self._start("kube-controller-manager", *common, accounts, f"--controllers={_CONTROLLERS}")
         self._start("kube-scheduler", *common)
 
     async def run(self, program: str, *arguments: str | Path) -> str:
