@@ -20,11 +20,14 @@ from a5_operator.fabric.ids import PhysicalId
 from a5_operator.fabric.levels import Network
 from a5_operator.fabric.products import Product
 from a5_operator.fabric.simulation import SimulatedNode
-from a5_operator.placement import nodeinfo, planner, queue
+from a5_operator.placement import nodeinfo, planner, queue, request
 from a5_operator.placement.nodes import parse_npu_node
-from a5_operator.placement.request import Plan, Request
+from a5_operator.placement.request import Plan, PodSetRequest, Request
 from a5_operator.placement.snapshot import Snapshot
+from a5_operator.workloads.blocks import BlockSizes
 from a5_operator.workloads.needs import Needs
+from a5_operator.workloads.selectors import HOSTNAME, Requirement
+from a5_operator.workloads.terms import SpreadConstraint
 
 PODS, NODES, ROUNDS, JOBS = 1024, 8192, 5, 200
 NEEDS = Needs(8, (("cpu", 64_000), ("memory", 2**39)))
@@ -56,24 +59,27 @@ def cluster(nodes: int, layout: Layout, busy: bool = True) -> list[nodeinfo.Node
         super_pod, rack = (index // size if size else None for size in layout)
         npus = tuple(map(PhysicalId, range(8)))
         hardware = nodeinfo.Hardware(8, (frozenset(npus),), 8, super_pod, rack, networks=NETWORKS, kind=("pod", "1.0"))
-        node = nodeinfo.Node(f"node-{index:05}", {"pods": 110, "cpu": 192_000, "memory": 2**41, keys.RESOURCE: 8})
+        name, allocatable = f"node-{index:05}", {"pods": 110, "cpu": 192_000, "memory": 2**41, keys.RESOURCE: 8}
+        labels = {HOSTNAME: name, "rack": str(rack), "super-pod": str(super_pod), "pool": "abc"[index // 8 % 3]}
+        node = nodeinfo.Node(name, allocatable, labels)
         pods = [nodeinfo.PodUsage(NEEDS, held=npus)] if rng.random() < load[index // 8] else []
         found.append(nodeinfo.of(node, hardware, pods))
     return found
 
 
+def milliseconds(node_infos: list[nodeinfo.NodeInfo], asked: Request) -> float:
+    """Returns the mean, on a new snapshot each time. A mean includes GC pauses."""
+    gc.collect()
+    started = time.process_time()
+    for _ in range(ROUNDS):
+        answer = planner.plan(node_infos, asked)
+        assert isinstance(answer, Plan), answer
+    return 1000 * (time.process_time() - started) / ROUNDS
+
+
 def measure(nodes: int, layout: Layout) -> list[float]:
-    """Returns the mean milliseconds for each case, on a new snapshot each time. A mean includes GC pauses."""
     node_infos = cluster(nodes, layout)
-    times = []
-    for settings in CASES[layout]:
-        gc.collect()
-        started = time.process_time()
-        for _ in range(ROUNDS):
-            answer = planner.plan(node_infos, Request(PODS, NEEDS, settings))
-            assert isinstance(answer, Plan), answer
-        times.append(1000 * (time.process_time() - started) / ROUNDS)
-    return times
+    return [milliseconds(node_infos, Request(PODS, NEEDS, settings)) for settings in CASES[layout]]
 
 
 def one_large_job() -> None:
@@ -85,6 +91,31 @@ def one_large_job() -> None:
             blocks = ", ".join(str(size // 8) for size in (settings.super_pod_block, settings.rack_block) if size)
             shape = f"{layout.super_pod or '-':>9}{layout.rack or '-':>6}{blocks or '-':>9}"
             print(f"{shape}{small:>13.1f} ms{large:>13.1f} ms{large / small:>8.1f}", flush=True)
+
+
+def three_roles(key: str, skew: int, pools: bool) -> Request:
+    """The roles differ in their NPUs, their CPUs and their blocks, and the largest is spread."""
+    spread = (SpreadConstraint((Requirement("role", "In", ("rollout",)),), key, skew),)
+    roles = [
+        ("actor", 256, NEEDS, BlockSizes(128, 32)),
+        ("rollout", 640, Needs(4, (("cpu", 32_000),), spread=spread), BlockSizes()),
+        ("reward", 128, Needs(2, (("cpu", 8_000),)), BlockSizes()),
+    ]
+    selectors = [(Requirement("pool", "In", (pool,)),) if pools else () for pool in "abc"]
+    parts = [
+        PodSetRequest(pods, replace(needs, node_selector=selector), blocks, name, {"role": name})
+        for (name, pods, needs, blocks), selector in zip(roles, selectors, strict=True)
+    ]
+    return request.of(parts, "default", Settings())
+
+
+def with_roles() -> None:
+    print(f"\n{PODS:,} pods in three roles, one of them spread, over {NODES:,} nodes. The target is 200 ms.")
+    print(f"{'spread over':>12}{'maxSkew':>9}{'any node':>13}{'a pool each':>13}")
+    node_infos = cluster(NODES, Layout(128, 8))
+    for key, skew in (("super-pod", 1), ("rack", 4), (HOSTNAME, 1)):
+        times = [milliseconds(node_infos, three_roles(key, skew, pools)) for pools in (False, True)]
+        print(f"{key.rpartition('/')[2]:>12}{skew:>9}" + "".join(f"{each:>10.1f} ms" for each in times), flush=True)
 
 
 class Scenario(NamedTuple):
@@ -179,5 +210,6 @@ def cold_reading(rounds: int = 7) -> None:
 
 if __name__ == "__main__":
     one_large_job()
+    with_roles()
     many_small_jobs()
     cold_reading()

@@ -14,7 +14,7 @@ GUARDS = {
         "if reason := obstacle(table, name, pod.uid, npus):",
         'if reason := "no table yet" * (table is None or not table.status.digest):',
     ),
-    "promises": ("placement/occupancy.py", "usages += [awaited] * (count - arrived)", "pass"),
+    "promises": ("placement/occupancy.py", "return [self.pods[rank] for rank in ranks]", "return []"),
     "restart": (
         "lifecycle/decision.py",
         "if not state.in_place and (table.digest != old.digest or state.gang.settings.preflight):",

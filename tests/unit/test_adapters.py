@@ -245,10 +245,13 @@ def test_a_plan_has_room_for_the_largest_of_each_resource():
     worker["resources"]["limits"] |= {"cpu": 1, "memory": 7}
     needs = manifests.to_plan([job]).request.needs
     assert (needs.npus, needs.resources) == (8, (("cpu", 9000), ("memory", 7)))
-    with pytest.raises(UserError, match="the roles ask for 2 and 8 NPUs"):
-        admission.check_workload(annotated(job, "ra-block", "8"))
     next(examples.templates(job))["spec"]["nodeSelector"] = {"pool": "masters"}
-    assert manifests.to_plan([job]).unplaced == "Its roles select different nodes."
+    assert [(each.name, each.needs.npus) for each in manifests.to_plan([job]).request.sets] == [
+        ("master", 2),
+        ("worker", 8),
+    ]
+    with pytest.raises(UserError, match="rack-block is 8, so a block would end inside a pod of worker"):
+        admission.check_workload(annotated(job, "ra-block", "8"))
 
 
 def test_a_rollout_changes_nothing_for_the_replicas_that_it_has_not_reached():

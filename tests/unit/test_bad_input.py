@@ -20,7 +20,7 @@ from a5_operator.fabric import rootinfo, topology, wiring
 from a5_operator.fabric.products import Family
 from a5_operator.health import policy
 from a5_operator.netfault import record, reports
-from a5_operator.placement import manifests, nodes, occupancy, planner
+from a5_operator.placement import cluster, manifests, nodes, occupancy, planner
 from a5_operator.placement.request import Request
 from a5_operator.ranktable import build, pack
 from a5_operator.ranktable import sources as table_sources
@@ -130,12 +130,12 @@ def read_ascend_job(body):
 
 def read_npu_node(body):
     view = nodes.parse_npu_node(body)
-    hosts = occupancy.cluster([nodes.parse_node(NODE)], [view], [], [], []).node_infos
+    hosts = cluster.of([nodes.parse_node(NODE)], [view], [], [], []).node_infos
     assert str(planner.plan(hosts, Request(1, needs.Needs(1))))
 
 
 def read_table(body):
-    occupancy.cluster([nodes.parse_node(NODE)], [], [], [occupancy.parse_table(body)], [])
+    cluster.of([nodes.parse_node(NODE)], [], [], [occupancy.parse_table(body)], [])
 
 
 def draw_snapshot(data):

@@ -11,7 +11,7 @@ from a5_operator.controller.cache import Cache
 from a5_operator.kube.informer import Key
 from a5_operator.lifecycle.planning import DESERTED_SECONDS
 from a5_operator.lifecycle.state import SchedulingResult
-from a5_operator.placement import occupancy, repair
+from a5_operator.placement import cluster, repair
 from a5_operator.placement.nodeinfo import Unfit
 from a5_operator.workloads import retries, settings
 from tests.support import manifests
@@ -56,7 +56,7 @@ def test_all_pods_restart_once_and_the_job_then_waits_with_its_nodes():
     def answered(count, clock=CLOCK + 5000, published=evicted.status):
         new, options = [gated(0, uid="a"), gated(1, uid="b")], {"clock": clock, "machines": lost(CLOCK), **CONSENT}
         pending = decide(new, published, **options).pending
-        hosts = occupancy.node_infos(list(lost(CLOCK).values())[:count], NODES, (), ())
+        hosts = cluster.node_infos(list(lost(CLOCK).values())[:count], NODES, (), ())
         answer = repair.plan(hosts, pending.request, repair.PreviousPlacement(RUNNING.plan.nodes))
         return decide(new, published, verdict=SchedulingResult(pending, answer), **options).status
 

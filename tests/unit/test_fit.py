@@ -6,10 +6,12 @@ from a5_operator.api import keys
 from a5_operator.errors import UserError
 from a5_operator.fabric.levels import Network
 from a5_operator.fabric.products import Product
-from a5_operator.placement import fit, planner, queue, sources
+from a5_operator.placement import planner, queue, sources
 from a5_operator.placement.request import Request
 from a5_operator.placement.snapshot import Snapshot
 from a5_operator.workloads import affinity, needs
+from a5_operator.workloads.selectors import HOSTNAME
+from a5_operator.workloads.terms import REQUIRED
 from tests.support import manifests
 from tests.support.manifests import container
 from tests.support.situations import objects
@@ -21,14 +23,13 @@ def request_of(items):
 
 def slots(items, npus=2, **options):
     """How many pods the one node takes, or why none."""
-    (info,) = sources.cluster(items).node_infos
-    request = request_of([manifests.job(**{"containers": [container(npus)]} | options)])
-    answer = fit.slots(info, request, whole_meshes=True)
-    return getattr(answer, "reason", answer)
+    workload = manifests.job(**{"pods": 64, "containers": [container(npus)]} | options)
+    answer = planner.plan(sources.cluster(items).snapshot, request_of([workload]))
+    return answer.best_fit or next(iter(answer.excluded))
 
 
 def requiring(*terms):
-    return {"affinity": {"nodeAffinity": {needs.REQUIRED: {"nodeSelectorTerms": list(terms)}}}}
+    return {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": list(terms)}}}}
 
 
 def term(key, operator, *values, of="matchExpressions"):
@@ -36,8 +37,8 @@ def term(key, operator, *values, of="matchExpressions"):
 
 
 def averse(**labels):
-    terms = [{"topologyKey": needs.HOSTNAME, "labelSelector": {"matchLabels": labels}}]
-    return {"affinity": {"podAntiAffinity": {needs.REQUIRED: terms}}}
+    terms = [{"topologyKey": HOSTNAME, "labelSelector": {"matchLabels": labels}}]
+    return {"affinity": {"podAntiAffinity": {REQUIRED: terms}}}
 
 
 UNSELECTED = "not matching the node selector or affinity"
@@ -176,7 +177,7 @@ def test_a_pod_stays_inside_a_mesh_of_four(npus, answer):
 @pytest.mark.parametrize("product", Product)
 @pytest.mark.parametrize("share", [1, 2])
 def test_each_product_can_be_filled_and_no_further(product, share):
-    infos, _ = sources.cluster(
+    infos, *_ = sources.cluster(
         item for index in range(6) for item in objects(index, product, rack_nodes=2, super_pod_nodes=4)
     )
 

@@ -11,10 +11,12 @@ from a5_operator.placement import fit, planner, queue, repair
 from a5_operator.placement.nodeinfo import PodUsage
 from a5_operator.placement.request import Plan, Refusal
 from a5_operator.placement.snapshot import MAX_CACHED_RESULTS, Snapshot
-from a5_operator.workloads.needs import AntiAffinityTerm, Needs, Requirement
+from a5_operator.workloads.needs import Needs
+from a5_operator.workloads.selectors import Requirement
+from a5_operator.workloads.terms import PodAffinityTerm
 from tests.support.node_infos import cluster, node, request
 
-AVOIDS_WEB = (AntiAffinityTerm((Requirement("app", "In", ("web",)),), ("default",)),)
+AVOIDS_WEB = (PodAffinityTerm((Requirement("app", "In", ("web",)),), ("default",)),)
 NAMES = [f"n{index:02}" for index in range(30)]
 KEYS = [queue.QueueKey(0, f"{index:02}", "default", f"job-{index}") for index in range(16)]
 

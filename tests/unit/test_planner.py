@@ -12,6 +12,8 @@ from a5_operator.fabric.levels import Network
 from a5_operator.placement.nodeinfo import Unfit
 from a5_operator.placement.planner import plan
 from a5_operator.placement.request import Plan, Refusal
+from a5_operator.workloads.needs import Needs
+from a5_operator.workloads.terms import PodAffinityTerm
 from benchmarks import mindcluster
 from tests.support.node_infos import cluster, node, request
 
@@ -98,7 +100,8 @@ def test_the_fuller_super_pod_is_taken_even_if_both_hold_as_many_blocks():
 def test_a_job_that_fits_on_one_node_takes_the_fullest():
     infos = [node("empty"), node("half", busy=range(4)), node("fuller", busy=range(5))]
     assert names(plan(infos, request(2, 2))) == ["half", "half"]
-    assert len(set(names(plan(infos, replace(request(2, 2), one_per_node=True))))) == 2
+    apart = Needs(2, anti_affinity=(PodAffinityTerm((), None),))
+    assert len(set(names(plan(infos, replace(request(2, 2), needs=apart))))) == 2
 
 
 def test_nodes_that_share_no_network_level_form_no_job():

@@ -8,7 +8,7 @@ from a5_operator.api import keys
 from a5_operator.api.ranktable import Phase
 from a5_operator.lifecycle.planning import DESERTED_SECONDS
 from a5_operator.lifecycle.state import SchedulingResult
-from a5_operator.placement import occupancy, planner
+from a5_operator.placement import cluster, planner
 from a5_operator.placement.nodeinfo import Unfit
 from a5_operator.workloads.pods import Pin
 from tests.support.situations import BIND_SECONDS, CLOCK, MACHINES, NODES, decide, gated, pod
@@ -18,7 +18,7 @@ GANG = [gated(0), gated(1)]
 
 def answered(members, published=None, nodes=3, **options):
     pending = decide(members, published, **options).pending
-    answer = planner.plan(occupancy.node_infos(list(MACHINES.values())[:nodes], NODES, (), ()), pending.request)
+    answer = planner.plan(cluster.node_infos(list(MACHINES.values())[:nodes], NODES, (), ()), pending.request)
     return decide(members, published, verdict=SchedulingResult(pending, answer), **options)
 
 
@@ -58,7 +58,7 @@ def test_a_refused_job_stays_in_the_queue_and_holds_nothing():
 def test_an_answer_to_another_question_is_not_used():
     pending = decide(GANG).pending
     verdict = SchedulingResult(
-        pending, planner.plan(occupancy.node_infos(MACHINES.values(), NODES, (), ()), pending.request)
+        pending, planner.plan(cluster.node_infos(MACHINES.values(), NODES, (), ()), pending.request)
     )
     assert decide(GANG, verdict=verdict, annotations={keys.RACK_BLOCK: "16"}).status.plan is None
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from a5_operator import documents
 from a5_operator.api.ranktable import MAX_POD_SETS, MAX_PODS, PodSetSpec, RankTableSpec, Workload
-from a5_operator.workloads import adapters, gang, needs, podsets
+from a5_operator.workloads import adapters, gang, needs, podsets, selectors, terms
 from a5_operator.workloads.adapters import job
 from tests.support import examples, manifests
 from tests.support.situations import gated
@@ -19,17 +19,18 @@ def several(elements):
 
 
 WORDS = st.sampled_from(["", "a", "zone"])
-SELECTORS = several(st.builds(needs.Requirement, WORDS, st.sampled_from(["In", "Exists"]), several(WORDS)))
+SELECTORS = several(st.builds(selectors.Requirement, WORDS, st.sampled_from(["In", "Exists"]), several(WORDS)))
 NEEDS = st.builds(
     needs.Needs,
     st.integers(0, 64),
     st.dictionaries(WORDS, st.integers(1, 2**40)).map(lambda amounts: tuple(sorted(amounts.items()))),
     st.frozensets(WORDS),
     SELECTORS,
-    st.none() | several(st.builds(needs.NodeTerm, SELECTORS, SELECTORS)),
+    st.none() | several(st.builds(selectors.NodeTerm, SELECTORS, SELECTORS)),
     several(st.builds(needs.Toleration, WORDS, st.none() | WORDS, WORDS)),
-    several(st.builds(needs.AntiAffinityTerm, SELECTORS, st.none() | several(WORDS))),
+    several(st.builds(terms.PodAffinityTerm, SELECTORS, st.none() | several(WORDS), WORDS, SELECTORS)),
     st.booleans(),
+    several(st.tuples(st.integers(1, 99), st.integers(100, 65535))),
 )
 
 

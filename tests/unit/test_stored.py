@@ -9,7 +9,7 @@ import pytest
 from a5_operator.api.ranktable import PlanState
 from a5_operator.lifecycle import decision, spec
 from a5_operator.lifecycle.state import Limits, State
-from a5_operator.placement import occupancy
+from a5_operator.placement import cluster, occupancy
 from a5_operator.ranktable import build
 from a5_operator.workloads import adapters, pods
 from tests.support.situations import CLOCK, MACHINES, NODES
@@ -31,7 +31,7 @@ def test_a_running_job_keeps_its_pods_its_plan_and_its_bytes():
         view.status.ready_message,
         table["status"]["plan"]["nodes"],
     )
-    hosts = occupancy.node_infos(MACHINES.values(), NODES, members, [view.reservation])
+    hosts = cluster.node_infos(MACHINES.values(), NODES, members, [view.reservation])
     assert [len(host.pods) for host in hosts] == [1, 1, 0]
 
     replaced = dataclasses.replace(now, pods=[members[0], dataclasses.replace(members[1], uid="new")])

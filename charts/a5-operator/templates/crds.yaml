@@ -556,7 +556,8 @@ spec:
                       minimum: 0
                       type: integer
                     needs:
-                      description: What each pod needs of its node.
+                      description: What each pod needs of its node. Pod affinity, topology spread and volumes are
+                        read from the pods alone.
                       properties:
                         npus:
                           description: How many NPUs.
@@ -568,7 +569,8 @@ spec:
                           description: Its other requests, with cpu in millicores.
                           type: object
                         hostPorts:
-                          description: Its host ports, written port/protocol.
+                          description: Its host ports, written port/protocol, and with @address where the pod names
+                            one.
                           items:
                             type: string
                           type: array
@@ -655,9 +657,9 @@ spec:
                             type: object
                           type: array
                         antiAffinity:
-                          description: Its required anti-affinity on the host name.
+                          description: Its required anti-affinity.
                           items:
-                            description: The pod shares no node with pods that match.
+                            description: The pod shares no topology domain with pods that match.
                             properties:
                               selector:
                                 description: The requirements on those pods' labels.
@@ -683,14 +685,59 @@ spec:
                                   type: string
                                 type: array
                                 description: Their namespaces. Absent for any.
+                              topologyKey:
+                                description: The node label whose values are the domains.
+                                type: string
+                              namespaceSelector:
+                                description: The namespaces that match these count too.
+                                items:
+                                  description: One expression of a selector.
+                                  properties:
+                                    key:
+                                      description: The label or field.
+                                      type: string
+                                    operator:
+                                      description: In, NotIn, Exists, DoesNotExist, Gt or Lt.
+                                      type: string
+                                    values:
+                                      description: What the operator compares with.
+                                      items:
+                                        type: string
+                                      type: array
+                                  required: *id001
+                                  type: object
+                                type: array
                             type: object
                           type: array
                         privileged:
                           description: A privileged pod sees every NPU, so it needs the whole node.
                           type: boolean
-                      required:
+                        jobPorts:
+                          description: On the host's network, the ports of its launcher and of HCCL. No other job
+                            on the node may take them.
+                          items:
+                            description: Some TCP ports.
+                            properties:
+                              first:
+                                description: The first of them.
+                                type: integer
+                              last:
+                                description: The last of them.
+                                type: integer
+                            required: &id002
+                            - first
+                            - last
+                            type: object
+                          type: array
+                      required: &id003
                       - npus
                       type: object
+                    superPodBlock:
+                      type: integer
+                      description: The role's own block size, where the roles differ in theirs.
+                    rackBlock:
+                      type: integer
+                      description: The same for racks.
                   required:
                   - name
                   - count
@@ -915,8 +962,202 @@ spec:
                   labels:
                     additionalProperties:
                       type: string
-                    description: The labels of one pod, for other jobs' anti-affinity.
+                    description: The labels of one pod, for other jobs' affinity and spread.
                     type: object
+                  podSets:
+                    items:
+                      description: Consecutive pod ranks for which a plan reserves the same.
+                      properties:
+                        count:
+                          description: How many pods.
+                          maximum: 8192
+                          minimum: 0
+                          type: integer
+                        needs:
+                          description: What each pod needs of its node. Pod affinity, topology spread and volumes
+                            are read from the pods alone.
+                          properties:
+                            npus:
+                              description: How many NPUs.
+                              minimum: 0
+                              type: integer
+                            resources:
+                              additionalProperties:
+                                type: integer
+                              description: Its other requests, with cpu in millicores.
+                              type: object
+                            hostPorts:
+                              description: Its host ports, written port/protocol, and with @address where the pod
+                                names one.
+                              items:
+                                type: string
+                              type: array
+                            nodeSelector:
+                              description: Its nodeSelector.
+                              items:
+                                description: One expression of a selector.
+                                properties:
+                                  key:
+                                    description: The label or field.
+                                    type: string
+                                  operator:
+                                    description: In, NotIn, Exists, DoesNotExist, Gt or Lt.
+                                    type: string
+                                  values:
+                                    description: What the operator compares with.
+                                    items:
+                                      type: string
+                                    type: array
+                                required: *id001
+                                type: object
+                              type: array
+                            nodeAffinity:
+                              items:
+                                description: One term of a required node affinity.
+                                properties:
+                                  matchExpressions:
+                                    description: The requirements on the node's labels.
+                                    items:
+                                      description: One expression of a selector.
+                                      properties:
+                                        key:
+                                          description: The label or field.
+                                          type: string
+                                        operator:
+                                          description: In, NotIn, Exists, DoesNotExist, Gt or Lt.
+                                          type: string
+                                        values:
+                                          description: What the operator compares with.
+                                          items:
+                                            type: string
+                                          type: array
+                                      required: *id001
+                                      type: object
+                                    type: array
+                                  matchFields:
+                                    description: The requirements on the node's name.
+                                    items:
+                                      description: One expression of a selector.
+                                      properties:
+                                        key:
+                                          description: The label or field.
+                                          type: string
+                                        operator:
+                                          description: In, NotIn, Exists, DoesNotExist, Gt or Lt.
+                                          type: string
+                                        values:
+                                          description: What the operator compares with.
+                                          items:
+                                            type: string
+                                          type: array
+                                      required: *id001
+                                      type: object
+                                    type: array
+                                type: object
+                              type: array
+                              description: Its required node affinity, of which one term must match.
+                            tolerations:
+                              description: Its tolerations.
+                              items:
+                                description: A taint that the pod tolerates.
+                                properties:
+                                  key:
+                                    description: Absent for any key.
+                                    type: string
+                                  value:
+                                    type: string
+                                    description: Absent for any value.
+                                  effect:
+                                    description: Absent for any effect.
+                                    type: string
+                                type: object
+                              type: array
+                            antiAffinity:
+                              description: Its required anti-affinity.
+                              items:
+                                description: The pod shares no topology domain with pods that match.
+                                properties:
+                                  selector:
+                                    description: The requirements on those pods' labels.
+                                    items:
+                                      description: One expression of a selector.
+                                      properties:
+                                        key:
+                                          description: The label or field.
+                                          type: string
+                                        operator:
+                                          description: In, NotIn, Exists, DoesNotExist, Gt or Lt.
+                                          type: string
+                                        values:
+                                          description: What the operator compares with.
+                                          items:
+                                            type: string
+                                          type: array
+                                      required: *id001
+                                      type: object
+                                    type: array
+                                  namespaces:
+                                    items:
+                                      type: string
+                                    type: array
+                                    description: Their namespaces. Absent for any.
+                                  topologyKey:
+                                    description: The node label whose values are the domains.
+                                    type: string
+                                  namespaceSelector:
+                                    description: The namespaces that match these count too.
+                                    items:
+                                      description: One expression of a selector.
+                                      properties:
+                                        key:
+                                          description: The label or field.
+                                          type: string
+                                        operator:
+                                          description: In, NotIn, Exists, DoesNotExist, Gt or Lt.
+                                          type: string
+                                        values:
+                                          description: What the operator compares with.
+                                          items:
+                                            type: string
+                                          type: array
+                                      required: *id001
+                                      type: object
+                                    type: array
+                                type: object
+                              type: array
+                            privileged:
+                              description: A privileged pod sees every NPU, so it needs the whole node.
+                              type: boolean
+                            jobPorts:
+                              description: On the host's network, the ports of its launcher and of HCCL. No other
+                                job on the node may take them.
+                              items:
+                                description: Some TCP ports.
+                                properties:
+                                  first:
+                                    description: The first of them.
+                                    type: integer
+                                  last:
+                                    description: The last of them.
+                                    type: integer
+                                required: *id002
+                                type: object
+                              type: array
+                          required: *id003
+                          type: object
+                        labels:
+                          additionalProperties:
+                            type: string
+                          description: The labels of the first of them, for other jobs' affinity and spread.
+                          type: object
+                      required:
+                      - count
+                      - needs
+                      type: object
+                    maxItems: 64
+                    type: array
+                    description: What it reserves in rank order, where the four fields above do not say all. Those
+                      then cover the largest pod.
                 required:
                 - nodes
                 - summary
@@ -1270,7 +1511,7 @@ spec:
               networks:
                 description: The levels that the table has.
                 items:
-                  enum: &id002
+                  enum: &id004
                   - Mesh
                   - UB
                   - UBG
@@ -1279,7 +1520,7 @@ spec:
                   type: string
                 type: array
               scaleOut:
-                enum: *id002
+                enum: *id004
                 type: string
                 description: The scale-out level that was chosen, if any.
               digest:

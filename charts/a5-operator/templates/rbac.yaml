@@ -13,6 +13,9 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
+  # A plan honours volumes' node affinity, and the namespace selectors of pod affinity.
+  - {apiGroups: [""], resources: [namespaces, persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
   - apiGroups: [""]
     resources: [events]
     verbs: [create, patch]

@@ -37,23 +37,36 @@ class Toleration(Model):
 
 
 class AntiAffinityTerm(Model):
-    """The pod shares no node with pods that match."""
+    """The pod shares no topology domain with pods that match."""
 
     selector: tuple[Requirement, ...] = ()
     """The requirements on those pods' labels."""
     namespaces: tuple[str, ...] | None = None
     """Their namespaces. Absent for any."""
+    topology_key: str = "kubernetes.io/hostname"
+    """The node label whose values are the domains."""
+    namespace_selector: tuple[Requirement, ...] = ()
+    """The namespaces that match these count too."""
+
+
+class PortRange(Model):
+    """Some TCP ports."""
+
+    first: int
+    """The first of them."""
+    last: int
+    """The last of them."""
 
 
 class PodNeeds(Model):
-    """What each pod needs of its node."""
+    """What each pod needs of its node. Pod affinity, topology spread and volumes are read from the pods alone."""
 
     npus: int = Field(ge=0)
     """How many NPUs."""
     resources: dict[str, int] = Field(default_factory=dict)
     """Its other requests, with cpu in millicores."""
     host_ports: tuple[str, ...] = ()
-    """Its host ports, written port/protocol."""
+    """Its host ports, written port/protocol, and with @address where the pod names one."""
     node_selector: tuple[Requirement, ...] = ()
     """Its nodeSelector."""
     node_affinity: tuple[NodeSelectorTerm, ...] | None = None
@@ -61,6 +74,8 @@ class PodNeeds(Model):
     tolerations: tuple[Toleration, ...] = ()
     """Its tolerations."""
     anti_affinity: tuple[AntiAffinityTerm, ...] = ()
-    """Its required anti-affinity on the host name."""
+    """Its required anti-affinity."""
     privileged: bool = False
     """A privileged pod sees every NPU, so it needs the whole node."""
+    job_ports: tuple[PortRange, ...] = ()
+    """On the host's network, the ports of its launcher and of HCCL. No other job on the node may take them."""

@@ -58,6 +58,10 @@ class PodSetSpec(Model):
     count: int = Field(ge=0)
     """How many pods."""
     needs: PodNeeds
+    super_pod_block: int | None = None
+    """The role's own block size, where the roles differ in theirs."""
+    rack_block: int | None = None
+    """The same for racks."""
 
 
 class RankTableSpec(Model):
@@ -122,6 +126,16 @@ class PlanState(StrEnum):
         return self in (PlanState.REPAIRING, PlanState.LAPSED)
 
 
+class PlannedPods(Model):
+    """Consecutive pod ranks for which a plan reserves the same."""
+
+    count: int = Field(ge=0, le=MAX_PODS)
+    """How many pods."""
+    needs: PodNeeds
+    labels: dict[str, str] = Field(default_factory=dict)
+    """The labels of the first of them, for other jobs' affinity and spread."""
+
+
 class StoredPlan(Model):
     """The node of each pod. Unless the plan has lapsed, no other job is planned onto what it reserves."""
 
@@ -160,7 +174,9 @@ class StoredPlan(Model):
     host_ports: tuple[str, ...] = ()
     """Each pod's host ports, written port/protocol."""
     labels: dict[str, str] = Field(default_factory=dict)
-    """The labels of one pod, for other jobs' anti-affinity."""
+    """The labels of one pod, for other jobs' affinity and spread."""
+    pod_sets: tuple[PlannedPods, ...] | None = Field(None, max_length=MAX_POD_SETS)
+    """What it reserves in rank order, where the four fields above do not say all. Those then cover the largest pod."""
 
     @model_validator(mode="before")
     @classmethod

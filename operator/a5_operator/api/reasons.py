@@ -7,6 +7,7 @@ class Reason(StrEnum):
     # A RankTable's Ready condition.
     WAITING_FOR_PODS = "WaitingForPods"
     WAITING_FOR_GATES = "WaitingForGates"
+    WAITING_FOR_VOLUMES = "WaitingForVolumes"
     WAITING_FOR_CAPACITY = "WaitingForCapacity"
     WAITING_FOR_SCHEDULER = "WaitingForScheduler"
     WAITING_FOR_NPUS = "WaitingForNPUs"

@@ -13,6 +13,7 @@ from a5_operator.errors import UserError, counted, listed
 
 if TYPE_CHECKING:
     from a5_operator.api.meta import Json
+    from a5_operator.placement.cluster import Cluster
     from a5_operator.placement.manifests import Unanswered, Workload
     from a5_operator.placement.nodeinfo import NodeInfo
     from a5_operator.placement.rehearsal import Outcome
@@ -31,18 +32,29 @@ class _Flags(NamedTuple):
         """Raises UserError for a request that no cluster could meet."""
         from a5_operator.api.ranktable import MAX_PODS
         from a5_operator.fabric.ids import MAX_RANKS
+        from a5_operator.placement import request
+        from a5_operator.workloads import blocks
 
-        settings = dataclasses.replace(
-            asked.settings,
-            super_pod_block=self.super_pod_block or asked.settings.super_pod_block,
-            rack_block=self.rack_block or asked.settings.rack_block,
-        )
-        needs = dataclasses.replace(asked.needs, npus=self.npus_per_pod or asked.needs.npus)
-        request = dataclasses.replace(asked, pods=self.pods or asked.pods, needs=needs, settings=settings)
-        if request.pods > MAX_PODS or request.pods * needs.npus > MAX_RANKS:
+        def overridden(sizes: blocks.BlockSizes) -> blocks.BlockSizes:
+            return blocks.BlockSizes(self.super_pod_block or sizes.super_pod, self.rack_block or sizes.rack)
+
+        sets = asked.sets
+        if self.pods:
+            # The roles of a job of another size are not known, so all its pods are like those of the largest role.
+            sets = (dataclasses.replace(max(sets, key=lambda each: each.pods), pods=self.pods),)
+        parts = [
+            dataclasses.replace(
+                each,
+                needs=dataclasses.replace(each.needs, npus=self.npus_per_pod or each.needs.npus),
+                blocks=overridden(each.blocks),
+            )
+            for each in sets
+        ]
+        found = request.of(parts, asked.namespace, asked.settings)
+        if found.pods > MAX_PODS or found.npus > MAX_RANKS:
             raise UserError(f"a job can have at most {MAX_PODS:,} pods and {MAX_RANKS:,} NPUs")
-        settings.check_blocks(request.pods, needs.npus)
-        return request
+        blocks.check([each.role for each in found.sets], found.settings)
+        return found
 
 
 def plan(
@@ -75,7 +87,8 @@ def plan(
     output: common.Output = common.Format.TEXT,
 ) -> None:
     """Say whether and where a job would fit now. Nothing is changed."""
-    from a5_operator.placement import planner, rehearsal
+    from a5_operator.placement import planner, rehearsal, sources
+    from a5_operator.placement.capacity import IdleCluster
     from a5_operator.placement.request import Request
     from a5_operator.workloads.needs import Needs
 
@@ -87,20 +100,24 @@ def plan(
         objects = _objects(files)
         with _about_all(files):
             workloads, unanswered = _workloads(objects, namespace or "default", flags)
+            others = list(sources.others(objects, namespace or "default"))
+        found = _cluster(cluster, kubeconfig, context).with_objects(others)
+        workloads = [_with_volumes(workload, found) for workload in workloads]
         if workloads[1:] or unanswered:
-            node_infos = _node_infos(cluster, kubeconfig, context)
             with _about_all(files):
-                _answer_for_several(list(rehearsal.place(node_infos, workloads, spare_nodes)), unanswered, output)
+                _answer_for_several(list(rehearsal.place(found.node_infos, workloads, spare_nodes)), unanswered, output)
             return
         request = workloads[0].request
         if (gangs := workloads[0].gangs) > 1:
             common.say(f"warning: {workloads[0].name} has {gangs:,} replicas, and the answer is for one of them")
     elif pods is not None:
         request = flags.override(Request(pods, Needs(_DEFAULT_NPUS)))
+        found = _cluster(cluster, kubeconfig, context)
     else:
         raise UserError("give --pods, or a manifest with -f")
-    node_infos = _node_infos(cluster, kubeconfig, context)
-    _answer_for_one(planner.plan(node_infos, request, spare_nodes), request, node_infos, output)
+    snapshot = found.snapshot
+    answer = IdleCluster(snapshot, spare_nodes).explained(planner.plan(snapshot, request, spare_nodes))
+    _answer_for_one(answer, request, found.node_infos, output)
 
 
 def _objects(files: list[str]) -> "list[Json]":
@@ -143,20 +160,27 @@ def _workloads(objects: "list[Json]", namespace: str, flags: _Flags) -> "tuple[l
     return workloads, unanswered
 
 
-def _node_infos(snapshots: list[str] | None, kubeconfig: Path | None, context: str | None) -> list["NodeInfo"]:
+def _with_volumes(workload: "Workload", cluster: "Cluster") -> "Workload":
+    workload, problem = workload.with_volumes(cluster.storage)
+    if problem:
+        common.say(f"warning: the answer for {workload.name} leaves out a volume. {problem}")
+    return workload
+
+
+def _cluster(snapshots: list[str] | None, kubeconfig: Path | None, context: str | None) -> "Cluster":
     from a5_operator.placement import sources
 
     if not snapshots:
         from a5_operator.kube.cluster import read
 
-        node_infos, queued = common.live(kubeconfig, context, read)
+        found = common.live(kubeconfig, context, read)
     else:
         objects = _objects(snapshots)
         with _about_all(snapshots):
-            node_infos, queued = sources.cluster(objects)
-    if queued:
+            found = sources.cluster(objects)
+    if queued := found.queued_jobs:
         common.say(f"warning: the answer leaves out {counted(queued, 'queued job')}, for which nodes may be reserved")
-    return node_infos
+    return found
 
 
 def _json_object(answer: "Plan | Refusal") -> dict[str, object]:
@@ -164,7 +188,8 @@ def _json_object(answer: "Plan | Refusal") -> dict[str, object]:
 
     if isinstance(answer, Refusal):
         excluded = {reason: found.nodes for reason, found in sorted(answer.excluded.items())}
-        return {"fits": False, "reason": str(answer), "pods": [], "best_fit": answer.best_fit, "excluded": excluded}
+        found = {"fits": False, "reason": str(answer), "pods": [], "best_fit": answer.best_fit, "excluded": excluded}
+        return found | ({"best_fit_when_idle": answer.on_idle_cluster.best_fit} if answer.on_idle_cluster else {})
     pods = [assigned._asdict() for assigned in answer.assignments]
     return {"fits": True, "reason": str(answer), "pods": pods, "broken": answer.relaxed}
 
@@ -180,7 +205,7 @@ def _answer_for_one(
     elif isinstance(answer, Refusal):
         common.show(f"It does not fit. {answer}")
     else:
-        common.show("\n".join([f"It fits: {answer}", "", *drawing.draw(answer, node_infos, request.needs.npus)]))
+        common.show("\n".join([f"It fits: {answer}", "", *drawing.draw(answer, node_infos, request)]))
     if isinstance(answer, Refusal):
         raise typer.Exit(common.FINDING)
 
@@ -228,7 +253,5 @@ def _described(outcome: "Outcome") -> str:
     if outcome.refusal:
         return f"{workload.name} does not fit. {outcome}"
     # Each replica has ranks of its own, so one picture cannot number them.
-    picture = (
-        drawing.draw(outcome.plans[0], outcome.node_infos, workload.request.needs.npus) if workload.gangs == 1 else ()
-    )
+    picture = drawing.draw(outcome.plans[0], outcome.node_infos, workload.request) if workload.gangs == 1 else ()
     return "\n".join([f"{workload.name} fits: {outcome}", *picture])

@@ -46,12 +46,16 @@ class Cache:
         self.tables = Informer(Query(kinds.RANK_TABLE), occupancy.parse_table, self._on_table)
         self.network_faults = Informer(Query(kinds.NETWORK_FAULT), nodes.parse_network_fault, self._on_network_fault)
         self.reports = Informer(Query(kinds.SUPERVISOR_REPORT), _parse_report, self._on_report)
+        self.namespaces = Informer(
+            Query(kinds.NAMESPACE, metadata_only=True), nodes.parse_namespace, self._on_namespace
+        )
         self.informers: list[Informer[Any]] = [self.pods, self.nodes, self.npu_nodes, self.tables]
-        self.informers += [self.network_faults, self.reports]
+        self.informers += [self.network_faults, self.reports, self.namespaces]
         self.departed: dict[str, None] = {}
         """The UIDs of the pods that ended last, oldest first."""
         self.on_nodes: Callable[[Iterable[str]], None] = lambda _names: None
         """Gets the nodes whose hardware or pods have changed."""
+        self.on_namespaces: Callable[[], None] = lambda: None
         self.on_reservation: Callable[[Key], None] = lambda _key: None
         self.on_table: Callable[[RankTableInfo | None, RankTableInfo | None], None] = lambda _old, _new: None
         self._enqueue = enqueue
@@ -157,6 +161,9 @@ class Cache:
 
     def _on_network_fault(self, old: NetworkFaultSpec | None, new: NetworkFaultSpec | None) -> None:
         self.on_nodes(name for fault in (old, new) if fault for name in fault.nodes)
+
+    def _on_namespace(self, _old: object, _new: object) -> None:
+        self.on_namespaces()
 
     def _on_hardware(self, names: set[str]) -> None:
         self.on_nodes(names)

@@ -23,6 +23,7 @@ from a5_operator.controller.pods import PodWriter
 from a5_operator.controller.scheduler import Scheduler
 from a5_operator.controller.services import Services
 from a5_operator.controller.status import StatusWriter
+from a5_operator.controller.volumes import Volumes
 from a5_operator.kube.client import ApiError, Client
 from a5_operator.kube.events import Recorder
 from a5_operator.kube.informer import Key
@@ -31,6 +32,7 @@ from a5_operator.lifecycle import attempts, decision, logs
 from a5_operator.lifecycle.state import Decision, Limits, State
 from a5_operator.ranktable import build
 from a5_operator.workloads import failure
+from a5_operator.workloads.volumes import Resolved
 
 _log = logging.getLogger(__name__)
 _SMALL_GANG = 256
@@ -76,6 +78,7 @@ class Reconciler:
     scheduler: Scheduler
     chunks: Chunks
     services: Services
+    volumes: Volumes
     diagnoser: Diagnoser
     events: Recorder
     limits: Limits
@@ -104,10 +107,11 @@ class Reconciler:
         if job is None or "deletionTimestamp" in job.table.body["metadata"]:
             self._memories.pop(key, None)
             self.diagnoser.forget(key)
+            self.volumes.forget(key)
             return self.scheduler.remove(key)
         memory = self._memories.get(key) or self._memories.setdefault(key, self._new_memory())
 
-        state = self._state(job)
+        state = self._state(job, await self.volumes.of(key, job.pods))
         readable = logs.worth_reading(state)
         diagnosis = self.diagnoser.latest(key, job.table, readable, job.gang.settings)
         state = dataclasses.replace(state, status=state.status.model_copy(update={"diagnosis": diagnosis}))
@@ -174,7 +178,7 @@ class Reconciler:
             message = f"spec.backoffLimit is now 0. {failure.why_final(diagnosis)}"
             self.events.record(job.workload, Reason.RETRIES_STOPPED, message, warning=True)
 
-    def _state(self, job: Job) -> State:
+    def _state(self, job: Job, claims: Resolved) -> State:
         status = job.table.status
         names = {pod.node or "" for pod in job.pods} | {allocation.node for allocation in status.pods}
         names.update(status.plan.nodes if status.plan else ())
@@ -189,6 +193,7 @@ class Reconciler:
             now=int(time.time()),
             limits=self.limits,
             avoided_by_siblings=self.cache.avoided_by_siblings(job.key, job.ref),
+            volumes=claims,
             leading_since=self._leading_since,
             outage=self.cache.outage,
             lacks_chunks=self.chunks.are_missing(job.table),

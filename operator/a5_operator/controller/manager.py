@@ -17,6 +17,7 @@ from a5_operator.controller.mindcluster import ascendjobs
 from a5_operator.controller.ranktables import RankTableClient
 from a5_operator.controller.scheduler import Scheduler
 from a5_operator.controller.services import Services
+from a5_operator.controller.volumes import Volumes
 from a5_operator.controller.workloads import Workloads
 from a5_operator.kube import kinds, parallel
 from a5_operator.kube.backoff import Backoff
@@ -101,6 +102,7 @@ class Manager:
             Scheduler(client, cache, options.spare_nodes),
             Chunks(client, cache.enqueue),
             Services(client, events, cache.enqueue),
+            Volumes(cache.enqueue),
             Diagnoser(client, queue.add),
             events,
             options.limits,
@@ -110,6 +112,7 @@ class Manager:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(events.run())
+                tasks.create_task(reconciler.volumes.run(client))
                 for informer in informers:
                     tasks.create_task(informer.run(client))
                 await cache.tables.has_synced.wait()

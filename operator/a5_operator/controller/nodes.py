@@ -1,13 +1,13 @@
 """The scheduler's cache: what each node has left. An event marks its nodes, and only those are worked out again."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 
-from a5_operator.api import keys
 from a5_operator.controller.cache import Cache
-from a5_operator.kube import kinds, parallel
-from a5_operator.kube.client import Client, Query
+from a5_operator.controller.neighbours import UNLABELLED, Neighbours
+from a5_operator.kube import parallel
+from a5_operator.kube.client import Client
 from a5_operator.kube.informer import Key
 from a5_operator.placement import occupancy
 from a5_operator.placement.nodes import with_suspects
@@ -29,13 +29,16 @@ class NodeCache:
         self._dirty: set[str] = set()
         self._assumed: dict[Key, Reservation] = {}
         self._reservations: dict[Key, Reservation] = {}
-        self._reserved_on: dict[str, dict[Key, int]] = defaultdict(dict)
+        self._reserved_on: dict[str, dict[Key, Reservation]] = defaultdict(dict)
         self._queue_keys: dict[str, QueueKey] = {}
         self._unlabelled: dict[str, list[UnlabelledPod]] = {}
         self._listed_at: dict[str, float] = {}
         """When each node's unlabelled pods were listed, oldest first."""
         self._has_few_unlabelled = True
+        self._namespaces_changed = True
+        self.neighbours = Neighbours(client, UNLABELLED_SECONDS, self._dirty_nodes)
         cache.on_nodes, cache.on_reservation = self._mark, self._update_reservation
+        cache.on_namespaces = self._mark_namespaces
 
     def snapshot(self) -> Snapshot:
         """The same object as last time, unless some node has changed in a way that matters to a plan."""
@@ -44,8 +47,8 @@ class NodeCache:
         npu_nodes = with_suspects(self._cache.npu_nodes_named(names), self._cache.network_faults.values())
         changes = {}
         for name in names:
-            reserved = [(self._reservations[key], count) for key, count in self._reserved_on.get(name, {}).items()]
-            pods, unlabelled = self._cache.pods_on(name), self._unlabelled.get(name, ())
+            reserved, pods = self._reserved_on.get(name, {}).values(), self._cache.pods_on(name)
+            unlabelled = {pod.uid: pod for pod in (*self.neighbours.on(name), *self._unlabelled.get(name, ()))}.values()
             info = None
             if name in nodes:
                 info = occupancy.node_info(
@@ -55,7 +58,10 @@ class NodeCache:
                 changes[name] = info
         if changes:
             self._snapshot = self._snapshot.updated(changes)
-        self._dirty = set()
+        if self._namespaces_changed:
+            namespaces = {key.name: labels for key, labels in self._cache.namespaces.items()}
+            self._snapshot = self._snapshot.with_namespaces(namespaces)
+        self._dirty, self._namespaces_changed = set(), False
         return self._snapshot
 
     def assume(self, key: Key, reservation: Reservation | None) -> None:
@@ -71,7 +77,8 @@ class NodeCache:
 
     def seconds_to_expiry(self) -> float | None:
         oldest = next((listed_at for name, listed_at in self._listed_at.items() if name in self._unlabelled), None)
-        return oldest and oldest + UNLABELLED_SECONDS - time.monotonic()
+        own = oldest and oldest + UNLABELLED_SECONDS - time.monotonic()
+        return min((each for each in (own, self.neighbours.seconds_to_expiry()) if each is not None), default=None)
 
     def expire_unlabelled_pods(self) -> None:
         cutoff = time.monotonic() - UNLABELLED_SECONDS
@@ -82,7 +89,7 @@ class NodeCache:
 
     async def list_unlabelled_pods(self, names: Collection[str] | None) -> None:
         """Learns what other pods take of these nodes, or of all nodes, by the cheapest way."""
-        query = Query(kinds.POD, labels=f"{keys.MANAGED}!=true", fields="spec.nodeName!=", page=_PAGE)
+        query = UNLABELLED._replace(page=_PAGE)
 
         async def list_node(name: str) -> None:
             bodies = await self._client.items(query._replace(fields=f"spec.nodeName={name}", cached=True))
@@ -111,6 +118,13 @@ class NodeCache:
         if pods:
             self._unlabelled[name] = pods
 
+    def _dirty_nodes(self, names: Iterable[str]) -> None:
+        self._dirty.update(names)
+
+    def _mark_namespaces(self) -> None:
+        self._namespaces_changed = True
+        self._on_change()
+
     def _mark(self, names: Iterable[str]) -> None:
         self._dirty.update(names)
         if self._dirty:
@@ -127,8 +141,8 @@ class NodeCache:
                 del self._reserved_on[name][key]
         if new:
             self._reservations[key], self._queue_keys[new.table_uid] = new, new.queue_key
-            for name, count in Counter(new.nodes).items():
-                self._reserved_on[name][key] = count
+            for name in new.ranks_by_node:
+                self._reserved_on[name][key] = new
         # The job's pods count under its queue key, also on nodes that its plan no longer names.
         self._mark(pod.node for pod in self._cache.pods_of(key) if pod.node)
         self._mark(name for each in (old, new) if each for name in each.nodes)

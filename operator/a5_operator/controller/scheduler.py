@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from a5_operator.controller import metrics
+from a5_operator.controller import metrics, neighbours
 from a5_operator.controller.cache import Cache
 from a5_operator.controller.nodes import NodeCache
 from a5_operator.kube.backoff import Backoff
@@ -16,6 +16,7 @@ from a5_operator.kube.client import ApiError, Client
 from a5_operator.kube.informer import Key
 from a5_operator.lifecycle.state import SchedulingResult
 from a5_operator.placement import occupancy, queue
+from a5_operator.placement.capacity import IdleCluster
 from a5_operator.placement.occupancy import Reservation
 from a5_operator.placement.queue import PendingGang, QueueKey
 from a5_operator.placement.request import Plan, Refusal
@@ -96,6 +97,7 @@ class Scheduler:
     async def _schedule(self, started: float) -> None:
         self._nodes.expire_unlabelled_pods()
         waiting = {key: entry for key, entry in self._queue.items() if not isinstance(entry.answer, Plan)}
+        await self._nodes.neighbours.update(neighbours.queries(entry.pending.request for entry in waiting.values()))
         if not waiting or self._nodes.snapshot() is self._refused_on:
             return
         self._refused_on = self._nodes.snapshot()  # A change of the queue meanwhile takes this back.
@@ -112,16 +114,19 @@ class Scheduler:
         """Plans, lists the unlabelled pods on the chosen nodes, and plans again if those leave too little there."""
         for attempt in itertools.count():
             with metrics.PLAN.time():
-                answers = await asyncio.to_thread(queue.schedule, self._nodes.snapshot(), pending, self._spares)
+                answers = await asyncio.to_thread(_answers, self._nodes.snapshot(), pending, self._spares)
             planned = {
                 assigned.node
                 for answer in answers.values()
                 if isinstance(answer, Plan)
                 for assigned in answer.assignments
             }
-            if not (unseen := self._nodes.not_listed_since(planned, started)):
+            placed = (gang.request for gang in pending if isinstance(answers[gang.key], Plan))
+            has_news = await self._nodes.neighbours.update(neighbours.queries(placed), since=started)
+            if unseen := self._nodes.not_listed_since(planned, started):
+                await self._nodes.list_unlabelled_pods(unseen if attempt < _LISTS_BY_NODE else None)
+            elif not has_news:
                 break
-            await self._nodes.list_unlabelled_pods(unseen if attempt < _LISTS_BY_NODE else None)
             if await asyncio.to_thread(queue.still_fit, self._nodes.snapshot(), pending, answers):
                 break
         return answers
@@ -132,8 +137,17 @@ class Scheduler:
             self._nodes.assume(key, Reservation.of(plan, key.namespace or "", key.name, entry.table_uid))
             metrics.QUEUE_TIME.observe(time.monotonic() - entry.since)
         elif isinstance(entry.answer, Refusal):
-            is_news = answer != entry.answer if position < _EXACT_REFUSALS else answer.best_fit != entry.answer.best_fit
+            is_news = answer != entry.answer if position < _EXACT_REFUSALS else _gist(answer) != _gist(entry.answer)
             if not is_news:
                 return
         entry.answer = answer
         self._cache.enqueue(key)
+
+
+def _answers(snapshot: Snapshot, pending: list[PendingGang], spares: int) -> Mapping[QueueKey, Plan | Refusal]:
+    answers, idle = queue.schedule(snapshot, pending, spares), IdleCluster(snapshot, spares)
+    return {key: idle.explained(answer) for key, answer in answers.items()}
+
+
+def _gist(refusal: Refusal) -> object:
+    return refusal.best_fit, refusal.on_idle_cluster is None

@@ -23,6 +23,7 @@ _SETBACKS = (Reason.REPLANNING, Reason.REPAIRING)
 _EVENT_DELAYS: dict[str, float] = {
     Reason.WAITING_FOR_PODS: 0,
     Reason.WAITING_FOR_GATES: 0,
+    Reason.WAITING_FOR_VOLUMES: 0,
     Reason.WAITING_FOR_CAPACITY: 0,
     Reason.NODE_NOT_READY: 0,
     # Every job passes through these two, so they are worth an Event only if they last.

@@ -23,7 +23,6 @@ from a5_operator.lifecycle import (
 )
 from a5_operator.lifecycle.membership import Member
 from a5_operator.lifecycle.state import Decision, Event, Release, Rendezvous, State, finished, not_ready
-from a5_operator.placement import request
 from a5_operator.placement.nodes import NPUNodeInfo
 from a5_operator.ranktable.build import Refused, Share, Table
 from a5_operator.workloads.pods import RANK_ANNOTATIONS, Pod
@@ -160,7 +159,7 @@ def _release(state: State, members: list[Member]) -> Decision | None:
             release.append(Release(pod, rank_annotations | pin, node))
     if not any(found.pod.gated for found in release):
         return Decision(old, release) if release else None
-    message = f"Planned {old.plan.summary}" if old.plan else _why_unplanned([pod for _, pod, _ in annotated])
+    message = f"Planned {old.plan.summary}" if old.plan else "The scheduler alone chooses the nodes."
     return Decision(not_ready(old, Reason.WAITING_FOR_SCHEDULER, message), release)
 
 
@@ -185,11 +184,6 @@ def _rank_annotations(state: State, members: list[Member]) -> Iterator[tuple[Mem
     for rank, (member, count) in enumerate(zip(members, counts, strict=True)):
         yield member, table | {keys.POD_RANK: str(rank), keys.FIRST_RANK: str(first), keys.RANK_COUNT: str(total)}
         first += count
-
-
-def _why_unplanned(pods: list[Pod]) -> str:
-    cause = "" if request.plannable(pods) else ", since the pods select different ones"
-    return f"The scheduler alone chooses the nodes{cause}."
 
 
 def _allocations(state: State, members: list[Member]) -> tuple[PodAllocation, ...]:

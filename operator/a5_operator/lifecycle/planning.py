@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 from a5_operator.api import meta
 from a5_operator.api.ranktable import PlanState, StoredPlan
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import Placement
-from a5_operator.errors import counted, listed
+from a5_operator.errors import UserError, counted, listed
 from a5_operator.lifecycle import terminating
 from a5_operator.lifecycle.state import Decision, State, not_ready
 from a5_operator.placement import fit, occupancy, request
@@ -15,8 +16,11 @@ from a5_operator.placement.nodeinfo import Unfit
 from a5_operator.placement.nodes import NO_HARDWARE
 from a5_operator.placement.queue import PendingGang, QueueKey
 from a5_operator.placement.repair import PreviousPlacement
-from a5_operator.placement.request import Refusal, Request
-from a5_operator.workloads import podsets
+from a5_operator.placement.request import PodSetRequest, Refusal, Request
+from a5_operator.ranktable.build import Refused
+from a5_operator.workloads import blocks, podsets, settings, volumes
+from a5_operator.workloads.blocks import BlockSizes
+from a5_operator.workloads.needs import Needs
 from a5_operator.workloads.pods import KUEUE_ADMISSION_GATE, KUEUE_TOPOLOGY_GATE, Pod
 
 AVOID_SECONDS = 300
@@ -53,11 +57,10 @@ def step(state: State, ranked: Mapping[int, Pod]) -> Decision | None:
     if state.now < (old.paused_until or 0):
         message = (
             f"{old.bind_timeouts} plans in a row had a pod that did not bind, so the next waits. The "
-            f"{state.gang.kind}'s events have the scheduler's reasons; look at volumes and pod affinity."
+            f"{state.gang.kind}'s events have the scheduler's reasons."
         )
         return Decision(not_ready(old, Reason.REPLANNING, message, plan=None))
-    asked = _request(state, pods)
-    return _await_terminating_pods(state, asked) or _ask(state, pods, asked)
+    return _await_terminating_pods(state) or _await_volumes(state, pods) or _ask(state, pods)
 
 
 def still_needed(state: State, running: Mapping[int, Pod]) -> StoredPlan | None:
@@ -94,9 +97,9 @@ def displaced(state: State) -> Pod | None:
         return None
     # A pod that lingers must not start another repair once the plan has moved its rank.
     planned = dict(zip((allocation.uid for allocation in state.status.pods), plan.nodes, strict=False))
-    asked = _request(state, evicted[:1])
+    base = _without_pods(state)
     return next(
-        (pod for pod in evicted if planned.get(pod.uid) == pod.node and _unfit(state, pod.node or "", asked)), None
+        (pod for pod in evicted if planned.get(pod.uid) == pod.node and _unfit(state, pod.node or "", pod, base)), None
     )
 
 
@@ -118,25 +121,58 @@ def _is_ours_to_place(state: State, pods: list[Pod]) -> bool:
     keeps = _keeps_pods(state, state.status.plan)
     free = (not pod.placed_by_another and (pod.gated or (keeps and pod.node)) for pod in pods)
     whole = len(pods) == state.gang.size and all(free)
-    return whole and state.gang.settings.placement is not Placement.OFF and request.plannable(pods)
+    return whole and state.gang.settings.placement is not Placement.OFF
 
 
 def still_avoided(state: State) -> dict[str, int]:
     return {node: until for node, until in state.status.avoided.items() if until > state.now}
 
 
-def _request(state: State, pods: list[Pod]) -> Request:
+def _without_pods(state: State) -> Request:
+    """Returns the part of the job's request that holds for any of its pods."""
     shared = (node for node, until in state.avoided_by_siblings.items() if until > state.now)
-    pod_sets = [podsets.needs_of(pod_set.needs) for pod_set in state.gang.pod_sets]
     avoid = frozenset((*still_avoided(state), *shared, *terminating.nodes_to_avoid(state)))
-    return request.of(pod_sets, pods, len(pods), state.gang.settings, avoid)
+    return Request(1, Needs(), state.gang.settings, avoid, state.gang.namespace)
 
 
-def _ask(state: State, pods: list[Pod], asked: Request) -> Decision:
+def _request(state: State, pods: list[Pod]) -> Request:
+    """`pods` are the whole gang, by pod rank. Raises Refused for block sizes that these pods cannot have."""
+    gang = state.gang
+    parts = [
+        PodSetRequest(
+            1, volumes.needs_of(pod, state.volumes), sizes, pod.name if gang.kind == "PodGroup" else role, pod.labels
+        )
+        for pod, (role, sizes) in zip(pods, podsets.blocks_by_rank(gang), strict=True)
+    ]
+    try:
+        # The gang's sizes come from its templates. A group has none, and a webhook may have changed some pods.
+        if gang.kind == "PodGroup" and any(pod.settings != pods[0].settings for pod in pods):
+            stated = [
+                part.role._replace(blocks=BlockSizes(*settings.block_sizes([pod.settings])))
+                for part, pod in zip(parts, pods, strict=True)
+            ]
+            resolved = blocks.resolve(stated, gang.settings)
+            parts = [replace(part, blocks=role.blocks) for part, role in zip(parts, resolved, strict=True)]
+        asked = request.of(parts, gang.namespace, gang.settings, _without_pods(state).avoid)
+        blocks.check([each.role for each in asked.sets], gang.settings)
+    except UserError as error:
+        raise Refused(Reason.INVALID_WORKLOAD, f"{gang.kind} {gang.name}: {error}.") from None
+    return asked
+
+
+def _await_volumes(state: State, pods: list[Pod]) -> Decision | None:
+    """The scheduler would bind no such pod, so a job that has not started takes no nodes for it."""
+    if (problem := volumes.problem((pod for pod in pods if pod.gated), state.volumes)) is None:
+        return None
+    plan = unless_deserted(state) if state.status.pods or any(pod.pin for pod in pods) else None
+    return Decision(not_ready(state.status, Reason.WAITING_FOR_VOLUMES, problem, plan=plan))
+
+
+def _ask(state: State, pods: list[Pod]) -> Decision:
     gang, old = state.gang, state.status
     pending = PendingGang(
         QueueKey(-max(pod.priority for pod in pods), gang.created, gang.namespace, gang.table),
-        asked,
+        _request(state, pods),
         pods[0].member.revision,
         _before(state, pods),
     )
@@ -190,26 +226,23 @@ def _check_plan(state: State, plan: StoredPlan, ranked: Mapping[int, Pod]) -> De
     if strays := [pod for rank, pod in ranked.items() if pod.pin and plan.nodes[rank] not in ("", pod.pin.node)]:
         message = f"Pod {strays[0].name} is pinned by an earlier plan, and must be made again."
         return Decision(not_ready(state.status, Reason.REPLANNING, message), restart=strays)
-    asked = _request(state, pods)
     unbound = [(pod, plan.nodes[rank]) for rank, pod in ranked.items() if pod.node is None]
     if pods[0].member.revision != (plan.revision or ""):
         return _abandon(state, plan, pods, "The pods are of a new revision")
-    larger = asked.needs.npus != plan.npus_per_pod or dict(asked.needs.resources) != plan.resources
-    if (
-        all(pod.gated for pod in pods)
-        and len(pods) == state.gang.size
-        and (larger or not _is_ours_to_place(state, pods))
-    ):
+    is_new = all(pod.gated for pod in pods) and len(pods) == state.gang.size
+    if is_new and not (_is_ours_to_place(state, pods) and occupancy.reserves_enough(plan, _request(state, pods))):
         return _abandon(state, plan, pods, "The new pods ask for something else")
     # A job that has not yet run is better off with a fresh plan, which has the fewest racks.
     repairable = to_repair(plan) if state.status.pods else plan
-    sharing = Counter(plan.nodes)
+    base, npus = _without_pods(state), Counter[str]()
+    for rank, pod in ranked.items():
+        npus[plan.nodes[rank]] += pod.npus
     recent = (pod for pod in state.pods if pod.rejected and state.now - meta.unix_time(pod.created) < AVOID_SECONDS)
     rejections = Counter(pod.node for pod in recent)
     for pod, node in unbound:
         if rejections[node] >= _REJECTIONS:
             return _abandon(state, repairable, pods, f"Kubelet on {node} has rejected {_REJECTIONS} pods", avoid={node})
-        if unfit := _unfit(state, node, asked, sharing[node]):
+        if unfit := _unfit(state, node, pod, base, npus[node]):
             detail = f": {unfit.detail}" if unfit.detail else ""
             return _abandon(
                 state, repairable, pods, f"Pod {pod.name} was to go to {node}, now a node {unfit.reason}{detail}"
@@ -224,7 +257,7 @@ def _check_plan(state: State, plan: StoredPlan, ranked: Mapping[int, Pod]) -> De
         problem = f"Pod {pod.name} did not bind to {node} within {seconds_to_bind(state, pod)} s{cause}"
         return _abandon(state, repairable, pods, problem, avoid={node for _, node in late})
     # A replacement would only use up its time to bind while the pod before it holds the node.
-    return _await_terminating_pods(state, asked, {node for pod, node in unbound if pod.gated})
+    return _await_terminating_pods(state, {node for pod, node in unbound if pod.gated}) or _await_volumes(state, pods)
 
 
 def _mixed_nodes(state: State, plan: StoredPlan) -> list[str]:
@@ -238,11 +271,13 @@ def seconds_to_bind(state: State, pod: Pod) -> int:
     return state.limits.bind_seconds * (1 if pod.unschedulable else _UNTRIED_FACTOR)
 
 
-def _unfit(state: State, node: str, asked: Request, pods: int = 1) -> Unfit | None:
+def _unfit(state: State, node: str, pod: Pod, base: Request, npus: int = 0) -> Unfit | None:
+    """`npus` is what all the job's pods on the node ask for."""
     if node not in state.nodes:
         return Unfit("that is gone")
     hardware = state.npu_nodes[node].hardware if node in state.npu_nodes else NO_HARDWARE
-    too_few_healthy = sum(map(len, hardware.meshes)) < asked.needs.npus * pods
+    too_few_healthy = sum(map(len, hardware.meshes)) < max(npus, pod.npus)
+    asked = base.alike(volumes.needs_of(pod, state.volumes))
     return fit.filter_node(state.nodes[node], hardware, asked) or (
         Unfit("with unhealthy NPUs") if too_few_healthy else None
     )
@@ -266,11 +301,12 @@ def _abandon(state: State, plan: StoredPlan, pods: list[Pod], problem: str, avoi
     return Decision(status, restart=_to_make_again(state, status.plan, pods), read_logs=plan.state.is_repair)
 
 
-def _await_terminating_pods(state: State, asked: Request, nodes: set[str] | None = None) -> Decision | None:
+def _await_terminating_pods(state: State, nodes: set[str] | None = None) -> Decision | None:
     """Wait for the job's own terminating pods, on `nodes` or anywhere. One on a dead node may never end."""
+    base = _without_pods(state)
     for pod in state.pods:
         leaving = pod.deleting and pod.node and not pod.finished and (nodes is None or pod.node in nodes)
-        if leaving and not _unfit(state, pod.node or "", asked):
+        if leaving and not _unfit(state, pod.node or "", pod, base):
             message = f"Pod {pod.name} is terminating, and holds its NPUs on node {pod.node} until it is gone."
             return Decision(not_ready(state.status, Reason.WAITING_FOR_PODS, message))
     return None

@@ -17,10 +17,12 @@ from a5_operator.placement.request import Plan, Refusal
 from a5_operator.ranktable.build import Table
 from a5_operator.workloads.gang import Gang
 from a5_operator.workloads.pods import Pod
+from a5_operator.workloads.volumes import Resolved
 
 _WAITS = (
     Reason.WAITING_FOR_PODS,
     Reason.WAITING_FOR_GATES,
+    Reason.WAITING_FOR_VOLUMES,
     Reason.WAITING_FOR_CAPACITY,
     Reason.WAITING_FOR_SCHEDULER,
     Reason.WAITING_FOR_NPUS,
@@ -77,6 +79,7 @@ class State:
     """A chunk that the status names has been deleted."""
     reports: Mapping[str, PodReport] = field(default_factory=dict)
     """By pod UID, what the supervisors of the table's pods have said."""
+    volumes: Resolved = field(default_factory=dict)
     leading_since: int = 0
     """While no operator answered, kubelets and agents may have gone unheard too, so no deadline counts that time."""
 

@@ -1,16 +1,17 @@
 """Draws the racks that a plan uses."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from a5_operator.placement.nodeinfo import NodeInfo
-from a5_operator.placement.request import Plan
+from a5_operator.placement.request import Plan, Request
 
 _LEGEND = "# this job   o in use   . free   x out of service"
 _WIDEST_RACK = 32
 
 
-def draw(plan: Plan, node_infos: Iterable[NodeInfo], npus_per_pod: int) -> Iterator[str]:
+def draw(plan: Plan, node_infos: Iterable[NodeInfo], request: Request) -> Iterator[str]:
     """Yields one line for each rack, in rank order, with one mark for each of its nodes."""
     ranks: dict[tuple[int | None, int | None], list[int]] = defaultdict(list)
     for rank, assigned in enumerate(plan.assignments):
@@ -21,15 +22,20 @@ def draw(plan: Plan, node_infos: Iterable[NodeInfo], npus_per_pod: int) -> Itera
         if info.hardware.npus:
             marks[info.hardware.super_pod, info.hardware.rack] += "#" if info.node.name in taken else _mark(info)
 
+    npus = (each.needs.npus for each in request.sets for _ in range(each.pods))
+    first_ranks = list(itertools.accumulate(npus, initial=0))
     width = min(max(len(marks[place]) for place in ranks), _WIDEST_RACK)
     shown: object = None
     for (super_pod, rack), pods in ranks.items():
         if shown != (heading := "In no super pod" if super_pod is None else f"Super pod {super_pod}"):
             yield (shown := heading)
         row, name = marks[super_pod, rack], "no rack" if rack is None else f"rack {rack}"
-        span = (
-            f"pods {_span(pods[0], pods[-1])}, ranks {_span(pods[0] * npus_per_pod, (pods[-1] + 1) * npus_per_pod - 1)}"
-        )
+        runs = [
+            [rank for _, rank in run] for _, run in itertools.groupby(enumerate(pods), lambda pair: pair[1] - pair[0])
+        ]
+        pod_spans = " and ".join(_span(run[0], run[-1]) for run in runs)
+        rank_spans = " and ".join(_span(first_ranks[run[0]], first_ranks[run[-1] + 1] - 1) for run in runs)
+        span = f"pods {pod_spans}, ranks {rank_spans}"
         for start in range(0, len(row), width):
             part = row[start : start + width].ljust(width)
             if start == 0 or "#" in part:

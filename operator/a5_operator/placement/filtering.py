@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from a5_operator.api.settings import ScaleOut
@@ -11,7 +11,7 @@ from a5_operator.placement import fit, grouping
 from a5_operator.placement.constraints import Constraints
 from a5_operator.placement.nodeinfo import Hardware, NodeInfo, Unfit
 from a5_operator.placement.packing import FeasibleNode
-from a5_operator.placement.request import Request
+from a5_operator.placement.request import Excluded, Request
 from a5_operator.placement.snapshot import Shard, Snapshot, store
 
 _SPARE = Unfit("kept as spares")
@@ -55,29 +55,46 @@ class FilterResult:
         feasible = [outcome for outcome in self._outcomes.values() if type(outcome) is FeasibleNode]
         slots = [node.slots for node in feasible]
         self.total_slots, self.most_slots = sum(slots), max(slots, default=0)
-        self.single_node = _fullest(feasible, request.pods) if self.most_slots >= request.pods else None
         self.feasible = grouping.NodeSet(feasible, request, constraints.blocks)
+        self._pods = request.pods
+
+    @functools.cached_property
+    def single_node(self) -> SingleNode | None:
+        return fullest(self.feasible.nodes, self._pods) if self.most_slots >= self._pods else None
 
     @functools.cached_property
     def exclusions(self) -> dict[str, Exclusion]:
-        """The excluded nodes by reason."""
-        by_reason: dict[str, list[tuple[str, str]]] = defaultdict(list)
-        for name, outcome in self._outcomes.items():
-            if isinstance(outcome, Unfit):
-                by_reason[outcome.reason].append((name, outcome.detail))
-        return {reason: Exclusion(*min(found), len(found)) for reason, found in by_reason.items()}
+        """The excluded nodes by reason. Nodes without NPUs are of no interest to anyone who waits for some."""
+        unfit = ((name, outcome) for name, outcome in self._outcomes.items() if isinstance(outcome, Unfit))
+        return by_reason((name, outcome) for name, outcome in unfit if self.nodes[name].has_npus)
+
+
+def by_reason(unfit: Iterable[tuple[str, Unfit]]) -> dict[str, Exclusion]:
+    found: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    for name, outcome in unfit:
+        found[outcome.reason].append((name, outcome.detail))
+    return {reason: Exclusion(*min(nodes), len(nodes)) for reason, nodes in found.items()}
+
+
+def excluded(parts: Iterable[Mapping[str, Exclusion]]) -> dict[str, Excluded]:
+    """Adds up the exclusions of several sets of nodes."""
+    together: dict[str, list[Exclusion]] = defaultdict(list)
+    for part in parts:
+        for reason, exclusion in part.items():
+            together[reason].append(exclusion)
+    result = {}
+    for reason, found in together.items():
+        first, count = min(found), sum([exclusion.nodes for exclusion in found])
+        example = ": ".join(filter(None, (first.first_node, first.detail)))
+        result[reason] = Excluded(count, f"such as {example}" if count > 1 else example)
+    return result
 
 
 def filter_shards(snapshot: Snapshot, request: Request, constraints: Constraints, spares: int) -> list[FilterResult]:
     """Returns one result for each shard. The last `spares` idle nodes of each rack are excluded."""
-    request_key = _cache_key(request, constraints, spares)
+    key = _cache_key(request, constraints, spares)
     results = []
     for shard in snapshot.shards:
-        key = request_key
-        # Equal requests may differ in namespace and labels. Those matter only through the terms that match them.
-        if terms := shard.anti_affinity_terms:
-            matching = frozenset(term for term in terms if term.applies(request.namespace, request.labels))
-            key = (request_key, matching) if matching else request_key
         nodes = shard.cached(_with_spares_excluded, spares) if spares else shard.nodes
         result = shard.filter_results.get(key)
         if result is None or result.nodes is not nodes:
@@ -124,7 +141,7 @@ def _filter(info: NodeInfo, request: Request, constraints: Constraints) -> Feasi
 
 def _suspect_link(hardware: Hardware, slots: int, request: Request) -> Unfit | None:
     """Checks the networks that the job is sure to use. Only grouping shows whether it needs a scale-out level."""
-    needed = [Network.MESH] if request.pods * request.needs.npus > 1 else []
+    needed = [Network.MESH] if request.pods > 1 or request.needs.npus > 1 else []
     if slots < request.pods:
         needed.append(Network.UB)
         chosen = request.settings.scale_out is not ScaleOut.AUTO
@@ -134,7 +151,7 @@ def _suspect_link(hardware: Hardware, slots: int, request: Request) -> Unfit | N
     return Unfit(f"with a suspect {network} link", hardware.suspects[network]) if network else None
 
 
-def _fullest(feasible: list[FeasibleNode], pods: int) -> SingleNode:
+def fullest(feasible: list[FeasibleNode], pods: int) -> SingleNode:
     in_rack: dict[tuple[int | None, int | None], int] = defaultdict(int)
     for _, free, _, info in feasible:
         in_rack[info.hardware.super_pod, info.hardware.rack] += free

@@ -1,12 +1,19 @@
 """Finds how many of a job's pods one node can take, or why it can take none."""
 
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
 from a5_operator.api import keys
 from a5_operator.api.settings import ScaleOut
-from a5_operator.placement.nodeinfo import Hardware, Node, NodeInfo, Unfit
+from a5_operator.placement.nodeinfo import CORDONED, Hardware, Node, NodeInfo, PodUsage, Unfit
 from a5_operator.placement.request import Request
-from a5_operator.workloads.needs import Needs, matches
+from a5_operator.workloads import ports
+from a5_operator.workloads.needs import Needs, Taint
 
-EXISTING_ANTI_AFFINITY = Unfit("ruled out by another pod's anti-affinity")
+CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
+NOT_SELECTED = Unfit("not matching the node selector or affinity")
 _TOO_FEW_NPUS = Unfit("with too few free NPUs")
 _AGENT_DISCONNECTED = Unfit("whose agent is silent")
 _SPLIT = Unfit("with their free NPUs split between meshes")
@@ -16,13 +23,17 @@ _AUTO = ScaleOut.AUTO  # Looking up an enum member is slow, and this runs for ev
 def filter_node(node: Node, hardware: Hardware, request: Request) -> Unfit | None:
     """Returns what would keep the job off the node even if the node were empty."""
     needs = request.needs
-    if (needs.node_selector or needs.node_terms is not None) and not _selects(needs, node):
-        return Unfit("not matching the node selector or affinity")
-    if unfit := node.unfit or hardware.unfit:
-        return unfit
-    for taint in node.taints:
-        if not any(toleration.covers(taint) for toleration in needs.tolerations):
-            return Unfit("with an untolerated taint", taint.key)
+    if (needs.node_selector or needs.node_terms is not None) and not needs.selects(node.name, node.labels):
+        return NOT_SELECTED
+    if node.unfit and (node.unfit is not CORDONED or needs.untolerated([CORDON])):
+        return node.unfit
+    if hardware.unfit:
+        return hardware.unfit
+    if node.taints and (taint := needs.untolerated(node.taints)):
+        return Unfit("with an untolerated taint", taint.key)
+    for volume in needs.volumes:
+        if not volume.most_pods(node.name, node.labels):
+            return Unfit("that cannot reach a volume", f"claim {volume.claim}")
     if node.name in request.avoid:
         return Unfit("on which a pod of this job could not bind, did not end, or hung")
     if needs.npus > hardware.npus:
@@ -35,18 +46,11 @@ def filter_node(node: Node, hardware: Hardware, request: Request) -> Unfit | Non
     return None
 
 
-def _selects(needs: Needs, node: Node) -> bool:
-    return matches(needs.node_selector, node.labels) and (
-        needs.node_terms is None
-        or any(
-            matches(term.labels, node.labels) and matches(term.fields, {"metadata.name": node.name})
-            for term in needs.node_terms
-        )
-    )
-
-
 def slots(info: NodeInfo, request: Request, whole_meshes: bool) -> int | Unfit:
-    """Returns how many of the job's pods the node can take, which is at least 1, or why it can take none."""
+    """Returns how many of the job's pods the node can take, which is at least 1, or why it can take none.
+
+    Pod affinity and topology spread depend on other nodes too, so `interpod` checks those.
+    """
     needs, hardware = request.needs, info.hardware
     if unfit := filter_node(info.node, hardware, request):
         return unfit
@@ -68,9 +72,36 @@ def slots(info: NodeInfo, request: Request, whole_meshes: bool) -> int | Unfit:
             if left < amount:
                 return Unfit(f"short of {resource}")
             count = left // amount
-    if info.pods and (unfit := _conflict(info, request)):
-        return unfit
-    return 1 if request.one_per_node or needs.host_ports else count
+    if (needs.host_ports or needs.job_ports) and (port := _port_in_use(info, needs)):
+        return Unfit("with a host port in use", port)
+    for volume in needs.volumes:
+        count = int(min(count, volume.most_pods(info.node.name, info.node.labels)))
+    return 1 if needs.host_ports else count
+
+
+def with_own_pods(info: NodeInfo, own: Sequence[Needs]) -> NodeInfo:
+    """Adds pods of the job that is being planned. Those may share the ports of their launcher and of HCCL."""
+    return info.with_pods((*info.pods, *(PodUsage(replace(each, job_ports=())) for each in own)))
+
+
+def fitting_ranks(
+    nodes: Sequence[NodeInfo | None], request: Request, whole_meshes: bool, last: frozenset[int] = frozenset()
+) -> dict[int, NodeInfo]:
+    """Returns the pod ranks that fit on these nodes, judging each node by itself. Those in `last` give way first."""
+    by_node = defaultdict(list)
+    for rank in sorted(range(request.pods), key=last.__contains__):
+        if info := nodes[rank]:
+            by_node[info.node.name].append((rank, info))
+    alike, set_of_rank = [request.alike(each.needs) for each in request.sets], request.set_of_rank
+    found = {}
+    for pairs in by_node.values():
+        info, own = pairs[0][1], list[Needs]()
+        for index, members in itertools.groupby(pairs, lambda pair: set_of_rank[pair[0]]):
+            count = slots(with_own_pods(info, own) if own else info, alike[index], whole_meshes)
+            for rank, _ in itertools.islice(members, 0 if isinstance(count, Unfit) else count):
+                found[rank] = info
+                own.append(alike[index].needs)
+    return found
 
 
 def _mesh_slots(info: NodeInfo, npus: int) -> int:
@@ -81,13 +112,7 @@ def _mesh_slots(info: NodeInfo, npus: int) -> int:
     return info.free.count(size) * size // npus if npus % size == 0 else sum(info.free) // npus
 
 
-def _conflict(info: NodeInfo, request: Request) -> Unfit | None:
-    needs = request.needs
-    for pod in info.pods:
-        if taken := needs.host_ports & pod.needs.host_ports:
-            return Unfit("with a host port in use", min(taken))
-        if pod.namespace and any(term.applies(pod.namespace, pod.labels) for term in needs.anti_affinity):
-            return Unfit("ruled out by pod anti-affinity")
-        if any(term.applies(request.namespace, request.labels) for term in pod.needs.anti_affinity):
-            return EXISTING_ANTI_AFFINITY
-    return None
+def _port_in_use(info: NodeInfo, needs: Needs) -> str | None:
+    others = (pod.needs for pod in info.pods if pod.needs.host_ports or pod.needs.job_ports)
+    found = (ports.shared(needs.host_ports, needs.job_ports, each.host_ports, each.job_ports) for each in others)
+    return next(filter(None, found), None)

@@ -1,7 +1,7 @@
 """Turns each NPU workload in the file of `a5ctl plan -f` into a request to the planner."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from a5_operator import documents
@@ -10,9 +10,10 @@ from a5_operator.api.meta import Json
 from a5_operator.api.settings import Placement
 from a5_operator.errors import UserError, listed, quoted
 from a5_operator.placement import request
-from a5_operator.placement.request import Request
-from a5_operator.workloads import adapters, affinity, gang, mindcluster, pods, settings
+from a5_operator.placement.request import PodSetRequest, Request
+from a5_operator.workloads import adapters, affinity, blocks, gang, mindcluster, pods, settings, volumes
 from a5_operator.workloads.adapters import group, job
+from a5_operator.workloads.blocks import BlockSizes
 from a5_operator.workloads.info import Adapter, Owner, PodSet, WorkloadInfo, group_of
 from a5_operator.workloads.manifest import Metadata, Part
 
@@ -36,6 +37,17 @@ class Workload:
     gangs: int = 1
     unplaced: str | None = None
     """Why the operator would not place this workload."""
+    samples: tuple[pods.Pod, ...] = ()
+    """A pod of each role."""
+
+    def with_volumes(self, storage: volumes.Storage) -> tuple["Workload", str | None]:
+        """Returns the workload with its volumes' node affinity, and why its pods would wait for a claim."""
+        # Each sample counts twice, since a claim that a template names is shared by all its pods.
+        resolved = volumes.resolve(self.samples * min(self.request.pods, 2), storage)
+        found = {pod.needs: volumes.needs_of(pod, resolved).volumes for pod in self.samples}
+        of_any = tuple(dict.fromkeys(volume for each in found.values() for volume in each))
+        with_volumes = self.request.with_needs(lambda each: replace(each, volumes=found.get(each, of_any)))
+        return replace(self, request=with_volumes), volumes.problem(self.samples, resolved)
 
 
 class Unanswered(NamedTuple):
@@ -262,9 +274,30 @@ def _workload(members: Sequence[_Read]) -> Workload | Unanswered:
         unplaced = f'Its pod template lacks the label {keys.MANAGED}: "true".'
     elif job_settings.placement is Placement.OFF or any(pod.placed_by_another for pod in samples):
         unplaced = unplaced or "It has placement off, or another scheduler."
-    elif not request.plannable(samples):
-        unplaced = unplaced or "Its roles select different nodes."
-    return Workload(name, request.of([pod.needs for pod in samples], samples, size, job_settings), gangs, unplaced)
+    counts = [role.pods for role in roles]
+    if sum(counts) != size:
+        # The file has only some of a group's pods. Those that are missing are taken to be like the last.
+        counts = [1] * min(len(roles), size)
+        counts[-1] += size - len(counts)
+    owners = [member.metadata for member in members for _ in member.roles]
+    try:
+        sizes = [
+            BlockSizes(*settings.block_sizes([role.template["metadata"], owner]))
+            for role, owner in zip(roles, owners, strict=True)
+        ]
+        parts = [
+            PodSetRequest(count, pod.needs, own, role.set_name or role.name or name.name, pod.labels)
+            for count, role, pod, own in zip(counts, roles, samples, sizes, strict=False)
+        ]
+        asked = request.of(parts, name.namespace, job_settings)
+        # The blocks of pods that are alike are checked later, since flags may still change their count.
+        if asked.pod_sets:
+            resolved = blocks.resolve([part.role for part in parts], job_settings)
+            parts = [replace(part, blocks=role.blocks) for part, role in zip(parts, resolved, strict=True)]
+            asked = request.of(parts, name.namespace, job_settings)
+    except UserError as error:
+        return Unanswered(name, str(error))
+    return Workload(name, asked, gangs, unplaced, tuple(samples))
 
 
 def _sample(role: PodSet, namespace: str) -> pods.Pod:

@@ -20,6 +20,11 @@ class Unfit(NamedTuple):
     detail: str = ""
 
 
+CORDONED = Unfit("cordoned")
+"""Unlike a node that is unfit in any other way, this one takes the pods that tolerate it."""
+MALFORMED = "with a malformed NPUNode"
+
+
 @dataclass(frozen=True, slots=True)
 class Hardware:
     """What the planner needs from an NPUNode."""
@@ -53,6 +58,8 @@ class Node:
     unfit: Unfit | None = None
     lost_since: int | None = None
     """The Unix time since which the node has not been Ready."""
+    soft_taints: tuple[Taint, ...] = ()
+    """Those with the effect PreferNoSchedule."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +76,7 @@ class PodUsage:
     reserved: bool = False
     terminated: bool = False
     """The pod has ended, but the NPUNode still lists its NPUs as allocated."""
+    deleting: bool = False
     endless: bool = False
     """The pod is a server, which runs until someone removes it."""
     ends_at: int | None = None
@@ -84,6 +92,13 @@ class NodeInfo:
     """The count of healthy, unclaimed NPUs in each mesh."""
     remaining: Mapping[str, int]
     """What is left of the allocatable resources."""
+
+    @property
+    def has_npus(self) -> bool:
+        """A node whose agent has not reported still counts if kubelet or a label knows of its NPUs."""
+        node, unfit = self.node, self.hardware.unfit
+        has_signs = keys.RESOURCE in node.allocatable or keys.PRODUCT in node.labels
+        return bool(self.hardware.npus or has_signs or (unfit and unfit.reason == MALFORMED))
 
     def with_pods(self, pods: Iterable[PodUsage]) -> "NodeInfo":
         return of(self.node, self.hardware, pods)

@@ -16,7 +16,7 @@ from a5_operator.fabric.ids import PhysicalId
 from a5_operator.fabric.levels import Layout, Network, NodeFabric, Npu
 from a5_operator.fabric.products import Product
 from a5_operator.placement import within_node
-from a5_operator.placement.nodeinfo import Hardware, Node, Unfit
+from a5_operator.placement.nodeinfo import CORDONED, MALFORMED, Hardware, Node, Unfit
 from a5_operator.workloads import needs
 
 NO_HARDWARE = Hardware(unfit=Unfit("without an NPUNode"))
@@ -43,7 +43,7 @@ def parse_npu_node(body: Json) -> NPUNodeInfo:
         if not _has_reach(fabric.npus.layout):
             raise UserError("a level has no reach, so its links cannot be checked")
     except UserError as error:
-        hardware = Hardware(unfit=Unfit("with a malformed NPUNode", str(error)))
+        hardware = Hardware(unfit=Unfit(MALFORMED, str(error)))
         return NPUNodeInfo(NodeFabric(body["metadata"]["name"], ()), hardware, problem=f"is malformed: {error}")
     allocations = {found.pod_uid: tuple(sorted(found.npus)) for found in status.allocations}
     return NPUNodeInfo(fabric, _hardware(status, fabric), allocations, status.problem, status.faults)
@@ -134,19 +134,19 @@ def parse_node(body: Json) -> Node:
     unfit, lost_since = None, None
     if ready.get("status") != "True":
         unfit, lost_since = Unfit("not ready"), meta.unix_time(ready.get("lastTransitionTime"))
-    elif spec.get("unschedulable") or metadata.get("deletionTimestamp"):
-        unfit = Unfit("cordoned")
+    elif metadata.get("deletionTimestamp"):
+        unfit = Unfit(CORDONED.reason, "it is being deleted")
+    elif spec.get("unschedulable"):
+        unfit = CORDONED
+    taints = [needs.Taint(each["key"], each.get("value") or "", each["effect"]) for each in spec.get("taints") or ()]
     return Node(
         metadata["name"],
         {name: needs.amount(name, text) for name, text in (status.get("allocatable") or {}).items()},
         metadata.get("labels") or {},
-        tuple(
-            needs.Taint(taint["key"], taint.get("value") or "", taint["effect"])
-            for taint in spec.get("taints") or ()
-            if taint["effect"] != "PreferNoSchedule"
-        ),
+        tuple(taint for taint in taints if taint.effect != "PreferNoSchedule"),
         unfit,
         lost_since,
+        tuple(taint for taint in taints if taint.effect == "PreferNoSchedule"),
     )
 
 
@@ -168,3 +168,7 @@ def with_suspects(
             suspects = {fault.network: fault.message.rstrip("."), **hardware.suspects}
             found[name] = replace(found[name], hardware=replace(hardware, suspects=suspects))
     return found
+
+
+def parse_namespace(body: Json) -> Mapping[str, str]:
+    return {**(body["metadata"].get("labels") or {}), "kubernetes.io/metadata.name": body["metadata"]["name"]}

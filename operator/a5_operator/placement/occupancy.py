@@ -1,7 +1,9 @@
 """Works out what each node has left, from pods, NPUNodes and stored plans. All of it survives a restart."""
 
 import contextlib
-from collections import Counter, defaultdict
+import functools
+import itertools
+from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -9,16 +11,22 @@ from typing import NamedTuple
 from a5_operator import documents
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
-from a5_operator.api.network import NetworkFaultSpec
-from a5_operator.api.ranktable import PlanState, RankTable, RankTableSpec, RankTableStatus, StoredPlan
-from a5_operator.api.reasons import Reason
+from a5_operator.api.ranktable import (
+    MAX_POD_SETS,
+    PlannedPods,
+    PlanState,
+    RankTable,
+    RankTableSpec,
+    RankTableStatus,
+    StoredPlan,
+)
 from a5_operator.errors import UserError
 from a5_operator.placement import nodeinfo
 from a5_operator.placement.nodeinfo import Node, NodeInfo, PodUsage
-from a5_operator.placement.nodes import NO_HARDWARE, NPUNodeInfo, with_suspects
+from a5_operator.placement.nodes import NO_HARDWARE, NPUNodeInfo
 from a5_operator.placement.queue import PendingGang, QueueKey
-from a5_operator.placement.request import Plan
-from a5_operator.workloads import needs
+from a5_operator.placement.request import Plan, Request
+from a5_operator.workloads import needs, podsets
 from a5_operator.workloads.info import Ref, number
 from a5_operator.workloads.needs import Needs
 from a5_operator.workloads.pods import Pod
@@ -35,15 +43,37 @@ class Reservation:
     table_uid: str
     queue_key: QueueKey
     nodes: tuple[str, ...]
-    needs: Needs
-    labels: Mapping[str, str]
+    pods: tuple[PodUsage, ...]
+    """One for each of the nodes, by pod rank."""
     revision: str
 
     @classmethod
     def of(cls, plan: StoredPlan, namespace: str, name: str, table_uid: str) -> "Reservation":
         queue_key = QueueKey(-plan.priority, plan.submitted, namespace, name)
         each = Needs(plan.npus_per_pod, tuple(sorted(plan.resources.items())), frozenset(plan.host_ports))
-        return cls(table_uid, queue_key, plan.nodes, each, plan.labels, plan.revision or "")
+        usage = PodUsage(each, queue_key, (), namespace, plan.labels, reserved=True)
+        pods: list[PodUsage] = []
+        for pod_set in plan.pod_sets or ():
+            pods += [replace(usage, needs=podsets.needs_of(pod_set.needs), labels=pod_set.labels)] * pod_set.count
+        if len(pods) != len(plan.nodes):
+            pods = [usage] * len(plan.nodes)
+        return cls(table_uid, queue_key, plan.nodes, tuple(pods), plan.revision or "")
+
+    @functools.cached_property
+    def ranks_by_node(self) -> Mapping[str, list[int]]:
+        found = defaultdict(list)
+        for rank, name in enumerate(self.nodes):
+            found[name].append(rank)
+        return found
+
+    def awaited_on(self, node: str, pods: Iterable[Pod]) -> list[PodUsage]:
+        """`pods` are those on the node. Any that is not ours may carry what annotations it likes."""
+        run, ranks = (self.table_uid, self.revision), list(self.ranks_by_node[node])
+        for pod in pods:
+            if ranks and pod.managed and pod.npus and (pod.table_uid, pod.member.revision) == run:
+                rank = number(pod.rank_annotations.get(keys.POD_RANK, ""))
+                ranks.remove(rank if rank is not None and rank in ranks else ranks[-1])
+        return [self.pods[rank] for rank in ranks]
 
 
 @dataclass(frozen=True)
@@ -98,8 +128,10 @@ def parse_table(body: Json) -> RankTableInfo:
         reservation = Reservation.of(plan, namespace, name, uid)
     # A pod that was deleted by force may still use its NPUs, and no other object says so.
     if stuck := [pod for pod in status.stuck_pods if pod.npus]:
-        reservation = reservation or Reservation(uid, _LEAVING, (), Needs(max(pod.npus for pod in stuck)), {}, "")
-        reservation = replace(reservation, nodes=(*reservation.nodes, *(pod.node for pod in stuck)))
+        reservation = reservation or Reservation(uid, _LEAVING, (), (), "")
+        usages = (PodUsage(Needs(pod.npus), reservation.queue_key, reserved=True) for pod in stuck)
+        nodes = (*reservation.nodes, *(pod.node for pod in stuck))
+        reservation = replace(reservation, nodes=nodes, pods=(*reservation.pods, *usages))
     return replace(info, reservation=reservation)
 
 
@@ -117,7 +149,32 @@ def to_store(pending: PendingGang, plan: Plan) -> StoredPlan:
         resources=dict(each.resources),
         host_ports=tuple(sorted(each.host_ports)),
         labels=dict(pending.request.labels),
+        pod_sets=_planned_pods(pending.request),
     )
+
+
+def _planned_pods(request: Request) -> tuple[PlannedPods, ...] | None:
+    """Returns None where the plan's other fields say all."""
+    read = needs.labels_read(each.needs for each in request.sets)
+    runs = itertools.groupby(request.sets, lambda each: (each.needs.as_seen_by_others(), [*map(each.labels.get, read)]))
+    found = [(each, list(alike)) for (each, _), alike in runs]
+    if len(found) > MAX_POD_SETS:
+        found = [(needs.covering(each for each, _ in found).as_seen_by_others(), list(request.sets))]
+    if len(found) == 1 and not (found[0][0].anti_affinity or found[0][0].job_ports):
+        return None
+    return tuple(
+        PlannedPods(count=sum(one.pods for one in alike), needs=podsets.to_stored(each), labels=dict(alike[0].labels))
+        for each, alike in found
+    )
+
+
+def reserves_enough(plan: StoredPlan, request: Request) -> bool:
+    """Whether the plan was made for pods that ask for these resources."""
+    if (request.needs.npus, dict(request.needs.resources)) != (plan.npus_per_pod, plan.resources):
+        return False
+    planned = [(each.needs.npus, each.needs.resources) for each in plan.pod_sets or () for _ in range(each.count)]
+    asked = [(each.needs.npus, dict(each.needs.resources)) for each in request.sets for _ in range(each.pods)]
+    return len(plan.pod_sets or ()) <= 1 or planned == asked
 
 
 class UnlabelledPod(NamedTuple):
@@ -133,9 +190,10 @@ class UnlabelledPod(NamedTuple):
         if (body.get("status") or {}).get("phase") in ("Succeeded", "Failed"):
             return cls(metadata["uid"], None)
         namespace, job = metadata["namespace"], _LEAVING if metadata.get("deletionTimestamp") else None
+        labels = metadata.get("labels") or {}
         return cls(
             metadata["uid"],
-            PodUsage(needs.of(body["spec"], namespace), job, (), namespace, metadata.get("labels") or {}),
+            PodUsage(needs.of(body["spec"], namespace, None, labels), job, (), namespace, labels, deleting=bool(job)),
         )
 
 
@@ -143,21 +201,28 @@ def node_info(
     node: Node,
     npu_node: NPUNodeInfo | None,
     pods: Collection[Pod],
-    reserved: Iterable[tuple[Reservation, int]],
+    reserved: Iterable[Reservation],
     queue_keys: Mapping[str, QueueKey],
     unlabelled: Collection[UnlabelledPod] = (),
     departed: Container[str] = (),
 ) -> NodeInfo:
     """The pods need not be all on the node: the NPUNode gives the NPUs of the others, though not their CPU or memory.
 
-    `reserved` has each reservation with its count of pods here, and `queue_keys` each job's key by its table's UID.
+    `reserved` has the reservations that name the node, and `queue_keys` each job's key by its table's UID.
     `departed` has the UIDs of pods that are gone, and that the NPUNode may list for a moment longer.
     """
     held = npu_node.allocations if npu_node else {}
     # A pod that is being deleted keeps its NPUs until it is gone or has finished.
     live = [pod for pod in pods if not pod.finished]
     usages = [
-        PodUsage(pod.needs, _queue_key(pod, queue_keys), held.get(pod.uid, ()), pod.namespace, pod.labels)
+        PodUsage(
+            pod.needs,
+            _queue_key(pod, queue_keys),
+            held.get(pod.uid, ()),
+            pod.namespace,
+            pod.labels,
+            deleting=pod.deleting,
+        )
         for pod in live
     ]
     usages += (replace(usage, held=held[uid]) if uid in held else usage for uid, usage in unlabelled if usage)
@@ -166,12 +231,7 @@ def node_info(
         usages.append(
             PodUsage(Needs(len(held[uid])), _LEAVING if terminated else None, held[uid], terminated=terminated)
         )
-    for reservation, count in reserved:
-        ours = (pod for pod in live if pod.managed and pod.npus)  # Any other may carry what annotations it likes.
-        run, queue_key = (reservation.table_uid, reservation.revision), reservation.queue_key
-        arrived = sum((pod.table_uid, pod.member.revision) == run for pod in ours)
-        awaited = PodUsage(reservation.needs, queue_key, (), queue_key.namespace, reservation.labels, reserved=True)
-        usages += [awaited] * (count - arrived)
+    usages += (usage for reservation in reserved for usage in reservation.awaited_on(node.name, live))
     return nodeinfo.of(node, npu_node.hardware if npu_node else NO_HARDWARE, usages)
 
 
@@ -180,43 +240,3 @@ def _queue_key(pod: Pod, queue_keys: Mapping[str, QueueKey]) -> QueueKey | None:
         return _LEAVING
     # A pinned pod without a plan belongs to a job that has been deleted, suspended or failed.
     return queue_keys.get(pod.table_uid or "", _LEAVING if pod.pin else None)
-
-
-def node_infos(
-    nodes: Iterable[Node],
-    npu_nodes: Mapping[str, NPUNodeInfo],
-    pods: Iterable[Pod],
-    reservations: Collection[Reservation],
-) -> list[NodeInfo]:
-    """All nodes at once. The operator's scheduler calls `node_info` only for those that have changed."""
-    bound: dict[str | None, dict[str, Pod]] = defaultdict(dict)
-    for pod in pods:
-        bound[pod.node][pod.uid] = pod
-    reserved: dict[str, list[tuple[Reservation, int]]] = defaultdict(list)
-    for reservation in reservations:
-        for name, count in Counter(reservation.nodes).items():
-            reserved[name].append((reservation, count))
-    queue_keys = {reservation.table_uid: reservation.queue_key for reservation in reservations}
-    return [
-        node_info(node, npu_nodes.get(node.name), bound[node.name].values(), reserved[node.name], queue_keys)
-        for node in nodes
-    ]
-
-
-class Cluster(NamedTuple):
-    """The cluster as `a5ctl plan` sees it."""
-
-    node_infos: list[NodeInfo]
-    queued_jobs: int
-
-
-def cluster(
-    nodes: Iterable[Node],
-    npu_nodes: Iterable[NPUNodeInfo],
-    pods: Iterable[Pod],
-    tables: list[RankTableInfo],
-    faults: Iterable[NetworkFaultSpec | None],
-) -> Cluster:
-    by_name = with_suspects({npu_node.fabric.name: npu_node for npu_node in npu_nodes}, faults)
-    found = node_infos(nodes, by_name, pods, [table.reservation for table in tables if table.reservation])
-    return Cluster(found, sum(table.status.has_reason(Reason.WAITING_FOR_CAPACITY) for table in tables))

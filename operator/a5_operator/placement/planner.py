@@ -4,22 +4,29 @@
 2. A job that fits on one node takes the fullest such node.
 3. Otherwise `grouping` finds the sets of nodes that can form a job, `packing` assigns the pods within each set, and
    the assignment with the fewest super pods, racks and nodes wins.
+
+A job whose pods differ, or depend on volumes or on other pods, goes through `search`, which uses the same steps.
 """
 
-from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from a5_operator.placement import filtering, fit, grouping
+from a5_operator.placement import filtering, fit, grouping, interpod, preferences, search
 from a5_operator.placement.constraints import Constraints, allowed
-from a5_operator.placement.filtering import Exclusion, FilterResult
 from a5_operator.placement.nodeinfo import NodeInfo
-from a5_operator.placement.request import Assignment, Excluded, Plan, Refusal, Request
+from a5_operator.placement.request import Assignment, Plan, Refusal, Request
 from a5_operator.placement.snapshot import Snapshot
 
 
 def plan(nodes: Snapshot | Iterable[NodeInfo], request: Request, spares: int = 0) -> Plan | Refusal:
     """The order of the nodes makes no difference. In each rack, `spares` idle nodes are left for repairs."""
-    snapshot = nodes if isinstance(nodes, Snapshot) else Snapshot(nodes)
+    snapshot = Snapshot.of(nodes)
+    answer = _plan(snapshot, request, spares)
+    if isinstance(answer, Refusal):
+        return answer
+    return preferences.honour(snapshot, request, answer, lambda stricter: _plan(snapshot, stricter, spares))
+
+
+def _plan(snapshot: Snapshot, request: Request, spares: int) -> Plan | Refusal:
     asked, *relaxed = allowed(request)
     answer = _attempt(snapshot, request, asked, spares)
     if isinstance(answer, Plan) or not relaxed:
@@ -33,14 +40,16 @@ def plan(nodes: Snapshot | Iterable[NodeInfo], request: Request, spares: int = 0
 
 
 def still_fits(snapshot: Snapshot, request: Request, found: Plan) -> bool:
-    for node, pods in Counter(assigned.node for assigned in found.assignments).items():
-        slots = fit.slots(snapshot[node], request, whole_meshes=True) if node in snapshot else 0
-        if not isinstance(slots, int) or slots < pods:
-            return False
-    return True
+    nodes = [snapshot.get(assigned.node) for assigned in found.assignments]
+    fitting = fit.fitting_ranks(nodes, request, whole_meshes=True)
+    if len(fitting) < request.pods:
+        return False
+    return interpod.hold(snapshot, request, [fitting[rank].node for rank in range(request.pods)])
 
 
 def _attempt(snapshot: Snapshot, request: Request, constraints: Constraints, spares: int) -> Plan | Refusal:
+    if search.is_needed(snapshot, request):
+        return search.Search(snapshot, request, constraints, spares).run()
     results = filtering.filter_shards(snapshot, request, constraints, spares)
     if single_nodes := [result.single_node for result in results if result.single_node]:
         return Plan((Assignment.of(min(single_nodes).info),) * request.pods, constraints.relaxed)
@@ -51,17 +60,5 @@ def _attempt(snapshot: Snapshot, request: Request, constraints: Constraints, spa
         return Plan(tuple(map(Assignment.of, best.assignment)), constraints.relaxed)
     on_one_node = max([result.most_slots for result in results], default=0)
     best_fit = max([on_one_node - on_one_node % constraints.blocks.super_pod, *(group.capacity for group in groups)])
-    return Refusal(request, best_fit, sum([result.total_slots for result in results]), _excluded(results))
-
-
-def _excluded(results: list[FilterResult]) -> dict[str, Excluded]:
-    by_reason: dict[str, list[Exclusion]] = defaultdict(list)
-    for result in results:
-        for reason, exclusion in result.exclusions.items():
-            by_reason[reason].append(exclusion)
-    excluded = {}
-    for reason, found in by_reason.items():
-        first, count = min(found), sum([exclusion.nodes for exclusion in found])
-        example = ": ".join(filter(None, (first.first_node, first.detail)))
-        excluded[reason] = Excluded(count, f"such as {example}" if count > 1 else example)
-    return excluded
+    excluded = filtering.excluded(result.exclusions for result in results)
+    return Refusal(request, best_fit, sum([result.total_slots for result in results]), excluded)

@@ -8,21 +8,20 @@ subset of them that leads to the fewest moves.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from a5_operator.placement import filtering, fit, grouping, planner
+from a5_operator.placement import filtering, fit, grouping, interpod, parts, planner, search
 from a5_operator.placement.constraints import Blocks, Constraints, allowed
 from a5_operator.placement.nodeinfo import NodeInfo
 from a5_operator.placement.packing import FeasibleNode, Packer
+from a5_operator.placement.parts import Domain
 from a5_operator.placement.request import Assignment, Plan, Refusal, Request
 from a5_operator.placement.snapshot import Snapshot
 
 NodesByRank = dict[int, NodeInfo]
 """Nodes by pod rank."""
-Domain = Callable[[NodeInfo], Hashable]
-"""Identifies the rack or the super pod of a node."""
 
 
 class PreviousPlacement(NamedTuple):
@@ -40,28 +39,18 @@ class PreviousPlacement(NamedTuple):
 
 def plan(nodes: Snapshot | Iterable[NodeInfo], request: Request, previous: PreviousPlacement) -> Plan | Refusal:
     """The nodes must not include the job's own pods."""
-    snapshot = nodes if isinstance(nodes, Snapshot) else Snapshot(nodes)
+    snapshot = Snapshot.of(nodes)
     old_nodes = [snapshot.get(name) for name in previous.nodes]
     best: Plan | None = None
-    for kept in _compatible_subsets(_still_fitting(old_nodes, request, previous.faulty), request):
+    fitting = fit.fitting_ranks(old_nodes, request, allowed(request)[-1].whole_meshes, previous.faulty)
+    complete = _search if search.is_needed(snapshot, request) else _complete
+    for kept in _compatible_subsets(fitting, request):
         if best and _moves(best, previous) <= request.pods - len(kept):
             break
-        found = _complete(snapshot, request, previous, kept)
+        found = complete(snapshot, request, previous, kept)
         if found and (best is None or _moves(found, previous) < _moves(best, previous)):
             best = found
     return best or planner.plan(snapshot, request)
-
-
-def _still_fitting(old_nodes: list[NodeInfo | None], request: Request, faulty: frozenset[int]) -> NodesByRank:
-    """Returns the pods that still fit on their previous nodes, judging each node by itself."""
-    kept, used = {}, Counter[str]()
-    whole_meshes = allowed(request)[-1].whole_meshes
-    for rank in sorted(range(request.pods), key=lambda rank: rank in faulty):
-        slots = fit.slots(info, request, whole_meshes) if (info := old_nodes[rank]) else 0
-        if info and isinstance(slots, int) and used[info.node.name] < slots:
-            kept[rank] = info
-            used[info.node.name] += 1
-    return kept
 
 
 def _compatible_subsets(kept: NodesByRank, request: Request) -> list[NodesByRank]:
@@ -95,6 +84,28 @@ def _complete(snapshot: Snapshot, request: Request, previous: PreviousPlacement,
         ]
         if plans:
             return min(plans, key=lambda found: _moves(found, previous))
+    return None
+
+
+def _search(snapshot: Snapshot, request: Request, _previous: PreviousPlacement, kept: NodesByRank) -> Plan | None:
+    """Like `_complete`, for any job. If blocks do not make room, the pod sets that have lost a pod move whole."""
+    kept = {rank: _without_suspects(info) for rank, info in kept.items()}
+    snapshot = snapshot.updated({info.node.name: info for info in kept.values()})
+    if len(kept) == request.pods and interpod.hold(snapshot, request, [kept[rank].node for rank in sorted(kept)]):
+        return _plan(kept, ())
+    kept = interpod.still_allowed(snapshot, request, kept)
+    for constraints in allowed(request):
+        super_pods, racks = parts.block_numbers(request, constraints)
+        tried = []
+        for units in (range(request.pods), racks, super_pods, request.set_of_rank):
+            broken = {units[rank] for rank in range(request.pods) if rank not in kept}
+            staying = {rank: info for rank, info in kept.items() if units[rank] not in broken}
+            if broken and staying and staying.keys() not in tried:
+                tried.append(staying.keys())
+                answer = search.Search(snapshot, request, constraints, staying=staying).run()
+                nodes = [snapshot[each.node].node for each in answer.assignments] if isinstance(answer, Plan) else ()
+                if isinstance(answer, Plan) and interpod.hold(snapshot, request, nodes):
+                    return answer
     return None
 
 

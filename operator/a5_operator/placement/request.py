@@ -1,62 +1,108 @@
 """The planner's input, a Request, and its answer, a Plan or a Refusal."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from a5_operator.api.settings import Settings
-from a5_operator.errors import counted
+from a5_operator.errors import counted, listed
 from a5_operator.placement.nodeinfo import NodeInfo, PodUsage
 from a5_operator.workloads import needs
+from a5_operator.workloads.blocks import BlockSizes, Role
 from a5_operator.workloads.needs import Needs
-from a5_operator.workloads.pods import Pod
+
+
+@dataclass(frozen=True, slots=True)
+class PodSetRequest:
+    """Consecutive pod ranks that are alike in all that matters to a plan."""
+
+    pods: int
+    needs: Needs
+    blocks: BlockSizes = BlockSizes()  # noqa: RUF009 - It is a tuple.
+    name: str = field(default="", compare=False)
+    labels: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    @property
+    def role(self) -> Role:
+        return Role(self.name, self.pods, self.needs.npus, self.blocks)
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
     pods: int
     needs: Needs
-    """The needs of each pod."""
+    """The needs of each pod. With `pod_sets`, these only cover the largest."""
     settings: Settings = field(default_factory=Settings)
-    """The block sizes must have passed `Settings.check_blocks`."""
-    one_per_node: bool = False
+    """The block sizes must have passed `blocks.check`."""
     avoid: frozenset[str] = frozenset()
-    # Other pods' anti-affinity matches these. Equality ignores them, so that similar jobs can share cached results.
+    # Other pods' terms match these. Equality ignores them, so that similar jobs can share cached results.
     namespace: str = field(default="", compare=False)
     labels: Mapping[str, str] = field(default_factory=dict, compare=False)
+    pod_sets: tuple[PodSetRequest, ...] = ()
+    """In rank order. It is empty if all pods are alike."""
+
+    @property
+    def sets(self) -> tuple[PodSetRequest, ...]:
+        return self.pod_sets or (PodSetRequest(self.pods, self.needs, BlockSizes.of(self.settings), "", self.labels),)
+
+    @property
+    def set_of_rank(self) -> list[int]:
+        """For each pod rank, a position in `sets`."""
+        return [index for index, each in enumerate(self.sets) for _ in range(each.pods)]
 
     @property
     def npus(self) -> int:
-        return self.pods * self.needs.npus
+        return sum(each.pods * each.needs.npus for each in self.sets)
 
     def usages(self, job: Hashable) -> list[PodUsage]:
         """Returns what a plan reserves for each pod rank."""
-        return [PodUsage(self.needs, job, (), self.namespace, self.labels, reserved=True)] * self.pods
+        each_set = [PodUsage(each.needs, job, (), self.namespace, each.labels, reserved=True) for each in self.sets]
+        return [each_set[index] for index in self.set_of_rank]
+
+    def alike(self, each: Needs) -> "Request":
+        """Returns the request that this job would have if all its pods had these needs."""
+        return Request(self.pods, each, self.settings, self.avoid, self.namespace, self.labels)
+
+    def with_needs(self, change: Callable[[Needs], Needs]) -> "Request":
+        """`change` must not change any resources."""
+        if not self.pod_sets:
+            return self.alike(change(self.needs))
+        return replace(self, pod_sets=tuple(replace(each, needs=change(each.needs)) for each in self.pod_sets))
 
     def __str__(self) -> str:
-        settings = self.settings
-        constraints = [
-            f"{name} blocks of {counted(size, 'NPU')}"
-            for name, size in (("super pod", settings.super_pod_block), ("rack", settings.rack_block))
-            if size
-        ]
-        constraints += ["one UB memory domain"] if settings.one_memory_domain else []
-        size = f"{counted(self.pods, 'pod')} of {counted(self.needs.npus, 'NPU')}"
-        return f"{size} in {' and '.join(constraints)}" if constraints else size
+        is_common = len({each.blocks for each in self.sets}) == 1
+        sizes = []
+        for (npus, blocks), alike in itertools.groupby(self.sets, lambda each: (each.needs.npus, each.blocks)):
+            size = f"{counted(sum(each.pods for each in alike), 'pod')} of {counted(npus, 'NPU')}"
+            sizes.append(size if is_common else _within(size, _in_words(blocks)))
+        constraints = _in_words(self.sets[0].blocks) if is_common else []
+        return _within(listed(sizes), constraints + ["one UB memory domain"] * self.settings.one_memory_domain)
 
 
-def plannable(pods: Sequence[Pod]) -> bool:
-    """A plan treats all pods alike, so they must all select the same nodes."""
-    return len({(pod.needs.node_selector, pod.needs.node_terms) for pod in pods}) == 1
+def _in_words(blocks: BlockSizes) -> list[str]:
+    levels = zip(("super pod", "rack"), blocks, strict=True)
+    return [f"{name} blocks of {counted(size, 'NPU')}" for name, size in levels if size]
+
+
+def _within(size: str, constraints: list[str]) -> str:
+    return f"{size} in {' and '.join(constraints)}" if constraints else size
 
 
 def of(
-    pod_sets: Iterable[Needs], pods: Sequence[Pod], size: int, settings: Settings, avoid: frozenset[str] = frozenset()
+    parts: Sequence[PodSetRequest], namespace: str, settings: Settings, avoid: frozenset[str] = frozenset()
 ) -> Request:
-    """Each pod is planned as if it were of the largest pod set. `pods` give the labels that anti-affinity sees."""
-    covering, sample = needs.covering(pod_sets), max(pods, key=lambda pod: pod.npus)
-    one_per_node = any(term.applies(pod.namespace, pod.labels) for term in covering.anti_affinity for pod in pods)
-    return Request(size, covering, settings, one_per_node, avoid, sample.namespace, sample.labels)
+    """Joins the consecutive parts that are alike. Only labels that the job's own terms read set pods apart."""
+    distinct = {id(part.needs): part.needs for part in parts}.values()
+    read = needs.labels_read(distinct)
+    sets = []
+    for _, alike in itertools.groupby(parts, lambda part: (part.needs, part.blocks, [*map(part.labels.get, read)])):
+        first, *others = alike
+        sets.append(replace(first, pods=first.pods + sum(part.pods for part in others)))
+    size, first = sum(each.pods for each in sets), sets[0]
+    if len(sets) == 1:
+        return Request(size, first.needs, first.blocks.applied_to(settings), avoid, namespace, first.labels)
+    return Request(size, needs.covering(distinct), settings, avoid, namespace, first.labels, tuple(sets))
 
 
 class Assignment(NamedTuple):
@@ -109,18 +155,31 @@ class Refusal:
     """How many pods the nodes that are not excluded could take if blocks and networks were ignored."""
     excluded: Mapping[str, Excluded]
     """The excluded nodes by reason."""
-
-    @property
-    def depends_on_labels(self) -> bool:
-        """Equal requests may differ in their labels, and then another of them might fit."""
-        return "ruled out by another pod's anti-affinity" in self.excluded
+    role: str = ""
+    """The role that does not fit, where the pods differ. `total_slots` and `excluded` are about its pods."""
+    depends_on_labels: bool = False
+    """Equal requests may differ in their labels, and then another of them might fit."""
+    on_idle_cluster: "Refusal | None" = None
+    """The answer if no pod ran and every node were well, provided that it is a refusal too."""
+    cluster_size: str = ""
+    """The cluster's NPUs in words, for such a refusal."""
 
     def __str__(self) -> str:
         text = f"Needs {self.request}; the best fit is {counted(self.best_fit, 'pod')}."
-        if self.total_slots > self.best_fit:
+        if (idle := self.on_idle_cluster) is None:
+            return text + self._causes()
+        return (
+            f"{text} It would not fit even on the idle cluster, which has room for {idle.best_fit:,} of its pods. "
+            f"{self.cluster_size} Change the job, or it waits until the cluster grows.{idle._causes()}"
+        )
+
+    def _causes(self) -> str:
+        text = f" Not all pods of {self.role} fit." if self.role else ""
+        if self.total_slots > self.best_fit and not self.role:
+            terms = ", and within their topology spread and affinity" * bool(self.request.needs.pod_selectors)
             text += (
                 f" There is room for {self.total_slots:,}, but not in whole blocks on nodes that share a network "
-                "level, a topology file, a driver version and a chip variant."
+                f"level, a topology file, a driver version and a chip variant{terms}."
             )
         ranked = sorted(self.excluded.items(), key=lambda item: (-item[1].nodes, item[0]))
         counts = [f"{found.nodes:,} {reason} ({found.example})" for reason, found in ranked]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 from a5_operator.placement.nodeinfo import NodeInfo
-from a5_operator.workloads.needs import AntiAffinityTerm
+from a5_operator.workloads.terms import Namespaces, PodAffinityTerm
 
 _SHARDS = 127  # A prime spreads super pod ids evenly, whatever step they are numbered in.
 MAX_CACHED_RESULTS = 32
@@ -47,11 +47,15 @@ class Shard:
         return cast(Result, self._cache[key])
 
     @functools.cached_property
-    def anti_affinity_terms(self) -> frozenset[AntiAffinityTerm]:
-        """The terms with which the pods on these nodes keep other pods away."""
-        return frozenset(
-            [term for info in self.nodes.values() for pod in info.pods for term in pod.needs.anti_affinity]
-        )
+    def anti_affinity(self) -> Mapping[PodAffinityTerm, set[str]]:
+        """The terms with which the pods on these nodes keep other pods away, and the domains in which they do."""
+        found = defaultdict(set)
+        for info in self.nodes.values():
+            for pod in info.pods:
+                for term in pod.needs.anti_affinity:
+                    if term.topology_key in info.node.labels:
+                        found[term].add(info.node.labels[term.topology_key])
+        return found
 
 
 def store(cache: dict[Hashable, Any], key: Hashable, value: object) -> None:
@@ -74,7 +78,8 @@ class Snapshot(Mapping[str, NodeInfo]):
     thread at a time may plan.
     """
 
-    def __init__(self, node_infos: Iterable[NodeInfo] = ()) -> None:
+    def __init__(self, node_infos: Iterable[NodeInfo] = (), namespaces: Namespaces | None = None) -> None:
+        self.namespaces = namespaces or {}
         self._shard_ids: dict[str, int | None] = {}
         nodes: dict[int | None, dict[str, NodeInfo]] = defaultdict(dict)
         for info in node_infos:
@@ -84,8 +89,16 @@ class Snapshot(Mapping[str, NodeInfo]):
         self._shards = {shard_id: Shard(members) for shard_id, members in nodes.items()}
 
     @classmethod
-    def _of_shards(cls, shards: dict[int | None, Shard], shard_ids: dict[str, int | None]) -> "Snapshot":
-        snapshot = cls()
+    def of(cls, nodes: "Snapshot | Iterable[NodeInfo]") -> "Snapshot":
+        return nodes if isinstance(nodes, Snapshot) else cls(nodes)
+
+    def with_namespaces(self, namespaces: Namespaces) -> "Snapshot":
+        snapshot = self._of_shards(self._shards, self._shard_ids)
+        snapshot.namespaces = namespaces
+        return snapshot
+
+    def _of_shards(self, shards: dict[int | None, Shard], shard_ids: dict[str, int | None]) -> "Snapshot":
+        snapshot = Snapshot((), self.namespaces)
         snapshot._shards, snapshot._shard_ids = shards, shard_ids
         return snapshot
 

@@ -1,7 +1,7 @@
 """Parses the cluster file of `a5ctl plan`. The API server has not validated it, so the models here do."""
 
-from collections.abc import Iterable
-from typing import Annotated
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal
 
 import pydantic
 
@@ -10,9 +10,10 @@ from a5_operator.api.meta import Json
 from a5_operator.api.network import NetworkFault
 from a5_operator.api.ranktable import RankTable
 from a5_operator.errors import UserError, quoted
+from a5_operator.placement import cluster as clusters
 from a5_operator.placement import nodes, occupancy
 from a5_operator.workloads import pods
-from a5_operator.workloads.manifest import EFFECTS, Metadata, Part, Pod, Quantity, one_of
+from a5_operator.workloads.manifest import EFFECTS, Metadata, NodeTerms, Part, Pod, Quantity, Selector, one_of
 
 
 class _Taint(Part):
@@ -46,6 +47,60 @@ class _Named(Part):
     metadata: Metadata
 
 
+class _Sizes(Part):
+    requests: dict[str, Quantity] | None = None
+
+
+class _VolumeSpec(Part):
+    """The fields of a claim's spec and of a volume's."""
+
+    storage_class_name: str = ""
+    access_modes: tuple[str, ...] = ()
+    volume_mode: Annotated[str, one_of("Filesystem", "Block")] | None = None
+    volume_name: str = ""
+    resources: _Sizes | None = None
+    selector: Selector | None = None
+    capacity: dict[str, Quantity] | None = None
+    claim_ref: Metadata | None = None
+    node_affinity: dict[Literal["required"], NodeTerms] | None = None
+
+
+class _Volume(_Named):
+    spec: _VolumeSpec = _VolumeSpec()
+    status: dict[str, Any] | None = None
+
+
+class _TopologyLabel(Part):
+    key: str
+    values: tuple[str, ...]
+
+
+class _Topology(Part):
+    match_label_expressions: tuple[_TopologyLabel, ...] = ()
+
+
+class _StorageClass(_Named):
+    provisioner: str = ""
+    volume_binding_mode: Annotated[str, one_of("Immediate", "WaitForFirstConsumer")] = "Immediate"
+    allowed_topologies: tuple[_Topology, ...] = ()
+
+
+_OTHERS: dict[str, type[Part]] = {
+    "namespace": _Named,
+    "persistentvolumeclaim": _Volume,
+    "persistentvolume": _Volume,
+    "storageclass": _StorageClass,
+}
+
+
+def others(items: Iterable[Json], namespace: str) -> Iterator[Json]:
+    """Yields the Namespaces, claims, volumes and storage classes, which a snapshot or a manifest may have."""
+    for item in items:
+        if model := _OTHERS.get(documents.kind_of(item)):
+            found = _checked(model, item)
+            yield found | {"kind": item["kind"], "metadata": {"namespace": namespace} | found["metadata"]}
+
+
 def _checked(model: type[pydantic.BaseModel], item: Json) -> Json:
     try:
         return documents.validate(model, item).model_dump(mode="json", by_alias=True, exclude_none=True)
@@ -54,8 +109,9 @@ def _checked(model: type[pydantic.BaseModel], item: Json) -> Json:
         raise UserError(f"{documents.kind_of(item)} {quoted(name or '')}: {error}") from None
 
 
-def cluster(items: Iterable[Json]) -> occupancy.Cluster:
-    """The items must include Nodes and NPUNodes. Pods, RankTables and NetworkFaults are optional."""
+def cluster(items: Iterable[Json]) -> clusters.Cluster:
+    """The items must include Nodes and NPUNodes. Pods, RankTables, NetworkFaults and `others` are optional."""
+    items = list(items)
     found_nodes, npu_nodes, found_pods, tables, faults = {}, [], [], [], []
     for number, item in enumerate(items):
         match documents.kind_of(item):
@@ -78,4 +134,6 @@ def cluster(items: Iterable[Json]) -> occupancy.Cluster:
                 raise UserError(f"item {number} must be one object with a kind, found kind {quoted(item.get('kind'))}")
     if not found_nodes or not npu_nodes:
         raise UserError("needs Nodes and NPUNodes, as `a5ctl simulate` or `kubectl get nodes,npunodes -o json` gives")
-    return occupancy.cluster(found_nodes.values(), npu_nodes, found_pods, tables, faults)
+    return clusters.of(found_nodes.values(), npu_nodes, found_pods, tables, faults).with_objects(
+        others(items, "default")
+    )

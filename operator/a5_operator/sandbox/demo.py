@@ -17,12 +17,13 @@ from a5_operator.fabric.simulation import SimulatedNode
 from a5_operator.kube import cluster, kinds
 from a5_operator.kube.client import Query
 from a5_operator.placement import drawing
-from a5_operator.placement.request import Assignment, Plan
+from a5_operator.placement.request import Assignment, Plan, Request
 from a5_operator.sandbox import waiting
 from a5_operator.sandbox.cluster import Sandbox
 from a5_operator.supervisor import protocol
 from a5_operator.workloads import pods
 from a5_operator.workloads.adapters import job
+from a5_operator.workloads.needs import Needs
 
 NAMESPACE = "default"
 NAME = "demo"
@@ -98,7 +99,8 @@ async def run(sandbox: Sandbox, say: Callable[[str], None], fault: bool = False)
     found = sorted(await client.items(Query(kinds.POD, NAMESPACE)), key=lambda pod: pods.parse(pod).index or 0)
     results = await asyncio.gather(*(_result(sandbox, pod) for pod in found))
     plan = Plan(tuple(Assignment(pod.node, pod.super_pod, pod.rack) for pod in results))
-    lines = [f"Placement: {plan}", *drawing.draw(plan, (await cluster.read(client)).node_infos, NPUS_PER_POD)]
+    request = Request(len(results), Needs(NPUS_PER_POD))
+    lines = [f"Placement: {plan}", *drawing.draw(plan, (await cluster.read(client)).node_infos, request)]
     return Result(table, results, succeeded, lines)
 
 

@@ -1,7 +1,7 @@
 """Ties a pod to one node in a way that a gated pod allows, and that leaves binding to the scheduler."""
 
 from a5_operator.api.meta import Json
-from a5_operator.workloads.needs import REQUIRED
+from a5_operator.workloads.terms import REQUIRED
 
 
 def pinned(node_affinity: Json, node: str) -> Json:

@@ -6,10 +6,10 @@ from a5_operator.api.settings import Restart, Settings
 from a5_operator.errors import quoted
 from a5_operator.workloads import needs
 from a5_operator.workloads.info import number
+from a5_operator.workloads.ports import RENDEZVOUS_PORT
 
 _ADDRESS = "PET_MASTER_ADDR"
 _PORT = "PET_MASTER_PORT"
-_DEFAULT_PORT = 29500
 _LOG_TO_STDOUT = ("ASCEND_LOG_PRINT_TO_STDOUT", "ASCEND_SLOG_PRINT_TO_STDOUT")
 """CANN 9.2 reads the first, and earlier releases the second."""
 # The operator writes these annotations when it releases the pod, which is before any container starts.
@@ -33,7 +33,7 @@ def add_variables(container: Json, job_settings: Settings, host_network: bool) -
     table = {"name": keys.TABLE_VARIABLE, "value": keys.TABLE_PATH}
     ours: list[Json] = [table] if job_settings.rank_table else []
     ours += (_from_annotation(variable) for variable in _FROM_ANNOTATIONS)
-    ours.append({"name": _PORT, "value": str(_DEFAULT_PORT)})
+    ours.append({"name": _PORT, "value": str(RENDEZVOUS_PORT)})
     ours.append({"name": "PET_NPROC_PER_NODE", "value": str(needs.npus_of(container))})
     if job_settings.restart is Restart.IN_PLACE:
         ours.append({"name": keys.SOCKET_VARIABLE, "value": keys.SOCKET_PATH})
@@ -45,7 +45,7 @@ def add_variables(container: Json, job_settings: Settings, host_network: bool) -
     if job_settings.rank_table and taken.get(keys.TABLE_VARIABLE, table) != table:
         warnings.append(f"kept its own {keys.TABLE_VARIABLE}; the checked table is at {keys.TABLE_PATH}")
     if _PORT in taken and _ADDRESS not in taken and not _port(taken[_PORT]):
-        warnings.append(f"{_PORT} is not a plain port number, so {_ADDRESS} leads to port {_DEFAULT_PORT} alone")
+        warnings.append(f"{_PORT} is not a plain port number, so {_ADDRESS} leads to port {RENDEZVOUS_PORT} alone")
     # Ours go first, so that the container's own variables can refer to them.
     container["env"] = [variable for variable in ours if variable["name"] not in taken] + own
     return [f"container {quoted(container.get('name'))}: {warning}" for warning in warnings]
@@ -56,7 +56,7 @@ def rendezvous_port(spec: Json) -> int | None:
     for container in spec.get("containers") or ():
         if _from_annotation(_ADDRESS) in (variables := container.get("env") or ()):
             ports = [_port(variable) for variable in variables if variable.get("name") == _PORT]
-            return (ports and ports[-1]) or _DEFAULT_PORT
+            return (ports and ports[-1]) or RENDEZVOUS_PORT
     return None
 
 

@@ -1,14 +1,14 @@
 """What a workload asks for, whatever its kind."""
 
-import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import MAX_PODS, PodSetSpec
 from a5_operator.api.settings import Restart, Settings
 from a5_operator.errors import UserError
-from a5_operator.workloads import mindcluster, settings
+from a5_operator.workloads import blocks, mindcluster, settings
+from a5_operator.workloads.blocks import BlockSizes
 from a5_operator.workloads.info import Adapter, PodSet, Ref, WorkloadInfo
 from a5_operator.workloads.pods import Pod
 
@@ -32,6 +32,8 @@ class Gang:
     """Why the workload's settings are not used. The job has started, and goes on with its last good ones."""
     pod_sets: tuple[PodSetSpec, ...] = ()
     """As its RankTable stores them. `podsets.of` works them out."""
+    role_blocks: Mapping[str, BlockSizes] = field(default_factory=dict)
+    """By role, where the roles differ in their block sizes. The settings then have none."""
 
     @property
     def suspended(self) -> bool:
@@ -52,6 +54,7 @@ def of(
     """
     metadata, info = workload["metadata"], WorkloadInfo(())
     job_settings, ignored_edit = last_good or Settings(), None
+    role_blocks: dict[str, BlockSizes] = {}
     try:
         info = adapter.info(workload, ref.part if ref else None)
         if ref and ref.part and pods:
@@ -59,25 +62,28 @@ def of(
             newest = max(pods, key=lambda pod: (not pod.deleting, pod.created))
             info, written = _as_made(info, newest), [settings.consent(metadata), newest.settings]
             problem = _too_large(_ranked(info)) or (info.problem if newest.gated else None)
-            sizes = {pod.npus for pod in pods if pod.member.revision == newest.member.revision}
+            made = {pod.member.role: pod for pod in pods if pod.member.revision == newest.member.revision}
+            samples = [made.get(role.name, newest) for role in _ranked(info)]
+            # The sizes of a gang that lacks a role's pods are checked once it has them.
+            own = [(pod.npus, [pod.settings]) for pod in samples if all(role.name in made for role in _ranked(info))]
         else:
             # A workload that is scaled to 0 has no ranks, but its last pods still need its settings to end well.
             written = [*(role.template["metadata"] for role in _ranked(info) or info.roles), metadata]
-            problem, sizes = obstacle(info, metadata), {role.npus for role in _ranked(info)}
+            problem = obstacle(info, metadata)
+            own = [(role.npus, [role.template["metadata"], metadata]) for role in _ranked(info)]
         # Blocks are not worth checking in a workload that has a problem already.
-        check = functools.partial(
-            _check_blocks, sum(role.pods for role in _ranked(info)), [] if problem else sorted(sizes)
-        )
+        sized = [] if problem else [(role, *each) for role, each in zip(_ranked(info), own, strict=False) if each[0]]
         try:
-            job_settings = settings.of(written)
-            check(job_settings)
+            job_settings, role_blocks = _with_blocks(settings.of(written), sized)
             if job_settings.restart is Restart.IN_PLACE and info.in_place_problem:
                 raise UserError(info.in_place_problem.rstrip("."))
         except UserError as error:
             if last_good is None:
                 raise
-            job_settings, ignored_edit = last_good, f"{error}."
-            check(last_good)
+            job_settings, role_blocks, ignored_edit = last_good, {}, f"{error}."
+            if sized:
+                kept = BlockSizes.of(last_good)
+                blocks.check([blocks.Role(role.name, role.pods, npus, kept) for role, npus, _ in sized], last_good)
     except UserError as error:
         problem, ignored_edit = ignored_edit or f"{error}.", None
     roles = _ranked(info)
@@ -93,6 +99,7 @@ def of(
         settings=job_settings,
         problem=problem,
         ignored_edit=ignored_edit,
+        role_blocks=role_blocks,
     )
 
 
@@ -120,11 +127,19 @@ def _ranked(info: WorkloadInfo) -> tuple[PodSet, ...]:
     return tuple(role for role in roles if role.pods)
 
 
-def _check_blocks(pods: int, sizes: list[int], job_settings: Settings) -> None:
-    if len(sizes) > 1 and max(job_settings.super_pod_block or 0, job_settings.rack_block or 0) > sizes[0]:
-        raise UserError(
-            f"Blocks are whole pods of one size, and the roles ask for {sizes[0]} and {sizes[-1]} NPUs. "
-            "Make them equal, or remove the block sizes"
-        )
-    if any(sizes):
-        job_settings.check_blocks(pods, sizes[-1])
+def _with_blocks(
+    job_settings: Settings, roles: Sequence[tuple[PodSet, int, list[Json]]]
+) -> tuple[Settings, dict[str, BlockSizes]]:
+    """Each role comes with the NPUs of one pod, and with the metadata that has its settings. Raises UserError."""
+    if not roles:
+        return job_settings, {}
+    # A JobSet's Jobs share their template, and there may be thousands.
+    written = {id(metadatas[0]): metadatas for _, _, metadatas in roles}
+    sizes = {key: BlockSizes(*settings.block_sizes(metadatas)) for key, metadatas in written.items()}
+    stated = [blocks.Role(role.set_name or role.name, role.pods, npus, sizes[id(own[0])]) for role, npus, own in roles]
+    resolved = [role.blocks for role in blocks.resolve(stated, job_settings)]
+    if len(set(resolved)) == 1:
+        return resolved[0].applied_to(job_settings), {}
+    return BlockSizes().applied_to(job_settings), {
+        role.name: each for (role, _, _), each in zip(roles, resolved, strict=True)
+    }

@@ -10,7 +10,7 @@ from a5_operator import documents
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.errors import quoted
-from a5_operator.workloads import needs
+from a5_operator.workloads import terms
 
 _QUANTITY = re.compile(r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2}|[numkMGTPE]|[KMGTPE]i)?")
 
@@ -80,34 +80,60 @@ class _Requirement(Part):
     values: tuple[str, ...] = ()
 
 
-class _Selector(Part):
+class Selector(Part):
     match_labels: dict[str, str] | None = None
     match_expressions: tuple[_Requirement, ...] | None = None
     match_fields: tuple[_Requirement, ...] | None = None
 
 
-class _NodeTerms(Part):
-    node_selector_terms: tuple[_Selector, ...]
+class NodeTerms(Part):
+    node_selector_terms: tuple[Selector, ...]
+
+
+class _PreferredNodes(Part):
+    weight: int
+    preference: Selector
 
 
 class _NodeAffinity(Part):
-    required: _NodeTerms | None = pydantic.Field(None, alias=needs.REQUIRED)
+    required: NodeTerms | None = pydantic.Field(None, alias=terms.REQUIRED)
+    preferred: tuple[_PreferredNodes, ...] | None = pydantic.Field(None, alias=terms.PREFERRED)
 
 
-class _PodTerm(Part):
+class _OverPods(Part):
     topology_key: str
-    label_selector: _Selector | None = None
-    namespace_selector: _Selector | None = None
+    label_selector: Selector | None = None
+    match_label_keys: tuple[str, ...] | None = None
+
+
+class _PodTerm(_OverPods):
+    mismatch_label_keys: tuple[str, ...] | None = None
+    namespace_selector: Selector | None = None
     namespaces: tuple[str, ...] = ()
 
 
-class _AntiAffinity(Part):
-    required: tuple[_PodTerm, ...] = pydantic.Field((), alias=needs.REQUIRED)
+class _PreferredPods(Part):
+    weight: int
+    pod_affinity_term: _PodTerm
+
+
+class _PodAffinity(Part):
+    required: tuple[_PodTerm, ...] = pydantic.Field((), alias=terms.REQUIRED)
+    preferred: tuple[_PreferredPods, ...] | None = pydantic.Field(None, alias=terms.PREFERRED)
 
 
 class _Affinity(Part):
     node_affinity: _NodeAffinity | None = None
-    pod_anti_affinity: _AntiAffinity | None = None
+    pod_affinity: _PodAffinity | None = None
+    pod_anti_affinity: _PodAffinity | None = None
+
+
+class _Spread(_OverPods):
+    max_skew: int = pydantic.Field(ge=1)
+    when_unsatisfiable: Annotated[str, one_of("DoNotSchedule", "ScheduleAnyway")]
+    min_domains: int | None = None
+    node_affinity_policy: Annotated[str, one_of("Honor", "Ignore")] | None = None
+    node_taints_policy: Annotated[str, one_of("Honor", "Ignore")] | None = None
 
 
 class _Toleration(Part):
@@ -132,6 +158,7 @@ class _Resources(Part):
 class _Port(Part):
     container_port: int = pydantic.Field(ge=1, le=65535)
     host_port: int = pydantic.Field(0, ge=0, le=65535)
+    host_ip: str | None = pydantic.Field(None, alias="hostIP")
     protocol: Annotated[str, one_of("TCP", "UDP", "SCTP")] = "TCP"
 
 
@@ -148,15 +175,24 @@ class _Mount(Part):
     mount_path: pydantic.StrictStr
 
 
+class _Variable(_Named):
+    value: Any = None
+
+
+class _ClaimSource(Part):
+    claim_name: str
+
+
 class _Volume(Part):
     name: str
     config_map: _Named | None = None
+    persistent_volume_claim: _ClaimSource | None = None
 
 
 class _Container(Part):
     name: str = ""
     command: tuple[str, ...] = ()
-    env: tuple[_Named, ...] = ()
+    env: tuple[_Variable, ...] = ()
     volume_mounts: tuple[_Mount, ...] = ()
     resources: _Resources | None = None
     ports: tuple[_Port, ...] = ()
@@ -171,6 +207,7 @@ class _PodSpec(Part):
     scheduler_name: str | None = None
     node_selector: dict[str, str] | None = None
     affinity: _Affinity | None = None
+    topology_spread_constraints: tuple[_Spread, ...] | None = None
     tolerations: tuple[_Toleration, ...] = ()
     resources: _Resources | None = None
     overhead: dict[str, Quantity] | None = None

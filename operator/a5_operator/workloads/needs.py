@@ -5,7 +5,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from decimal import Decimal, DecimalException
 from typing import NamedTuple
 
@@ -13,44 +13,15 @@ import orjson
 
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
+from a5_operator.workloads import ports, selectors, terms
+from a5_operator.workloads.selectors import HOSTNAME, NodeTerm, Selector, matches
+from a5_operator.workloads.terms import REQUIRED, PodAffinityTerm, Preference, SpreadConstraint
 
-REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
-HOSTNAME = "kubernetes.io/hostname"
 _SCALES = {"n": Decimal("1e-9"), "u": Decimal("1e-6"), "m": Decimal("1e-3"), "k": Decimal(1000)}
 _SCALES |= {prefix: Decimal(1000**power) for power, prefix in enumerate("MGTPE", 2)}
 _SCALES |= {f"{prefix}i": Decimal(1024**power) for power, prefix in enumerate("KMGTPE", 1)}
-_SPEC_FIELDS = ("nodeSelector", "tolerations", "overhead", "resources", "hostNetwork")
+_SPEC_FIELDS = ("nodeSelector", "tolerations", "overhead", "resources", "hostNetwork", "topologySpreadConstraints")
 _CONTAINER_FIELDS = ("resources", "ports", "restartPolicy", "securityContext")
-
-
-class Requirement(NamedTuple):
-    key: str
-    operator: str
-    values: tuple[str, ...]
-
-    def holds(self, labels: Mapping[str, str]) -> bool:
-        value = labels.get(self.key)
-        if self.operator in ("In", "NotIn"):
-            return (value in self.values) == (self.operator == "In")
-        if self.operator in ("Exists", "DoesNotExist"):
-            return (value is not None) == (self.operator == "Exists")
-        try:
-            difference = int(value or "") - int(self.values[0])
-        except (ValueError, IndexError):
-            return False
-        return difference > 0 if self.operator == "Gt" else difference < 0
-
-
-Selector = tuple[Requirement, ...]
-
-
-def matches(selector: Selector, labels: Mapping[str, str]) -> bool:
-    return all(requirement.holds(labels) for requirement in selector)
-
-
-class NodeTerm(NamedTuple):
-    labels: Selector
-    fields: Selector
 
 
 class Taint(NamedTuple):
@@ -69,15 +40,23 @@ class Toleration(NamedTuple):
         return self.key in ("", taint.key) and self.value in (None, taint.value) and self.effect in ("", taint.effect)
 
 
-class AntiAffinityTerm(NamedTuple):
-    """Required anti-affinity on the host name: the pod shares no node with pods that match."""
+@dataclass(frozen=True, slots=True)
+class VolumeAffinity:
+    """The nodes from which one of a pod's claims can be used."""
 
-    selector: Selector
-    namespaces: tuple[str, ...] | None
-    """None for any."""
+    hosts: Mapping[str, int] = field(hash=False)
+    """By host name, how many volumes there are that only this node can use."""
+    terms: tuple[NodeTerm, ...] = ()
+    """A node that matches one of them will do as well."""
+    takes_one: bool = False
+    """Each pod uses up one of a host's volumes."""
+    claim: str = field(default="", compare=False)
 
-    def applies(self, namespace: str, labels: Mapping[str, str]) -> bool:
-        return (self.namespaces is None or namespace in self.namespaces) and matches(self.selector, labels)
+    def most_pods(self, name: str, labels: Mapping[str, str]) -> float:
+        if any(term.holds(name, labels) for term in self.terms):
+            return math.inf
+        count = self.hosts.get(labels.get(HOSTNAME, ""), 0)
+        return count if self.takes_one or not count else math.inf
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,8 +69,41 @@ class Needs:
     node_terms: tuple[NodeTerm, ...] | None = None
     """One of them must hold. None without required node affinity."""
     tolerations: tuple[Toleration, ...] = ()
-    anti_affinity: tuple[AntiAffinityTerm, ...] = ()
+    anti_affinity: tuple[PodAffinityTerm, ...] = ()
     privileged: bool = False
+    job_ports: tuple[ports.PortRange, ...] = ()
+    """The host's ports that its launcher and HCCL take. Only pods of the same job can share them."""
+    affinity: tuple[PodAffinityTerm, ...] = ()
+    spread: tuple[SpreadConstraint, ...] = ()
+    preferences: tuple[Preference, ...] = ()
+    enforced: tuple[Preference, ...] = ()
+    """The preferences that one attempt of the planner treats as required."""
+    volumes: tuple[VolumeAffinity, ...] = ()
+    """A pod's spec has only the names of its claims, so `volumes.needs_of` fills this in."""
+
+    def selects(self, name: str, labels: Mapping[str, str]) -> bool:
+        return matches(self.node_selector, labels) and (
+            self.node_terms is None or any(term.holds(name, labels) for term in self.node_terms)
+        )
+
+    def untolerated(self, taints: Iterable[Taint]) -> Taint | None:
+        return next((taint for taint in taints if not any(each.covers(taint) for each in self.tolerations)), None)
+
+    @property
+    def pod_selectors(self) -> list[PodAffinityTerm | SpreadConstraint]:
+        """Returns the required and preferred terms that look at other pods."""
+        preferred = (rule for _, rule, _ in self.preferences if isinstance(rule, PodAffinityTerm | SpreadConstraint))
+        return [*self.affinity, *self.anti_affinity, *self.spread, *preferred]
+
+    def without_terms(self) -> "Needs":
+        """Returns the part that each node can be checked for by itself, and that the pods of a job tend to share."""
+        return replace(self, anti_affinity=(), affinity=(), spread=(), preferences=(), enforced=(), volumes=())
+
+    def as_seen_by_others(self) -> "Needs":
+        """Returns the part that matters to other pods once this one has a node."""
+        return Needs(
+            self.npus, self.resources, self.host_ports, anti_affinity=self.anti_affinity, job_ports=self.job_ports
+        )
 
 
 def amount(resource: str, text: object) -> int:
@@ -119,18 +131,21 @@ def requests_of(container: Json) -> Counter[str]:
 
 
 def covering(all_needs: Iterable[Needs]) -> Needs:
-    """What a node must have to take any of these pods. They select the same nodes."""
-    first, *others = distinct = list(dict.fromkeys(all_needs))
+    """Returns the resources and ports with which a node can take any of these pods."""
+    distinct = list(dict.fromkeys(all_needs))
     resources = functools.reduce(operator.or_, (Counter(dict(found.resources)) for found in distinct))
-    return replace(
-        first,
+    return Needs(
         npus=max(found.npus for found in distinct),
         resources=tuple(sorted(resources.items())),
-        host_ports=first.host_ports.union(*(found.host_ports for found in others)),
-        tolerations=tuple(t for t in first.tolerations if all(t in found.tolerations for found in others)),
-        anti_affinity=tuple(dict.fromkeys(term for found in distinct for term in found.anti_affinity)),
+        host_ports=frozenset[str]().union(*(found.host_ports for found in distinct)),
         privileged=any(found.privileged for found in distinct),
+        job_ports=tuple(sorted({each for found in distinct for each in found.job_ports})),
     )
+
+
+def labels_read(all_needs: Iterable[Needs]) -> list[str]:
+    """Returns the keys of the pod labels that these pods' terms look at."""
+    return sorted({each.key for found in all_needs for term in found.pod_selectors for each in term.selector})
 
 
 def npus_of(container: Json) -> int:
@@ -155,38 +170,38 @@ def npu_containers(spec: Json) -> list[Json]:
     return [container for container in containers(spec) if npus_of(container) > 0]
 
 
-def of(spec: Json, namespace: str, pin: str | None = None) -> Needs:
+def of(spec: Json, namespace: str, pin: str | None = None, labels: Mapping[str, str] | None = None) -> Needs:
     """`pin` is the node that the operator pinned the pod to. That is not part of the pod's own affinity."""
-    relevant = {field: spec.get(field) for field in _SPEC_FIELDS}
+    relevant = {name: spec.get(name) for name in _SPEC_FIELDS}
     for group in ("initContainers", "containers"):
-        relevant[group] = [{field: found.get(field) for field in _CONTAINER_FIELDS} for found in spec.get(group) or ()]
+        relevant[group] = [{name: found.get(name) for name in _CONTAINER_FIELDS} for found in spec.get(group) or ()]
     affinity = spec.get("affinity") or {}
-    terms = ((affinity.get("nodeAffinity") or {}).get(REQUIRED) or {}).get("nodeSelectorTerms")
-    relevant["terms"] = _unpinned(terms) if pin and terms else terms
-    relevant["anti_affinity"] = (affinity.get("podAntiAffinity") or {}).get(REQUIRED)
+    node_affinity = affinity.get("nodeAffinity") or {}
+    node_terms = (node_affinity.get(REQUIRED) or {}).get("nodeSelectorTerms")
+    relevant["terms"] = _unpinned(node_terms) if pin and node_terms else node_terms
+    relevant["affinity"] = affinity | {"nodeAffinity": {terms.PREFERRED: node_affinity.get(terms.PREFERRED)}}
+    relevant["labels"] = {key: labels[key] for key in terms.label_keys(spec) if key in labels} if labels else {}
+    if spec.get("hostNetwork"):
+        relevant["job_ports"] = [each for found in npu_containers(spec) for each in ports.undeclared(found)]
     # The pods of a job are alike, so they share one parsed value.
     return _parse(orjson.dumps(relevant), namespace)
 
 
-def _unpinned(terms: list[Json]) -> list[Json] | None:
-    own = [term and term | {"matchFields": (term.get("matchFields") or [])[:-1]} for term in terms]
+def _unpinned(node_terms: list[Json]) -> list[Json] | None:
+    own = [term and term | {"matchFields": (term.get("matchFields") or [])[:-1]} for term in node_terms]
     return None if own == [{"matchFields": []}] else own
 
 
 @functools.lru_cache(maxsize=1024)
 def _parse(encoded: bytes, namespace: str) -> Needs:
     spec = orjson.loads(encoded)
-    resources = _total_requests(spec)
-    terms = [
-        NodeTerm(_selector(term.get("matchExpressions")), _selector(term.get("matchFields")))
-        for term in spec["terms"] or ()
-    ]
+    resources, labels = _total_requests(spec), spec["labels"]
     return Needs(
         npus=resources.pop(keys.RESOURCE, 0),
         resources=tuple(sorted(resources.items())),
-        host_ports=frozenset(_host_ports(spec)),
-        node_selector=_selector(None, spec["nodeSelector"]),
-        node_terms=tuple(term for term in terms if any(term)) if terms else None,
+        host_ports=frozenset(ports.declared(lasting_containers(spec), spec["hostNetwork"])),
+        node_selector=selectors.of(None, spec["nodeSelector"]),
+        node_terms=selectors.node_terms(spec["terms"]) if spec["terms"] else None,
         tolerations=tuple(
             Toleration(
                 found.get("key") or "",
@@ -195,7 +210,11 @@ def _parse(encoded: bytes, namespace: str) -> Needs:
             )
             for found in spec["tolerations"] or ()
         ),
-        anti_affinity=tuple(_anti_affinity_terms(spec["anti_affinity"] or (), namespace)),
+        anti_affinity=terms.required(spec["affinity"].get("podAntiAffinity"), namespace, labels),
+        affinity=terms.required(spec["affinity"].get("podAffinity"), namespace, labels),
+        spread=terms.spread(spec["topologySpreadConstraints"] or (), "DoNotSchedule", labels),
+        preferences=tuple(terms.preferences(spec, namespace, labels)),
+        job_ports=tuple(sorted(set(map(tuple, spec.get("job_ports", ()))))),
         privileged=any((found["securityContext"] or {}).get("privileged") for found in npu_containers(spec)),
     )
 
@@ -211,27 +230,3 @@ def _total_requests(spec: Json) -> Counter[str]:
     for container in spec["containers"]:
         running += requests_of(container)
     return (running | peak | requests_of(spec)) + requests_of({"resources": {"requests": spec["overhead"]}})
-
-
-def _host_ports(spec: Json) -> Iterator[str]:
-    for container in containers(spec):
-        for port in container["ports"] or ():
-            if number := port.get("hostPort") or (spec["hostNetwork"] and port.get("containerPort")):
-                yield f"{number}/{port.get('protocol') or 'TCP'}"
-
-
-def _selector(expressions: Iterable[Json] | None, labels: Mapping[str, str] | None = None) -> Selector:
-    exact = (Requirement(key, "In", (value,)) for key, value in sorted((labels or {}).items()))
-    listed = (
-        Requirement(e.get("key", ""), e.get("operator", ""), tuple(e.get("values") or ())) for e in expressions or ()
-    )
-    return (*exact, *listed)
-
-
-def _anti_affinity_terms(terms: Iterable[Json], namespace: str) -> Iterator[AntiAffinityTerm]:
-    for term in terms:
-        selector = term.get("labelSelector")
-        if term.get("topologyKey") == HOSTNAME and selector is not None:
-            # We do not see namespaces' labels, so a namespace selector is taken to match them all.
-            named = None if term.get("namespaceSelector") is not None else tuple(term.get("namespaces") or [namespace])
-            yield AntiAffinityTerm(_selector(selector.get("matchExpressions"), selector.get("matchLabels")), named)

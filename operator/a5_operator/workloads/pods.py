@@ -94,6 +94,8 @@ class Pod:
     """Kubelet says that it is not ready."""
     attempt: int | None = None
     """In a job that restarts in place, the attempt whose output is of interest. None stands for the latest."""
+    claims: tuple[str, ...] = ()
+    """The names of its PersistentVolumeClaims."""
     manifest: bytes = b""
     """The pod itself in packed form, where it stands for its workload and the operator has kept it."""
 
@@ -148,6 +150,15 @@ def metadata_of(metadata: Json) -> PodMetadata:
     return PodMetadata(metadata.get("name", ""), metadata.get("uid", ""), _controller(metadata), labels, annotations)
 
 
+def _claims(spec: Json, pod: str) -> tuple[str, ...]:
+    """A template has no name yet, and so neither have the claims of its ephemeral volumes."""
+    volumes = spec.get("volumes") or ()
+    named = [
+        each["persistentVolumeClaim"].get("claimName", "") for each in volumes if each.get("persistentVolumeClaim")
+    ]
+    return (*named, *(f"{pod}-{each.get('name')}" for each in volumes if pod and each.get("ephemeral") is not None))
+
+
 def parse(body: Json) -> Pod:
     metadata, spec, status = body["metadata"], body["spec"], body.get("status") or {}
     own = metadata_of(metadata)
@@ -172,7 +183,7 @@ def parse(body: Json) -> Pod:
         orphan_of=_former_gang(own),
         npus=needs.lasting_npus(spec),
         managed=labels.get(keys.MANAGED) == "true",
-        needs=needs.of(spec, metadata.get("namespace", ""), pinned_to),
+        needs=needs.of(spec, metadata.get("namespace", ""), pinned_to, labels),
         labels=labels,
         settings=settings.written(metadata),
         priority=spec.get("priority") or 0,
@@ -198,6 +209,7 @@ def parse(body: Json) -> Pod:
         tracked=job.TRACKING_FINALIZER in (metadata.get("finalizers") or ()),
         unschedulable="".join(refusals),
         mark=mark,
+        claims=_claims(spec, own.name),
         interrupted=retries.is_interrupted(status),
         unready=any(each["type"] == "Ready" and each["status"] == "False" for each in status.get("conditions") or ()),
     )

@@ -7,9 +7,12 @@ from collections.abc import Iterable, Sequence
 from a5_operator.api import needs as stored
 from a5_operator.api.ranktable import MAX_POD_SETS, MAX_PODS, PodSetSpec
 from a5_operator.workloads import needs, ranks
+from a5_operator.workloads.blocks import BlockSizes
 from a5_operator.workloads.gang import Gang
-from a5_operator.workloads.needs import Needs, Selector
+from a5_operator.workloads.needs import Needs
 from a5_operator.workloads.pods import Pod
+from a5_operator.workloads.selectors import NodeTerm, Requirement, Selector
+from a5_operator.workloads.terms import PodAffinityTerm
 
 _DEFAULT_NAME = "main"
 _MAX_AMOUNT = 2**62
@@ -28,8 +31,11 @@ def of(gang: Gang, pods: Sequence[Pod], known: tuple[PodSetSpec, ...] = ()) -> t
         return known
     counts = Counter[tuple[str, Needs]]()
     samples: dict[str, Needs] = {}
+    # While a wrong edit is ignored, the roles keep the block sizes that they had.
+    blocks = {each.name: BlockSizes(each.super_pod_block, each.rack_block) for each in known if gang.ignored_edit}
     for role, span in ranks.spans(gang):
         name = role.set_name or role.name or _DEFAULT_NAME
+        blocks[name] = gang.role_blocks.get(role.name) or blocks.get(name, BlockSizes())
         present = [by_rank[rank].needs for rank in span if rank in by_rank]
         if name not in samples:
             samples[name] = present[0] if present else needs.of(role.template["spec"], gang.namespace)
@@ -37,8 +43,34 @@ def of(gang: Gang, pods: Sequence[Pod], known: tuple[PodSetSpec, ...] = ()) -> t
         if len(present) < role.pods:
             counts[name, samples[name]] += role.pods - len(present)
     if len(counts) > MAX_POD_SETS:
+        by_name = {name: [each for other, each in counts if other == name] for name in samples}
+        counts = Counter(
+            {
+                (name, needs.covering(alike)): sum(counts[name, each] for each in alike)
+                for name, alike in by_name.items()
+            }
+        )
+    if len(counts) > MAX_POD_SETS:
         counts = Counter({(_DEFAULT_NAME, needs.covering(each for _, each in counts)): gang.size})
-    return tuple(PodSetSpec(name=name, count=count, needs=to_stored(each)) for (name, each), count in counts.items())
+    return tuple(
+        PodSetSpec(
+            name=name, count=count, needs=to_stored(each), super_pod_block=sizes.super_pod, rack_block=sizes.rack
+        )
+        for (name, each), count in counts.items()
+        for sizes in [blocks.get(name, BlockSizes())]
+    )
+
+
+def blocks_by_rank(gang: Gang) -> list[tuple[str, BlockSizes]]:
+    """Returns the name of each pod rank's role, and its block sizes."""
+    common = BlockSizes.of(gang.settings)
+    kept = {each.name: BlockSizes(each.super_pod_block, each.rack_block) for each in gang.pod_sets}
+    found = []
+    for role in gang.roles:
+        name = role.set_name or role.name or _DEFAULT_NAME
+        sizes = common if any(common) else gang.role_blocks.get(role.name) or kept.get(name, common)
+        found += [(name, sizes)] * role.pods
+    return found
 
 
 @functools.lru_cache(maxsize=1024)
@@ -55,17 +87,21 @@ def to_stored(each: Needs) -> stored.PodNeeds:
         node_affinity=None if each.node_terms is None else tuple(terms),
         tolerations=tuple(stored.Toleration(**toleration._asdict()) for toleration in each.tolerations),
         anti_affinity=tuple(
-            stored.AntiAffinityTerm(selector=_stored(term.selector), namespaces=term.namespaces)
+            stored.AntiAffinityTerm(
+                selector=_stored(term.selector),
+                namespaces=term.namespaces,
+                topology_key=term.topology_key,
+                namespace_selector=_stored(term.namespace_selector),
+            )
             for term in each.anti_affinity
         ),
         privileged=each.privileged,
+        job_ports=tuple(stored.PortRange(first=first, last=last) for first, last in each.job_ports),
     )
 
 
 def needs_of(each: stored.PodNeeds) -> Needs:
-    terms = (
-        needs.NodeTerm(_selector(t.match_expressions), _selector(t.match_fields)) for t in each.node_affinity or ()
-    )
+    terms = (NodeTerm(_selector(t.match_expressions), _selector(t.match_fields)) for t in each.node_affinity or ())
     return Needs(
         npus=each.npus,
         resources=tuple(sorted(each.resources.items())),
@@ -73,8 +109,12 @@ def needs_of(each: stored.PodNeeds) -> Needs:
         node_selector=_selector(each.node_selector),
         node_terms=None if each.node_affinity is None else tuple(terms),
         tolerations=tuple(needs.Toleration(found.key, found.value, found.effect) for found in each.tolerations),
-        anti_affinity=tuple(needs.AntiAffinityTerm(_selector(t.selector), t.namespaces) for t in each.anti_affinity),
+        anti_affinity=tuple(
+            PodAffinityTerm(_selector(t.selector), t.namespaces, t.topology_key, _selector(t.namespace_selector))
+            for t in each.anti_affinity
+        ),
         privileged=each.privileged,
+        job_ports=tuple((found.first, found.last) for found in each.job_ports),
     )
 
 
@@ -83,4 +123,4 @@ def _stored(selector: Selector) -> tuple[stored.Requirement, ...]:
 
 
 def _selector(requirements: Iterable[stored.Requirement]) -> Selector:
-    return tuple(needs.Requirement(found.key, found.operator, found.values) for found in requirements)
+    return tuple(Requirement(found.key, found.operator, found.values) for found in requirements)

@@ -67,8 +67,7 @@ def of(metadatas: Sequence[Json]) -> Settings:
     found = Settings(
         scale_out,
         annotations.choice(keys.PLACEMENT, {mode.value: mode for mode in Placement}, affinity),
-        annotations.size(keys.SUPER_POD_BLOCK) or annotations.size(keys.MINDCLUSTER_SUPER_POD_BLOCK),
-        annotations.size(keys.RACK_BLOCK) or annotations.size(keys.MINDCLUSTER_RACK_BLOCK),
+        *block_sizes(metadatas),
         annotations.choice(keys.MINDCLUSTER_MEMORY_DOMAIN, {"true": True, "false": False}, False),
         annotations.choice(keys.RANK_TABLE, {"on": True, "off": False}, True),
         annotations.choice(keys.PREFLIGHT, _SWITCH, False),
@@ -83,6 +82,15 @@ def of(metadatas: Sequence[Json]) -> Settings:
     )
     _check_restart(found, annotations)
     return found
+
+
+def block_sizes(metadatas: Sequence[Json]) -> tuple[int | None, int | None]:
+    """Returns the super pod block and the rack block."""
+    annotations = _Keys("Annotation", [metadata.get("annotations") or {} for metadata in metadatas])
+    return (
+        annotations.size(keys.SUPER_POD_BLOCK) or annotations.size(keys.MINDCLUSTER_SUPER_POD_BLOCK),
+        annotations.size(keys.RACK_BLOCK) or annotations.size(keys.MINDCLUSTER_RACK_BLOCK),
+    )
 
 
 def _check_restart(found: Settings, annotations: "_Keys") -> None:

@@ -92,6 +92,7 @@ def _problem(found: _JobSet, gang: list[_Replicated]) -> str | None:
             waiting.add(each.name)
     for each in gang:
         annotations = (found.metadata.annotations or {}) | (each.template.metadata.annotations or {})
+        annotations |= each.template.spec.template.metadata.annotations or {}
         if _EXCLUSIVE in annotations and _BY_NODE_SELECTOR not in annotations and each.template.spec.pods > 1:
             return f"With {_EXCLUSIVE}, a Job's pods wait for its first to have a node. Use rack blocks instead."
         if problem := each.template.spec.problem(f"replicatedJobs[{each.name}].template.spec"):

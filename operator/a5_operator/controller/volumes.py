@@ -1,0 +1,50 @@
+"""Watches claims, volumes and storage classes, from the moment that a labelled pod first names a claim."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+from a5_operator.kube import kinds
+from a5_operator.kube.client import Client, Query
+from a5_operator.kube.informer import Informer, Key
+from a5_operator.workloads import volumes
+from a5_operator.workloads.pods import Pod
+
+
+class Volumes:
+    def __init__(self, enqueue: Callable[[Key], None]) -> None:
+        self._informers: list[Informer[Any]] = [
+            Informer(Query(kinds.CLAIM), volumes.parse_claim, self._on_change),
+            Informer(Query(kinds.VOLUME), volumes.parse_volume, self._on_change),
+            Informer(Query(kinds.STORAGE_CLASS), volumes.parse_class, self._on_change),
+        ]
+        self._storage = volumes.Storage(*cast(list[Any], self._informers))
+        self._is_needed = asyncio.Event()
+        self._enqueue = enqueue
+        self._waiting: set[Key] = set()
+        """The jobs that have a pod with a claim and no node."""
+
+    async def run(self, client: Client) -> None:
+        await self._is_needed.wait()
+        async with asyncio.TaskGroup() as tasks:
+            for informer in self._informers:
+                tasks.create_task(informer.run(client))
+
+    async def of(self, key: Key, pods: Sequence[Pod]) -> volumes.Resolved:
+        """Raises ApiError while the objects cannot be listed."""
+        self.forget(key)
+        if not any(pod.claims for pod in pods):
+            return {}
+        self._is_needed.set()
+        for informer in self._informers:
+            await informer.wait_for_list()
+        if any(pod.claims and pod.node is None for pod in pods):
+            self._waiting.add(key)
+        return volumes.resolve(pods, self._storage)
+
+    def forget(self, key: Key) -> None:
+        self._waiting.discard(key)
+
+    def _on_change(self, _old: object, _new: object) -> None:
+        for key in self._waiting:
+            self._enqueue(key)

@@ -1,0 +1,103 @@
+"""Tells a job that waits for busy nodes from one that the cluster is too small for."""
+
+import functools
+from collections import Counter
+from dataclasses import replace
+from typing import TypeVar
+
+from a5_operator.api import keys
+from a5_operator.errors import counted
+from a5_operator.fabric.ids import PhysicalId
+from a5_operator.placement import nodeinfo, planner
+from a5_operator.placement.nodeinfo import NodeInfo
+from a5_operator.placement.request import Plan, Refusal, Request
+from a5_operator.placement.snapshot import Shard, Snapshot
+from a5_operator.workloads.needs import Needs
+
+_CONDITION_TAINTS = "node.kubernetes.io/"
+
+Answer = TypeVar("Answer", bound=Plan | Refusal)
+
+
+class IdleCluster:
+    """The cluster as it would be if no pod ran, and every node and NPU were in service."""
+
+    def __init__(self, snapshot: Snapshot, spares: int) -> None:
+        self._busy, self._spares = snapshot, spares
+        self._refusals: dict[Request, Refusal | None] = {}
+
+    def explained(self, refusal: Answer) -> Answer:
+        """Adds the idle cluster's answer to a refusal, if that is a refusal too."""
+        if not isinstance(refusal, Refusal):
+            return refusal
+        request = refusal.request
+        if refusal.depends_on_labels or request not in self._refusals:
+            answer = planner.plan(self._snapshot, replace(_alone(request), avoid=frozenset()), self._spares)
+            self._refusals[request] = answer if isinstance(answer, Refusal) else None
+        idle = self._refusals[request]
+        # A node whose agent has not reported may have any number of NPUs.
+        if idle is None or self._has_unknown_nodes:
+            return refusal
+        return replace(refusal, on_idle_cluster=idle, cluster_size=self._size)
+
+    @functools.cached_property
+    def _snapshot(self) -> Snapshot:
+        return self._busy.map_shards(lambda shard: shard.cached(_idle))
+
+    @functools.cached_property
+    def _has_unknown_nodes(self) -> bool:
+        return any(info.has_npus and not info.hardware.npus for info in self._snapshot.values())
+
+    @functools.cached_property
+    def _size(self) -> str:
+        nodes = [info.hardware for info in self._snapshot.values() if info.hardware.npus]
+        if not nodes:
+            return "No node has NPUs. If one should, check that the agent runs there."
+        racks, super_pods = Counter[object](), Counter[object]()
+        for each in nodes:
+            racks[each.super_pod, each.rack] += each.npus * (each.rack is not None)
+            super_pods[each.super_pod] += each.npus * (each.super_pod is not None)
+        largest = {
+            "node": max(each.npus for each in nodes),
+            "rack": max(racks.values()),
+            "super pod": max(super_pods.values()),
+        }
+        sizes = ", ".join(f"{npus:,} in a {level}" for level, npus in largest.items() if npus)
+        total = sum(each.npus for each in nodes)
+        return f"It has {counted(total, 'NPU')} on {counted(len(nodes), 'node')}: up to {sizes}."
+
+
+def _alone(request: Request) -> Request:
+    """Affinity to pods of other jobs is left out, since those may yet come."""
+
+    def alone(needs: Needs) -> Needs:
+        is_own = any(
+            all(term.applies(request.namespace, each.labels, {}) for term in needs.affinity) for each in request.sets
+        )
+        return replace(needs, affinity=needs.affinity if is_own else (), preferences=())
+
+    return request.with_needs(alone)
+
+
+def _idle(shard: Shard) -> Shard:
+    return Shard({name: _in_service(info) for name, info in shard.nodes.items()})
+
+
+def _in_service(info: NodeInfo) -> NodeInfo:
+    node, hardware = info.node, info.hardware
+    if (
+        node.unfit
+        or node.taints
+        or node.soft_taints
+        or node.allocatable.get(keys.RESOURCE, hardware.npus) != hardware.npus
+    ):
+        taints = tuple(taint for taint in node.taints if not taint.key.startswith(_CONDITION_TAINTS))
+        allocatable = {**node.allocatable, keys.RESOURCE: hardware.npus} if hardware.npus else node.allocatable
+        node = replace(node, unfit=None, taints=taints, soft_taints=(), allocatable=allocatable)
+    if hardware.npus and (hardware.unfit or hardware.suspects or sum(map(len, hardware.meshes)) < hardware.npus):
+        size = hardware.mesh_size or hardware.npus
+        meshes = tuple(
+            frozenset(map(PhysicalId, range(first, first + size))) for first in range(0, hardware.npus, size)
+        )
+        hardware = replace(hardware, meshes=meshes, mesh_size=size, suspects={}, unfit=None)
+    return nodeinfo.of(node, hardware)
