@@ -267,3 +267,46 @@ def test_jobs_that_shun_each_other_are_kept_apart_before_either_has_a_pod():
     ]
     answers = queue.schedule(Snapshot(sources.cluster([*objects(0), *objects(1)]).node_infos), pending)
     assert [plan.assignments[0].node for plan in answers.values()] == ["node-0000", "node-0001"]
+
+
+def test_only_a_pod_that_tolerates_a_cordon_gets_the_node():
+    node, npu_node = objects(0)
+    node["spec"]["unschedulable"] = True
+    for toleration, answer in (({"operator": "Exists"}, 4), ({"key": "node.kubernetes.io/unschedulable"}, 4)):
+        assert slots([node, npu_node], pod_spec={"tolerations": [toleration]}) == answer
+    assert slots([node, npu_node], pod_spec={"tolerations": [{"key": "other", "operator": "Exists"}]}) == "cordoned"
+
+
+def on_host_network(*ports, **variables):
+    env = [{"name": name, "value": value} for name, value in variables.items()]
+    return {"hostNetwork": True, "containers": [container(2, env=env, ports=[{"containerPort": n} for n in ports])]}
+
+
+def with_port(**fields):
+    return {"containers": [container(2, ports=[{"containerPort": 1, "hostPort": 80} | fields])]}
+
+
+IN_USE = "with a host port in use"
+
+
+@pytest.mark.parametrize(
+    ("resident", "newcomer", "answer"),
+    [
+        (on_host_network(), on_host_network(), IN_USE),
+        (on_host_network(), on_host_network(PET_MASTER_PORT="29501"), IN_USE),
+        (on_host_network(), on_host_network(PET_MASTER_PORT="29501", HCCL_IF_BASE_PORT="60031"), IN_USE),
+        (on_host_network(), on_host_network(PET_MASTER_PORT="29501", HCCL_IF_BASE_PORT="60032"), 3),
+        (on_host_network(), on_host_network(PET_MASTER_PORT="1", HCCL_HOST_SOCKET_PORT_RANGE="auto"), 3),
+        (on_host_network(), on_host_network(PET_MASTER_PORT="1", HCCL_HOST_SOCKET_PORT_RANGE="5, 59990-60000"), IN_USE),
+        (with_port(hostPort=60007), on_host_network(), IN_USE),
+        (on_host_network(), with_port(hostPort=29500), IN_USE),
+        (on_host_network(), with_port(hostPort=29500, protocol="UDP"), 1),
+        (with_port(hostIP="10.0.0.1"), with_port(hostIP="10.0.0.2"), 1),
+        (with_port(hostIP="10.0.0.1"), with_port(hostIP="0.0.0.0"), IN_USE),
+        ({"initContainers": with_port()["containers"]}, with_port(), 1),
+    ],
+)
+def test_two_jobs_never_share_a_node_and_a_port(resident, newcomer, answer):
+    other = pod("a", 2)
+    other["spec"] |= resident
+    assert slots([*objects(0), other], pod_spec=newcomer) == answer

@@ -31,7 +31,9 @@ def check(old: RankTableStatus, new: RankTableStatus, pod_sets: Sequence[PodSetS
         + len(planned) * len('"",')
         + max(in_table, names + len(planned) * (_ALLOCATION_BYTES + _UID_BYTES + npus))
     )
-    size += max(sum(len(each.model_dump_json(exclude_defaults=True)) for each in pod_sets) - _POD_SET_BYTES, 0)
+    in_spec = sum(len(each.model_dump_json(exclude_defaults=True)) for each in pod_sets)
+    in_plan = sum(len(each.model_dump_json()) for each in (new.plan and new.plan.pod_sets) or ())
+    size += max(in_spec + in_plan - _POD_SET_BYTES, 0)
     if size > MAX_LIST_BYTES:
         nodes = planned or [allocation.node for allocation in new.pods]
         raise Refused(

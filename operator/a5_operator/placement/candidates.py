@@ -1,19 +1,36 @@
 """Finds the nodes that each pod set of a job could use if it were alone."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from typing import NamedTuple
 
 from a5_operator.placement import filtering, fit
 from a5_operator.placement.constraints import Blocks, Constraints
 from a5_operator.placement.filtering import Exclusion, FilterResult
-from a5_operator.placement.nodeinfo import Node
+from a5_operator.placement.nodeinfo import Node, NodeInfo
 from a5_operator.placement.packing import FeasibleNode
+from a5_operator.placement.parts import Domain, super_pod_of
 from a5_operator.placement.request import Request
 from a5_operator.placement.snapshot import Snapshot
 from a5_operator.workloads.needs import Needs
 from a5_operator.workloads.selectors import HOSTNAME, NodeTerm
 
 Nodes = Mapping[str, FeasibleNode]
+Scope = Collection[str]
+"""The names of the nodes that may be used."""
+
+
+class DomainInfo(NamedTuple):
+    place: Hashable
+    names: Scope
+    free: int
+    super_pods: set[Hashable]
+
+    @classmethod
+    def of(cls, place: Hashable, nodes: Nodes) -> "DomainInfo":
+        found = nodes.values()
+        return cls(place, nodes, sum(node.free for node in found), {super_pod_of(node.info) for node in found})
 
 
 class Candidates:
@@ -24,16 +41,55 @@ class Candidates:
         self._constraints = constraints._replace(blocks=Blocks(1, 1), relaxed=())
         self._filtered: dict[Needs, tuple[list[FilterResult], Nodes]] = {}
         self._by_host: dict[str, list[str]] = defaultdict(list)
+        self._slots: dict[int, int] = {}
+        self._by_domain: dict[Domain, dict[Hashable, list[FeasibleNode]]] = {}
+        self._domains: dict[Hashable, tuple[Scope, list[DomainInfo]]] = {}
         self._of_set = [self._narrow(each.needs) for each in request.sets]
 
     def __getitem__(self, pod_set: int) -> Nodes:
         return self._of_set[pod_set]
 
+    @functools.cached_property
     def of_any_set(self) -> dict[str, FeasibleNode]:
         found: dict[str, FeasibleNode] = {}
         for nodes in {id(nodes): nodes for nodes in self._of_set}.values():
             found |= nodes
         return found
+
+    def of_sets(self, pod_sets: Iterable[int]) -> Scope:
+        distinct = {id(self[index]): self[index] for index in pod_sets}
+        return next(iter(distinct.values())) if len(distinct) == 1 else set[str]().union(*distinct.values())
+
+    def slots(self, pod_set: int) -> int:
+        nodes = self[pod_set]
+        if id(nodes) not in self._slots:
+            self._slots[id(nodes)] = sum(node.slots for node in nodes.values())
+        return self._slots[id(nodes)]
+
+    def around(self, info: NodeInfo, domain: Domain, scope: Scope) -> Scope:
+        """Returns the candidates of the scope that are in this node's domain."""
+        if domain not in self._by_domain:
+            self._by_domain[domain] = _divided(self.of_any_set.values(), domain)
+        return {node.name for node in self._by_domain[domain].get(domain(info), ()) if node.name in scope}
+
+    def domains(self, domain: Domain, wanted: Iterable[tuple[int, int]], scope: Scope) -> list[DomainInfo]:
+        """Returns the domains that have so many slots for each of these pod sets. The fullest is first."""
+        pods, distinct = Counter[int](), dict[int, Nodes]()
+        for index, count in wanted:
+            pods[id(self[index])] += count
+            distinct[id(self[index])] = self[index]
+        key = domain, frozenset(pods.items()), id(scope)
+        if key not in self._domains:
+            members: dict[Hashable, dict[str, FeasibleNode]] = defaultdict(dict)
+            enough = Counter[Hashable]()
+            for identity, nodes in distinct.items():
+                for place, found in _divided(within(nodes, scope), domain).items():
+                    enough[place] += sum(node.slots for node in found) >= pods[identity]
+                    members[place].update((node.name, node) for node in found)
+            infos = [DomainInfo.of(place, members[place]) for place in enough if enough[place] == len(distinct)]
+            # The scope is kept with the result, so that no other object can get its id.
+            self._domains[key] = scope, sorted(infos, key=lambda each: (each.free, min(each.names)))
+        return self._domains[key][1]
 
     def exclusions(self, pod_set: int) -> list[Mapping[str, Exclusion]]:
         needs = self._request.sets[pod_set].needs
@@ -73,6 +129,19 @@ class Candidates:
             for name, info in self._snapshot.items():
                 self._by_host[info.node.labels.get(HOSTNAME, "")].append(name)
         return [name for host in hosts for name in self._by_host.get(host, ())]
+
+
+def within(nodes: Nodes, scope: Scope) -> list[FeasibleNode]:
+    if len(scope) < len(nodes):
+        return [nodes[name] for name in scope if name in nodes]
+    return [node for name, node in nodes.items() if name in scope]
+
+
+def _divided(nodes: Iterable[FeasibleNode], domain: Domain) -> dict[Hashable, list[FeasibleNode]]:
+    found = defaultdict(list)
+    for node in nodes:
+        found[domain(node.info)].append(node)
+    return found
 
 
 def _is_preferred(node: Node, needs: Needs) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -12,7 +13,7 @@ from a5_operator.placement import nodeinfo, planner
 from a5_operator.placement.nodeinfo import NodeInfo
 from a5_operator.placement.request import Plan, Refusal, Request
 from a5_operator.placement.snapshot import Shard, Snapshot
-from a5_operator.workloads.needs import Needs
+from a5_operator.workloads.needs import Needs, labels_read
 
 _CONDITION_TAINTS = "node.kubernetes.io/"
 
@@ -24,17 +25,18 @@ class IdleCluster:
 
     def __init__(self, snapshot: Snapshot, spares: int) -> None:
         self._busy, self._spares = snapshot, spares
-        self._refusals: dict[Request, Refusal | None] = {}
+        self._refusals: dict[Hashable, Refusal | None] = {}
 
     def explained(self, refusal: Answer) -> Answer:
         """Adds the idle cluster's answer to a refusal, if that is a refusal too."""
         if not isinstance(refusal, Refusal):
             return refusal
         request = refusal.request
-        if refusal.depends_on_labels or request not in self._refusals:
+        key = request.with_labels(labels_read(each.needs for each in request.sets))
+        if key not in self._refusals:
             answer = planner.plan(self._snapshot, replace(_alone(request), avoid=frozenset()), self._spares)
-            self._refusals[request] = answer if isinstance(answer, Refusal) else None
-        idle = self._refusals[request]
+            self._refusals[key] = answer if isinstance(answer, Refusal) else None
+        idle = self._refusals[key]
         # A node whose agent has not reported may have any number of NPUs.
         if idle is None or self._has_unknown_nodes:
             return refusal

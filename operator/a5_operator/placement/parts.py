@@ -1,5 +1,6 @@
 """Divides a gang into the parts that `search` places one after another."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -42,7 +43,8 @@ def rack_of(info: NodeInfo) -> Hashable:
     return info.node.name if info.hardware.rack is None else (info.hardware.super_pod, info.hardware.rack)
 
 
-def by_labels(keys: Sequence[str]) -> Domain:
+@functools.lru_cache(maxsize=64)
+def by_labels(keys: tuple[str, ...]) -> Domain:
     return lambda info: tuple(map(info.node.labels.get, keys))
 
 

@@ -55,6 +55,10 @@ class Request:
     def npus(self) -> int:
         return sum(each.pods * each.needs.npus for each in self.sets)
 
+    def with_labels(self, keys: Sequence[str]) -> Hashable:
+        """Returns a value that is equal only for equal requests in one namespace, whose pods agree in these labels."""
+        return self, self.namespace, tuple(tuple(map(each.labels.get, keys)) for each in self.sets)
+
     def usages(self, job: Hashable) -> list[PodUsage]:
         """Returns what a plan reserves for each pod rank."""
         each_set = [PodUsage(each.needs, job, (), self.namespace, each.labels, reserved=True) for each in self.sets]

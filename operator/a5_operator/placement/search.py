@@ -9,11 +9,11 @@
 import functools
 import itertools
 import math
-from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from a5_operator.placement import filtering, fit, grouping, interpod, parts, spreading
-from a5_operator.placement.candidates import Candidates
+from a5_operator.placement.candidates import Candidates, Scope, within
 from a5_operator.placement.constraints import Blocks, Constraints, in_pods
 from a5_operator.placement.interpod import Rules
 from a5_operator.placement.nodeinfo import NodeInfo, Unfit
@@ -22,9 +22,6 @@ from a5_operator.placement.parts import Alike, Domain, Part, Together, rack_of, 
 from a5_operator.placement.request import Assignment, Plan, Refusal, Request
 from a5_operator.placement.snapshot import Snapshot
 from a5_operator.workloads.terms import SpreadConstraint
-
-Scope = Collection[str]
-"""The names of the nodes that may be used."""
 
 _DOMAINS_TRIED = 4
 """So many nodes, racks and super pods are tried for the whole job. They only make its plan closer."""
@@ -81,7 +78,7 @@ class Search:
 
     def _groups(self) -> list[Scope]:
         """Any nodes of one group can form a job. A node that is in none can still hold the whole job."""
-        nodes = self._candidates.of_any_set()
+        nodes = self._candidates.of_any_set
         if self._request.pods == 1:
             return [nodes]
         staying = {info.node.name: FeasibleNode(1, 0, info.node.name, info) for info in self._staying.values()}
@@ -103,7 +100,7 @@ class Search:
             found = self._domains(domain, self._parts, group) if domain else self._likely_racks(group)
             yield from itertools.islice(found, _DOMAINS_TRIED)
         for key in sorted({term.topology_key for each in self._sets for term in each.needs.affinity}):
-            yield from self._domains(parts.by_labels([key]), self._parts, group)
+            yield from self._domains(parts.by_labels((key,)), self._parts, group)
 
     def _likely_racks(self, group: Scope) -> list[Scope]:
         """Returns the racks that the job would get if all its pods were like those that have most of its NPUs."""
@@ -112,37 +109,27 @@ class Search:
         blocks = in_pods(self._constraints.kept_of(main.blocks), main.needs.npus, pods)
         packer = Packer.of(self._feasible(index, pods, group)[1], Blocks(1, 1) if pods % blocks.super_pod else blocks)
         racks = set(map(rack_of, packer.pack(pods))) if packer.capacity >= pods else ()
-        nodes = self._candidates.of_any_set().values()
+        nodes = self._candidates.of_any_set.values()
         return [{node.name for node in nodes if node.name in group and rack_of(node.info) in racks}] if racks else []
 
-    def _domains(self, domain: Domain, members: Sequence[Part], scope: Scope) -> list[Scope]:
-        """Returns the domains that may hold all these parts. Those that the job uses go first, and then the fullest."""
-        leaves = parts.leaves(members)
-        if not leaves:
-            return []
-        npus = sum(len(leaf.ranks) * self._sets[leaf.pod_set].needs.npus for leaf in leaves)
-        first, wanted = leaves[0], Counter[int]()
+    def _domains(self, domain: Domain, members: Sequence[Part], scope: Scope) -> Iterator[Scope]:
+        """Yields the domains that may hold all these parts. Those that the job uses go first, and then the fullest."""
+        if not (leaves := parts.leaves(members)):
+            return
+        wanted = [(leaf.pod_set, len(leaf.ranks)) for leaf in leaves]
+        npus = sum(pods * self._sets[index].needs.npus for index, pods in wanted)
+        found = [each for each in self._candidates.domains(domain, wanted, scope) if each.free >= npus]
+        used = self._used_nodes()
+        places, super_pods = set(map(domain, used)), set(map(super_pod_of, used))
+        found.sort(key=lambda each: (each.place not in places, super_pods.isdisjoint(each.super_pods)))
+        if self._wanted_later:
+            found.sort(key=lambda each: any(name in self._wanted_later for name in each.names))
         # Pods with affinity may wait for others of these parts, so only the first part's rules are known by now.
-        open_to_first = {domain(node.info) for node in self._feasible(first.pod_set, len(first.ranks), scope)[1]}
-        distinct = {id(nodes := self._candidates[leaf.pod_set]): nodes for leaf in leaves}
-        for leaf in leaves:
-            wanted[id(self._candidates[leaf.pod_set])] += len(leaf.ranks)
-        found: dict[Hashable, dict[str, FeasibleNode]] = defaultdict(dict)
-        for key, nodes in distinct.items():
-            slots = Counter[Hashable]()
-            for node in _within(nodes, scope):
-                if (place := domain(node.info)) in open_to_first:
-                    slots[place] += node.slots
-                    found[place][node.name] = node
-            open_to_first = {place for place, count in slots.items() if count >= wanted[key]}
-        used = {super_pod_of(info) for info in self._used_nodes()}
-        ranked = []
-        for place in open_to_first:
-            nodes = found[place]
-            if (free := sum(node.free for node in nodes.values())) >= npus:
-                is_near = any(super_pod_of(node.info) in used for node in nodes.values())
-                ranked.append((self._on_node.keys().isdisjoint(nodes), not is_near, free, min(nodes), nodes.keys()))
-        return [names for *_, names in sorted(ranked)]
+        (index, pods), rules = wanted[0], self._rules(wanted[0][0])
+        for each in found:
+            outcomes = self._outcomes(index, pods, rules, within(self._candidates[index], each.names))
+            if sum(outcome.slots for outcome in outcomes if isinstance(outcome, FeasibleNode)) >= pods:
+                yield each.names
 
     # Placing parts
 
@@ -161,12 +148,8 @@ class Search:
         start = len(self._placed)
         for position, part in enumerate(members):
             if considerate:
-                later = {
-                    id(nodes): nodes
-                    for leaf in parts.leaves(members[position + 1 :])
-                    for nodes in [self._candidates[leaf.pod_set]]
-                }
-                self._wanted_later = set[str]().union(*later.values())
+                later = (leaf.pod_set for leaf in parts.leaves(members[position + 1 :]))
+                self._wanted_later = self._candidates.of_sets(later)
             if not (self._place_alike(part, scope) if isinstance(part, Alike) else self._place_together(part, scope)):
                 self._pop_to(start)
                 return part
@@ -174,10 +157,8 @@ class Search:
 
     def _place_together(self, part: Together, scope: Scope) -> bool:
         if part.anchor:
-            place, nodes = part.domain(part.anchor), self._candidates.of_any_set()
-            scope = {node.name for node in _within(nodes, scope) if part.domain(node.info) == place}
+            scope = self._candidates.around(part.anchor, part.domain, scope)
         domains = self._domains(part.domain, part.parts, scope)
-        domains.sort(key=lambda names: any(name in self._wanted_later for name in names))
         return any(
             self._place_all(order, names) is None
             for names in domains
@@ -221,7 +202,7 @@ class Search:
 
     def _feasible(self, index: int, pods: int, scope: Scope) -> tuple[Rules, list[FeasibleNode]]:
         rules = self._rules(index)
-        outcomes = self._outcomes(index, pods, rules, _within(self._candidates[index], scope))
+        outcomes = self._outcomes(index, pods, rules, within(self._candidates[index], scope))
         return rules, [outcome for outcome in outcomes if type(outcome) is FeasibleNode]
 
     def _outcomes(self, index: int, pods: int, rules: Rules, nodes: list[FeasibleNode]) -> list[FeasibleNode | Unfit]:
@@ -272,9 +253,8 @@ class Search:
         return max(self._depths[leaf.pod_set] for leaf in parts.leaves([part]))
 
     def _ordered(self, members: list[Part]) -> list[Part]:
-        @functools.cache
         def choice(index: int) -> float:
-            return sum(node.slots for node in self._candidates[index].values()) / self._sets[index].pods
+            return self._candidates.slots(index) / self._sets[index].pods
 
         def key(part: Part) -> tuple[int, bool, float]:
             is_anchored = isinstance(part, Together) and part.anchor is not None
@@ -345,12 +325,6 @@ def _closest(nodes: list[FeasibleNode], pods: int, blocks: Blocks) -> list[NodeI
 def _pack(nodes: Sequence[FeasibleNode], pods: int, blocks: Blocks) -> list[NodeInfo]:
     packer = Packer.of(nodes, blocks)
     return packer.pack(min(pods, packer.capacity)) if packer.capacity else []
-
-
-def _within(nodes: Mapping[str, FeasibleNode], scope: Scope) -> list[FeasibleNode]:
-    if len(scope) < len(nodes):
-        return [nodes[name] for name in scope if name in nodes]
-    return [node for name, node in nodes.items() if name in scope]
 
 
 def _name_of(info: NodeInfo) -> Hashable:

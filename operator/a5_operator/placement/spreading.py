@@ -81,9 +81,10 @@ class _Rounds:
         return cells
 
     def _round(self) -> Iterator[list[FeasibleNode]]:
+        most = self._most[0] - self._blocks.super_pod
         for domain, racks in self._cells:
             blocks = self._whole_blocks(racks)
-            while (domain is None or self._counts[0][domain] < self._most[0]) and (block := next(blocks, None)):
+            while (domain is None or self._counts[0][domain] <= most) and (block := next(blocks, None)):
                 yield block
 
     def _whole_blocks(self, racks: Racks) -> Iterator[list[FeasibleNode]]:

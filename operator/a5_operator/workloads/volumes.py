@@ -142,8 +142,15 @@ def problem(pods: Iterable[Pod], resolved: Resolved) -> str | None:
 
 
 def needs_of(pod: Pod, resolved: Resolved) -> Needs:
-    answers = (resolved.get(name, ()) for name in pod.claims)
-    found = tuple(each for answer in answers if not isinstance(answer, str) for each in answer)
+    answers = (resolved.get(name, ()) for name in dict.fromkeys(pod.claims))
+    counts = Counter(each for answer in answers if not isinstance(answer, str) for each in answer)
+    # Two claims that are alike take two of a host's volumes.
+    found = tuple(
+        dataclasses.replace(each, hosts={host: volumes // count for host, volumes in each.hosts.items()})
+        if each.takes_one and count > 1
+        else each
+        for each, count in counts.items()
+    )
     return dataclasses.replace(pod.needs, volumes=found) if found else pod.needs
 
 
@@ -169,7 +176,9 @@ class _Resolver:
             return f"has lost its PersistentVolume {quoted(claim.volume)}."
         if isinstance(found, str):
             return found
-        return tuple(dataclasses.replace(each, claim=name, takes_one=not (claim.bound or is_shared)) for each in found)
+        return tuple(
+            dataclasses.replace(each, claim=name, takes_one=each.takes_one and not is_shared) for each in found
+        )
 
     def _unbound(self, name: str, claim: Claim) -> tuple[VolumeAffinity, ...] | str:
         demand = claim.demand
@@ -186,14 +195,14 @@ class _Resolver:
             free = (each for each in self._storage.volumes.values() if each.available and not each.claimed_by)
             choices = [each.node_terms for each in free if each.serves(demand)]
             choices += [storage_class.node_terms] * storage_class.provisions
-            self._free[demand] = _affinity(choices) if choices else None
+            self._free[demand] = _affinity(choices, takes_one=True) if choices else None
         found = self._free[demand]
         return (
             f"no free PersistentVolume of class {quoted(demand.storage_class)} can serve." if found is None else found
         )
 
 
-def _affinity(choices: Sequence[tuple[NodeTerm, ...] | None]) -> tuple[VolumeAffinity, ...]:
+def _affinity(choices: Sequence[tuple[NodeTerm, ...] | None], takes_one: bool = False) -> tuple[VolumeAffinity, ...]:
     """A node will do if it matches one of the choices, and None matches all. The result is empty if any node will."""
     if None in choices:
         return ()
@@ -203,7 +212,7 @@ def _affinity(choices: Sequence[tuple[NodeTerm, ...] | None]) -> tuple[VolumeAff
             hosts.update(term.labels[0].values)
         else:
             others[term] = None
-    return (VolumeAffinity(hosts, tuple(others)),)
+    return (VolumeAffinity(hosts, tuple(others), takes_one),)
 
 
 def _zones(volume: Volume) -> Iterator[VolumeAffinity]:
