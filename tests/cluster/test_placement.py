@@ -12,8 +12,9 @@ from a5_operator.api import keys
 from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds
 from a5_operator.kube.kinds import Kind
-from a5_operator.workloads import needs
-from tests.support import manifests
+from a5_operator.workloads.selectors import HOSTNAME
+from a5_operator.workloads.terms import REQUIRED
+from tests.support import manifests, storage
 from tests.support.lab import reader
 from tests.support.side_by_side import side_by_side
 
@@ -151,8 +152,8 @@ async def test_cpu_host_ports_and_anti_affinity_of_other_pods_are_honoured(lab):
     await lab.plain_pod("npus", nodes[3], manifests.container(7))
     container = reader(2, ports=[{"containerPort": 29500, "hostPort": 29500}])
     container["resources"]["requests"] = {"cpu": "4"}
-    away = [{"topologyKey": needs.HOSTNAME, "labelSelector": {"matchLabels": {"noisy": "yes"}}}]
-    options = {"containers": [container], "pod_spec": {"affinity": {"podAntiAffinity": {needs.REQUIRED: away}}}}
+    away = [{"topologyKey": HOSTNAME, "labelSelector": {"matchLabels": {"noisy": "yes"}}}]
+    options = {"containers": [container], "pod_spec": {"affinity": {"podAntiAffinity": {REQUIRED: away}}}}
     await lab.submit("three", pods=3, **options)
     status = await lab.table("three", "WaitingForCapacity")
     for words in (
@@ -164,6 +165,31 @@ async def test_cpu_host_ports_and_anti_affinity_of_other_pods_are_honoured(lab):
         assert words in status.ready_message
     await lab.submit(**options)
     assert await lab.bound(2) == nodes[4:]
+
+
+@side_by_side
+async def test_replicas_keep_their_spread_although_each_is_pinned(lab):
+    nodes = await idle_950s(lab, 6, rack_nodes=2)
+    constraint = {"maxSkew": 1, "topologyKey": keys.RACK_LABEL, "whenUnsatisfiable": "DoNotSchedule"}
+    spread = [constraint | {"labelSelector": {"matchLabels": {"app": "serve"}}}]
+    spec = {"containers": [manifests.container(1)], "topologySpreadConstraints": spread}
+    template = {"metadata": {"labels": {"app": "serve", keys.MANAGED: "true"}}, "spec": spec}
+    await lab.plain_pod("unlabelled", nodes[0], manifests.container(0), labels={"app": "serve"})
+    deployment = {"replicas": 5, "selector": {"matchLabels": template["metadata"]["labels"]}, "template": template}
+    await lab.apply({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "serve"}, "spec": deployment})
+    assert sorted(nodes.index(name) // 2 for name in await lab.bound(5, None)) == [0, 1, 1, 2, 2]
+
+
+@side_by_side
+async def test_a_job_waits_for_its_claim_and_goes_to_the_volume_on_a_cordoned_node(lab):
+    *_, last = await idle_950s(lab, 3)
+    await lab.client.patch(kinds.NODE.path(name=last), {"spec": {"unschedulable": True}})
+    await lab.submit(pods=1, pod_spec=storage.mounting("data") | {"tolerations": [{"operator": "Exists"}]})
+    assert (await lab.table(reason="WaitingForVolumes")).plan is None
+    await lab.client.create(kinds.VOLUME, storage.volume(lab.namespace, last))
+    claim = storage.claim("data", lab.namespace)
+    await lab.client.create(kinds.CLAIM, claim | {"metadata": {"name": "data", "namespace": lab.namespace}})
+    assert await lab.bound(1) == await planned(lab) == [last]
 
 
 async def test_a_small_job_passes_a_big_one_once_but_cannot_starve_it(lab):
