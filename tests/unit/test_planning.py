@@ -11,6 +11,8 @@ from a5_operator.lifecycle.state import SchedulingResult
 from a5_operator.placement import cluster, planner
 from a5_operator.placement.nodeinfo import Unfit
 from a5_operator.workloads.pods import Pin
+from a5_operator.workloads.selectors import Requirement
+from a5_operator.workloads.terms import PodAffinityTerm
 from tests.support.situations import BIND_SECONDS, CLOCK, MACHINES, NODES, decide, gated, pod
 
 GANG = [gated(0), gated(1)]
@@ -182,3 +184,10 @@ def test_a_new_revision_is_planned_afresh_and_an_undone_one_holds_nothing():
     assert (replanned.plan.revision, len(decide(new, replanned).release)) == ("new", 2)
     undone = decide([pinned(0), pinned(1)], replanned)
     assert (undone.status.phase, undone.status.plan, undone.restart) == (Phase.READY, None, ())
+
+
+def test_a_pod_whose_affinity_selects_namespaces_is_released_after_the_pod_that_it_names():
+    term = PodAffinityTerm((), (), namespace_selector=(Requirement("team", "Exists", ()),))
+    follower = dataclasses.replace(GANG[1], needs=dataclasses.replace(GANG[1].needs, affinity=(term,)))
+    assert [release.pod for release in decide([GANG[0], follower], PLANNED).release] == [GANG[0]]
+    assert [release.pod for release in decide([pod(0), follower], PLANNED).release] == [follower]

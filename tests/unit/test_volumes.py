@@ -62,6 +62,7 @@ def test_claims_that_wait_for_their_pods_take_one_free_volume_each():
     items = [storage_class(), *map(claim, "xyz"), volume("a", "node-0001"), volume("b", "node-0002")]
     assert answer(items, ["x"], ["y"]) == [1, 2]
     assert answer(items, ["x"], ["x"]) == [1, 1]
+    assert "the best fit is" in answer(items, *[["x"]] * 9)
     assert "the best fit is 2 pods" in answer(items, ["x"], ["y"], ["z"])
     assert answer([*items, volume("c", "node-0002")], ["x", "y"]) == [2]
 

@@ -150,9 +150,9 @@ def _release(state: State, members: list[Member]) -> Decision | None:
     ]:
         message = f"The gang now has {counted(len(members), 'pod')}, so {len(stale):,} with old ranks must restart."
         return Decision(not_ready(old, Reason.RESTARTING, message), restart=stale)
-    release = []
+    release, later = [], planning.not_yet_released([pod for _, pod, _ in annotated]) if old.plan else set()
     for rank, pod, rank_annotations in annotated:
-        if pod.gated or pod.rank_annotations != rank_annotations:
+        if (pod.gated or pod.rank_annotations != rank_annotations) and pod.uid not in later:
             rank_annotations |= {keys.POD_COUNT: str(len(members)), keys.MINDCLUSTER_POD_RANK: str(rank)}
             node = old.plan.nodes[rank] if pod.gated and old.plan else None
             pin = {keys.PINNED_TO: node, keys.PINNED_AT: str(state.now)} if node else {}

@@ -22,6 +22,7 @@ from a5_operator.workloads import blocks, podsets, settings, volumes
 from a5_operator.workloads.blocks import BlockSizes
 from a5_operator.workloads.needs import Needs
 from a5_operator.workloads.pods import KUEUE_ADMISSION_GATE, KUEUE_TOPOLOGY_GATE, Pod
+from a5_operator.workloads.selectors import matches
 
 AVOID_SECONDS = 300
 DESERTED_SECONDS = 600
@@ -61,6 +62,21 @@ def step(state: State, ranked: Mapping[int, Pod]) -> Decision | None:
         )
         return Decision(not_ready(old, Reason.REPLANNING, message, plan=None))
     return _await_terminating_pods(state) or _await_volumes(state, pods) or _ask(state, pods)
+
+
+def not_yet_released(pods: list[Pod]) -> set[str]:
+    """Returns the UIDs of the pods that must stay gated until the pods that their affinity names are bound.
+
+    The scheduler would refuse them first. If the term has a namespace selector, it then does not try them again when
+    those pods bind, but only minutes later.
+    """
+    late = [pod for pod in pods if pod.gated and any(term.namespace_selector for term in pod.needs.affinity)]
+    awaited = [pod for pod in pods if pod.node is None and not pod.needs.affinity] if late else []
+    waits = {
+        terms: any(all(matches(term.selector, other.labels) for term in terms) for other in awaited)
+        for terms in {pod.needs.affinity for pod in late}
+    }
+    return {pod.uid for pod in late if waits[pod.needs.affinity]}
 
 
 def still_needed(state: State, running: Mapping[int, Pod]) -> StoredPlan | None:

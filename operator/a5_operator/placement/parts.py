@@ -67,7 +67,7 @@ def divide(
 ) -> list[Part]:
     """Returns the parts for the pod ranks that are not in `staying`.
 
-    `together` has each pod set's affinity, and the labels of which all sets with that affinity must share a domain.
+    `together` has each pod set's affinity or claim, and the labels of which all sets that have it share a domain.
     """
     sets, set_of_rank, numbers = request.sets, request.set_of_rank, block_numbers(request, constraints)
 

@@ -21,6 +21,7 @@ from a5_operator.placement.packing import FeasibleNode, Packer
 from a5_operator.placement.parts import Alike, Domain, Part, Together, rack_of, super_pod_of
 from a5_operator.placement.request import Assignment, Plan, Refusal, Request
 from a5_operator.placement.snapshot import Snapshot
+from a5_operator.workloads.selectors import HOSTNAME
 from a5_operator.workloads.terms import SpreadConstraint
 
 _DOMAINS_TRIED = 4
@@ -58,7 +59,7 @@ class Search:
         for index, by_rank in by_set.items():
             self._push(index, by_rank)
         self._depths = self._affinity_depths()
-        together = [(each.needs.affinity, self._together(index)) for index, each in enumerate(self._sets)]
+        together = list(map(self._together, range(len(self._sets))))
         self._parts = self._ordered(parts.divide(request, constraints, self._staying, together))
 
     def run(self) -> Plan | Refusal:
@@ -228,9 +229,11 @@ class Search:
         placed = [(self._sets[each], [info.node for info in by_rank.values()]) for each, by_rank in self._placed]
         return self._neighbours.rules(self._sets[index], placed)
 
-    def _together(self, index: int) -> tuple[str, ...]:
+    def _together(self, index: int) -> tuple[Hashable, tuple[str, ...]]:
         needs = self._sets[index].needs
-        return self._rules(index).together if needs.affinity or needs.enforced else ()
+        if claims := tuple(volume.claim for volume in needs.volumes if volume.one_host):
+            return claims, (HOSTNAME,)
+        return needs.affinity, self._rules(index).together if needs.affinity or needs.enforced else ()
 
     # The order of parts
 

@@ -50,6 +50,8 @@ class VolumeAffinity:
     """A node that matches one of them will do as well."""
     takes_one: bool = False
     """Each pod uses up one of a host's volumes."""
+    one_host: bool = False
+    """The pods share the claim, and the first of them decides which host's volume it gets."""
     claim: str = field(default="", compare=False)
 
     def most_pods(self, name: str, labels: Mapping[str, str]) -> float:

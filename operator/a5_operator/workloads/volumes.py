@@ -176,9 +176,11 @@ class _Resolver:
             return f"has lost its PersistentVolume {quoted(claim.volume)}."
         if isinstance(found, str):
             return found
-        return tuple(
-            dataclasses.replace(each, claim=name, takes_one=each.takes_one and not is_shared) for each in found
-        )
+        if is_shared:
+            found = tuple(
+                dataclasses.replace(each, takes_one=False, one_host=each.takes_one and not each.terms) for each in found
+            )
+        return tuple(dataclasses.replace(each, claim=name) for each in found)
 
     def _unbound(self, name: str, claim: Claim) -> tuple[VolumeAffinity, ...] | str:
         demand = claim.demand
