@@ -17,13 +17,14 @@ from a5_operator.workloads import (
     commands,
     environment,
     gang,
+    kueue,
     mindcluster,
     mounts,
     needs,
     pods,
     settings,
 )
-from a5_operator.workloads.info import Owner, PodMetadata, PodSet
+from a5_operator.workloads.info import Adapter, Owner, PodMetadata, PodSet
 
 _OPERATORS_OWN = (keys.PINNED_TO, keys.PINNED_AT, keys.POD_COUNT, keys.LEADER_ADDRESS)
 
@@ -52,7 +53,7 @@ def admit(original: Json, workload: Json | None = None, last_good: Settings | No
     job_settings = settings.of([original["metadata"], above])
     settings.pod_count([original["metadata"], above])
     if facts.member.ref.is_pods and (adapter := adapters.of(facts.member.ref)):
-        _refuse(gang.of(adapter, original).problem)
+        _refuse(_problem_of_group(adapter, original))
 
     pod = orjson.loads(orjson.dumps(original))  # A deep copy, in a tenth of the time.
     metadata = pod["metadata"]
@@ -63,8 +64,8 @@ def admit(original: Json, workload: Json | None = None, last_good: Settings | No
     for field, inherited in settings.written(above).items():
         metadata[field] |= inherited | settings.written(metadata)[field]
     # Kueue may lift its gate before we look.
-    if pods.KUEUE_TOPOLOGY_GATE in facts.other_gates:
-        metadata["annotations"][keys.PLACED_BY] = "kueue"
+    if kueue.has_topology(facts.other_gates):
+        metadata["annotations"][keys.PLACED_BY] = kueue.PLACER
     spec = pod["spec"] = affinity.without_node_name(pod["spec"])
     if not facts.gated:
         spec["schedulingGates"] = [*(spec.get("schedulingGates") or ()), {"name": keys.GATE}]
@@ -73,6 +74,14 @@ def admit(original: Json, workload: Json | None = None, last_good: Settings | No
         warnings += environment.add_variables(container, last_good or job_settings, bool(spec.get("hostNetwork")))
     commands.wrap(spec, last_good or job_settings)
     return Admitted(pod, warnings)
+
+
+def _problem_of_group(adapter: Adapter, pod: Json) -> str | None:
+    found = gang.of(adapter, pod)
+    has_blocks = found.settings.rack_block or found.settings.super_pod_block
+    if found.problem and has_blocks and kueue.counts_all_pods(pods.metadata_of(pod["metadata"])):
+        return f"{found.problem} If some of the group's pods have no NPUs, set {keys.PODS} to the number that do."
+    return found.problem
 
 
 def _without_wrong_settings(metadata: Json) -> Json:
@@ -129,6 +138,8 @@ def check_workload(workload: Json) -> None:
             f"Annotation {keys.PODS} is {count:,}, but the {found.kind} has {counted(found.size, 'pod')} with NPUs, "
             "and a gang is all of them. Make the two equal, or use a LeaderWorkerSet for several gangs"
         )
+    if roles:
+        kueue.check_new(found.kind, workload, found.size, roles[0].npus, found.settings)
 
 
 def _belongs_to_another(role: PodSet, workload: Json) -> bool:

@@ -4,20 +4,18 @@ from a5_operator import documents
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.errors import UserError
-from a5_operator.workloads import settings
+from a5_operator.workloads import kueue, settings
 from a5_operator.workloads.adapters import job
 from a5_operator.workloads.info import Adapter, Membership, PodMetadata, PodSet, Ref, SafeRestart, WorkloadInfo, number
 from a5_operator.workloads.manifest import Pod
 
-_KUEUE_GROUP = "kueue.x-k8s.io/pod-group-name"
-_KUEUE_COUNT = "kueue.x-k8s.io/pod-group-total-count"
 _MAX_NAME = 253
 _RESTART = SafeRestart(must_disown=True, selector_labels=job.CONTROLLER_LABELS)
 """A group's pods may belong to Jobs, whose policies we do not read."""
 
 
 def _claim_for_group(pod: PodMetadata) -> Membership | None:
-    name = pod.text(keys.POD_GROUP) or pod.text(_KUEUE_GROUP)
+    name = pod.text(keys.POD_GROUP) or pod.text(kueue.GROUP)
     if not name and pod.owner and (number(pod.annotations.get(keys.PODS, "").strip()) or 1) > 1:
         name = pod.owner.name
     return Membership(Ref("v1", "PodGroup", name[:_MAX_NAME]), index=pod.number(keys.INDEX)) if name else None
@@ -32,8 +30,8 @@ def _info(body: Json, _part: str | None) -> WorkloadInfo:
     pod = documents.validate(Pod, body)
     template = pod.json_object()
     marks = PodMetadata("", "", None, pod.metadata.labels or {}, pod.metadata.annotations or {})
-    count = settings.pod_count([template["metadata"]]) or marks.number(_KUEUE_COUNT)
-    named = marks.text(keys.POD_GROUP) or marks.text(_KUEUE_GROUP)
+    count = settings.pod_count([template["metadata"]]) or marks.number(kueue.GROUP_COUNT)
+    named = marks.text(keys.POD_GROUP) or marks.text(kueue.GROUP)
     if named and not count:
         raise UserError(f"A pod in a group needs the annotation {keys.PODS}: how many of the group's pods have NPUs")
     if not named and (count or 1) > 1 and not pod.metadata.owner_references:
