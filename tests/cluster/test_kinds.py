@@ -11,7 +11,7 @@ from a5_operator.controller.workloads import Workloads
 from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds
 from a5_operator.kube.client import STRATEGIC_PATCH, ApiError, Query
-from a5_operator.workloads import needs, pods
+from a5_operator.workloads import kueue, needs
 from tests.support import examples, manifests
 from tests.support.examples import LWS, load
 from tests.support.side_by_side import side_by_side
@@ -302,13 +302,14 @@ async def test_bare_pods_form_a_group_are_never_deleted_and_leave_nothing_behind
 @side_by_side
 async def test_kueue_and_other_schedulers_choose_for_themselves(lab):
     first, second = await lab.nodes(Product.POD_950, 2)
-    gates = [{"name": pods.KUEUE_ADMISSION_GATE}, {"name": pods.KUEUE_TOPOLOGY_GATE}]
+    gates = [{"name": kueue.ADMISSION_GATE}, {"name": kueue.TOPOLOGY_GATE}]
     await lab.submit(pod_spec={"schedulingGates": gates})
     assert (await lab.table(reason="WaitingForGates")).plan is None
     for pod, node in zip(await lab.pods(), (second, first), strict=True):
         spec = {"schedulingGates": [gate | {"$patch": "delete"} for gate in gates]}
         spec["nodeSelector"] = {"kubernetes.io/hostname": node.name}
-        await lab.client.patch(kinds.POD.path(lab.namespace, pod.name), {"spec": spec}, STRATEGIC_PATCH)
+        patch = {"metadata": {"annotations": {kueue.WORKLOAD: "w", kueue.UNCONSTRAINED_TOPOLOGY: "true"}}, "spec": spec}
+        await lab.client.patch(kinds.POD.path(lab.namespace, pod.name), patch, STRATEGIC_PATCH)
     assert [(pod.node, pod.pin) for pod, _ in await lab.reports(2)] == [(second.name, None), (first.name, None)]
 
     await lab.submit("other", pod_spec={"schedulerName": "other"})

@@ -1,6 +1,7 @@
 """Reads Kueue's Workloads, and evicts one as Kueue does when a node fails. They are not watched."""
 
 import logging
+import time
 from dataclasses import dataclass, field
 
 from a5_operator.api import keys, meta
@@ -17,6 +18,8 @@ _log = logging.getLogger(__name__)
 WORKLOAD = Kind("kueue.x-k8s.io/v1beta2", "workloads")
 _NODE_FAILURES = "NodeFailures"
 """For this reason Kueue queues a Workload again at once, in its old place and with no backoff."""
+PAUSE_SECONDS = 30
+"""Should Kueue choose the same node again, its Workload is evicted no more often than this."""
 
 
 @dataclass
@@ -61,6 +64,8 @@ async def evict(client: Client, owner: Json, requeue: Requeue) -> str | None:
         return None
     admitted_at = meta.unix_time(holding["Admitted"]["lastTransitionTime"])
     if requeue.admitted_by is not None and admitted_at > requeue.admitted_by:
+        return None
+    if holding.get("Requeued", {}).get("reason") == _NODE_FAILURES and time.time() - admitted_at < PAUSE_SECONDS:
         return None
     # Kueue admits a Workload again only once its pods are deleted. So a pod that is still there is of this admission.
     live = await client.get(kinds.POD, pod.name, pod.namespace)

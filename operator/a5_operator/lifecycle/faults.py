@@ -80,7 +80,9 @@ def step(state: State, found: list[JobFault]) -> Decision | None:
         return None
     status = interruptions.begun(old, state.now, cause, words, pod)
     if not state.in_place:
-        message = f"{words} {counted(len(running), 'pod')} restart, and only those that must will move."
+        # Without a plan, someone else chooses the new nodes.
+        moves = ", and only those that must will move" if old.plan else ""
+        message = f"{words} {counted(len(running), 'pod')} restart{moves}."
         return Decision(repairing(status, message), restart=running, read_logs=True)
     names = {fault.pod for fault in evicting}
     faulty = [pod for pod in running if pod.name in names]

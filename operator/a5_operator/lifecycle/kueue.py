@@ -44,7 +44,7 @@ def step(state: State, pods: Sequence[Pod]) -> Decision | None:
         return Decision(not_ready(old, Reason.RESTARTING, f"{requeue.message} The job's ranks stop first."))
     # A fault was counted when its pods were deleted.
     is_new_drain = last is not None and last.cause is Cause.EVICTION and not old.has_reason(Reason.REPAIRING)
-    message = f"{requeue.message} Workload {requeue.workload} goes back to its queue, for Kueue to place it again."
+    message = f"{requeue.message} Kueue is asked to place Workload {requeue.workload} again."
     return Decision(not_ready(old, Reason.REPAIRING, message, repairs=old.repairs + is_new_drain), requeue=requeue)
 
 
