@@ -128,17 +128,14 @@ def check_new(kind: str, workload: Json, pods: int, npus_per_pod: int, job_setti
             ) from None
 
 
-def partly_admitted(job: Json) -> str | None:
+def partly_admitted(job: Json, parallelism: int, pods: int) -> str | None:
     """Why a Job that Kueue has made smaller cannot run, and the fix."""
-    spec = job["spec"]
-    if not _is_queued(job.get("metadata") or {}) or not _min_parallelism(job["metadata"]):
-        return None
-    if not _keeps_completions(job) or spec.get("parallelism", 1) >= spec["completions"]:
+    metadata = job.get("metadata") or {}
+    if parallelism >= pods or not (_is_queued(metadata) and _min_parallelism(metadata) and _keeps_completions(job)):
         return None
     return (
-        f"Kueue has admitted {spec.get('parallelism', 1):,} of {counted(spec['completions'], 'pod')} and left "
-        f"spec.completions as it was, so the pods never all exist at once. Delete the Job to free its quota. "
-        f"{_partial_fix(spec)}"
+        f"Kueue has admitted {parallelism:,} of {counted(pods, 'pod')} and left spec.completions as it was, so the "
+        f"pods never all exist at once. Delete the Job to free its quota. {_partial_fix(job['spec'])}"
     )
 
 
@@ -147,13 +144,12 @@ def _is_queued(metadata: Json) -> bool:
 
 
 def _min_parallelism(metadata: Json) -> int | None:
-    return number((metadata.get("annotations") or {}).get(MIN_PARALLELISM, "")) or None
+    return number(str((metadata.get("annotations") or {}).get(MIN_PARALLELISM))) or None
 
 
 def _keeps_completions(job: Json) -> bool:
-    return job["spec"].get("completions") is not None and (
-        job["metadata"]["annotations"].get(EQUAL_COMPLETIONS) not in _TRUE
-    )
+    is_lowered_too = job["metadata"]["annotations"].get(EQUAL_COMPLETIONS) in _TRUE
+    return job["spec"].get("completions") is not None and not is_lowered_too
 
 
 def _partial_fix(spec: Json) -> str:
