@@ -180,7 +180,8 @@ def test_a_pod_waits_for_kubelet_to_report_the_fault_before_kueue_is_asked(clust
     assert nodes_of(cluster.until_running(besides=old)) == [first, spare]
 
 
-def test_a_pod_that_stays_unschedulable_has_its_workload_evicted_once(cluster):
+@pytest.mark.parametrize("is_readmitted", [False, True])
+def test_a_pod_that_stays_unschedulable_has_its_workload_evicted_once(cluster, is_readmitted):
     first, bad, spare = cluster.add_nodes(3)
     queue = TopologyQueue(cluster, CONSENT, names_nodes=False)
     assert nodes_of(cluster.until_running()) == [first, bad]
@@ -189,8 +190,10 @@ def test_a_pod_that_stays_unschedulable_has_its_workload_evicted_once(cluster):
     cluster.set_fault(bad)
     cluster.run(50)
     assert queue.evictions == 0
+    if is_readmitted:  # The kinds that Kueue holds by gates are never seen suspended.
+        queue.set_admitted("True")
     cluster.run(600)
-    assert queue.evictions == 1
+    assert queue.evictions == (0 if is_readmitted else 1)
 
 
 def test_a_workload_of_another_job_is_not_evicted(cluster):

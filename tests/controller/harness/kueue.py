@@ -38,7 +38,7 @@ class TopologyQueue:
             self._api.change(self._cluster.get(kinds.JOB), {"spec": {"suspend": True}})
             if not self._cluster.pods():
                 self.nodes, self.evictions = [], self.evictions + 1
-                self._set_admitted("False")
+                self.set_admitted("False")
         elif not self.nodes:
             self._admit()
         else:
@@ -53,10 +53,10 @@ class TopologyQueue:
         fitting = self.insists_on or fitting
         if len(fitting) >= self._pods:
             self.nodes = fitting[: self._pods]
-            self._set_admitted("True")
+            self.set_admitted("True")
             self._api.change(self._cluster.get(kinds.JOB), {"spec": {"suspend": False}})
 
-    def _set_admitted(self, status):
+    def set_admitted(self, status):
         condition = {"type": "Admitted", "status": status, "reason": "Admitted", "lastTransitionTime": now()}
         conditions = [condition]
         if self.evictions:
