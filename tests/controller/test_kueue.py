@@ -225,6 +225,17 @@ def test_a_job_whose_required_blocks_kueue_has_broken_does_not_start(cluster, mo
     assert f'{kueue.SLICE_TOPOLOGY}: {keys.RACK_LABEL} and {kueue.SLICE_SIZE}: "2"' in cluster.condition()["message"]
 
 
+@pytest.mark.parametrize(("order", "reason"), [((0, 2, 3), "Published"), ((0, 1, 2), "BlocksBroken")])
+def test_a_block_that_only_some_pods_ask_for_is_checked_for_those(cluster, order, reason):
+    node = cluster.add_nodes(4, rack_nodes=2)
+    pods = [group_pod(f"p{index}", 3, {keys.INDEX: str(index)}) for index in range(3)]
+    made = [cluster.apply(pod) for pod in pods]
+    for pod in made[1:]:
+        cluster.api.change(pod, {"metadata": {"annotations": ONE_RACK}})
+    admit(cluster, made, [node[index] for index in order])
+    cluster.until_reason(reason, "ring.podgroup")
+
+
 def test_blocks_that_kueue_has_kept_start_and_warn_only_if_it_was_luck(cluster):
     cluster.add_nodes(2)
     TopologyQueue(cluster, ONE_RACK)

@@ -1,5 +1,6 @@
 """Checks the block sizes and the UB memory domain of a gang whose nodes someone else chooses."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
@@ -10,20 +11,22 @@ from a5_operator.api import keys
 from a5_operator.api.ranktable import Phase
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import Placement
-from a5_operator.errors import counted
+from a5_operator.errors import UserError, counted
 from a5_operator.lifecycle.state import Decision, Event, State, with_warning
 from a5_operator.placement.grouping import RACKS_IN_MEMORY_DOMAIN
 from a5_operator.placement.nodeinfo import Hardware
 from a5_operator.ranktable.build import Refused
-from a5_operator.workloads import kueue
+from a5_operator.workloads import blocks, kueue, podsets, settings
+from a5_operator.workloads.gang import Gang
 from a5_operator.workloads.pods import Pod
 
 
 class _Rule(NamedTuple):
-    """So many pods with consecutive ranks share a domain."""
+    """The pods of each block share a domain."""
 
     setting: str
-    pods: int
+    firsts: Sequence[int]
+    """By pod rank, the first pod rank of its block."""
     noun: str
     domain: Callable[[Hardware], Hashable]
     """None where it is not known."""
@@ -65,15 +68,33 @@ def add_to(decided: Decision, state: State, pods: Sequence[Pod]) -> Decision:
 
 def _rules(state: State, pods: Sequence[Pod]) -> list[_Rule]:
     """The widest domain comes first. A gang that has begun to finish has none."""
-    settings, npus = state.gang.settings, max(pod.npus for pod in pods)
-    rules = []
-    if settings.one_memory_domain:
-        rules.append(_Rule(keys.MINDCLUSTER_MEMORY_DOMAIN, len(pods), "UB memory domain", _memory_domain, None))
-    if size := settings.super_pod_block:
-        rules.append(_Rule(f"super-pod-block {size}", size // npus, "super pod", _super_pod, keys.SUPER_POD_LABEL))
-    if size := settings.rack_block:
-        rules.append(_Rule(f"rack-block {size}", size // npus, "rack", _rack, keys.RACK_LABEL))
-    return [rule for rule in rules if rule.pods > 1 and len(pods) == state.gang.size]
+    if len(pods) != state.gang.size:
+        return []
+    roles, rules = _roles(state.gang, pods), []
+    if state.gang.settings.one_memory_domain:
+        rules.append(_Rule(keys.MINDCLUSTER_MEMORY_DOMAIN, [0] * len(pods), "UB memory domain", _memory_domain, None))
+    for level, (key, noun, domain, label) in enumerate(
+        (
+            ("super-pod-block", "super pod", _super_pod, keys.SUPER_POD_LABEL),
+            ("rack-block", "rack", _rack, keys.RACK_LABEL),
+        )
+    ):
+        if sizes := sorted({size for role in roles if (size := role.blocks[level])}):
+            setting = f"{key} {' and '.join(map(str, sizes))}"
+            rules.append(_Rule(setting, blocks.numbers(roles, level), noun, domain, label))
+    return [rule for rule in rules if len(set(rule.firsts)) < len(pods)]
+
+
+def _roles(gang: Gang, pods: Sequence[Pod]) -> list[blocks.Role]:
+    """One for each pod. Those of a group have no template, and may each state their own sizes."""
+    if gang.kind == "PodGroup" and any(pod.settings != pods[0].settings for pod in pods):
+        with contextlib.suppress(UserError):
+            stated = [
+                blocks.Role(p.name, 1, p.npus, blocks.BlockSizes(*settings.block_sizes([p.settings]))) for p in pods
+            ]
+            return blocks.resolve(stated, gang.settings)
+    by_rank = zip(pods, podsets.blocks_by_rank(gang), strict=True)
+    return [blocks.Role(name, 1, pod.npus, sizes) for pod, (name, sizes) in by_rank]
 
 
 def _super_pod(hardware: Hardware) -> Hashable:
@@ -105,11 +126,11 @@ def _broken(state: State, pods: Sequence[Pod], rules: list[_Rule]) -> str | None
         return None
     for rule in rules:
         domains = [rule.domain(state.npu_nodes[node].hardware) for node in nodes]
-        for rank, node in enumerate(nodes):
-            first = rank - rank % rule.pods
+        for rank, (node, first) in enumerate(zip(nodes, rule.firsts, strict=True)):
             if node != nodes[first] and (domains[rank] is None or domains[rank] != domains[first]):
+                last = first + rule.firsts.count(first) - 1
                 return (
-                    f"The job's nodes break {rule.setting}: pod ranks {first} to {first + rule.pods - 1} must share a "
+                    f"The job's nodes break {rule.setting}: pod ranks {first} to {last} must share a "
                     f"{rule.noun}, and nodes {nodes[first]} and {node} do not."
                 )
     return None
@@ -127,15 +148,17 @@ def _advice(state: State, pods: Sequence[Pod], rules: list[_Rule]) -> str:
 
 def _kueue_fix(state: State, rules: list[_Rule]) -> str:
     other_flavor = "a queue whose flavor has no topologyName"
-    # Kueue's slices lie within one pod set.
-    if len({role.set_name or role.name for role in state.gang.roles}) > 1 and not _has_one_template(state):
-        return f"It keeps no block that spans several roles, so use {other_flavor}."
     if not all(rule.label for rule in rules):
         return f"No node label names a UB memory domain, so use {other_flavor}."
+    if len({role.set_name or role.name for role in state.gang.roles}) > 1 and not _has_one_template(state):
+        return (
+            f"Use {other_flavor}. Or, if no block spans roles, give each role's template {kueue.SLICE_TOPOLOGY} and "
+            f"{kueue.SLICE_SIZE}."
+        )
     if len(rules) == 1:
-        wanted = f'{kueue.SLICE_TOPOLOGY}: {rules[0].label} and {kueue.SLICE_SIZE}: "{rules[0].pods}"'
+        wanted = f'{kueue.SLICE_TOPOLOGY}: {rules[0].label} and {kueue.SLICE_SIZE}: "{rules[0].firsts.count(0)}"'
     else:
-        levels = [{"topology": rule.label, "size": rule.pods} for rule in rules]
+        levels = [{"topology": rule.label, "size": rule.firsts.count(0)} for rule in rules]
         wanted = f"{kueue.SLICE_LEVELS}: '{orjson.dumps(levels).decode()}'"
     return f"Create it again with {wanted} among its pod template's annotations, or in {other_flavor}."
 
