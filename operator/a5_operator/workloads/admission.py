@@ -78,7 +78,7 @@ def admit(original: Json, workload: Json | None = None, last_good: Settings | No
 
 def _problem_of_group(adapter: Adapter, pod: Json) -> str | None:
     found = gang.of(adapter, pod)
-    has_blocks = found.settings.rack_block or found.settings.super_pod_block
+    has_blocks = any(settings.block_sizes([pod["metadata"]]))
     if found.problem and has_blocks and kueue.counts_all_pods(pods.metadata_of(pod["metadata"])):
         return f"{found.problem} If some of the group's pods have no NPUs, set {keys.PODS} to the number that do."
     return found.problem
