@@ -2137,6 +2137,23 @@ spec:
         type: object
 
 ---
+# Source: a5-operator/templates/kueue.yaml
+# Without Kueue these rules do nothing.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: a5-operator-kueue
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: operator
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  # A pod group's Workload says how many of its pods have NPUs.
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [get]}
+  # A job that Kueue has placed leaves a faulty node by an eviction. A policy keeps the operator from the rest.
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads/status], verbs: [patch]}
+---
 # Source: a5-operator/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -2247,6 +2264,20 @@ rules:
     resources: [ranktables, ranktablechunks]
     verbs: [get, list, watch]
 
+---
+# Source: a5-operator/templates/kueue.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: a5-operator-kueue
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: operator
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: a5-operator-kueue}
+subjects:
+  - {kind: ServiceAccount, name: a5-operator, namespace: a5-operator}
 ---
 # Source: a5-operator/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -2605,10 +2636,12 @@ webhooks:
       matchLabels: {a5-operator.io/managed: "true"}
     matchConditions:
       # A drained pod needs this only where no podFailurePolicy can excuse it. Under a5-run a deleted pod does
-      # too, since it never exits with 0.
+      # too, since it never exits with 0. Kueue fails a pod that waits for a node which it is replacing.
       - name: not-admitted-or-drained
         expression: >-
           object.?status.?reason.orValue('').matches('^(UnexpectedAdmissionError|OutOf)') ||
+          object.?status.?phase.orValue('') == 'Failed' && oldObject.?status.?phase.orValue('') != 'Failed' &&
+          object.status.?conditions.orValue([]).exists(c, c.type == 'TerminatedByKueue') ||
           object.?status.?phase.orValue('') == 'Failed' && oldObject.?status.?phase.orValue('') != 'Failed' &&
           has(oldObject.metadata.deletionTimestamp) &&
           !('a5-operator.io/restarting' in object.metadata.?annotations.orValue({})) &&
@@ -2744,6 +2777,41 @@ webhooks:
         namespace: a5-operator
         port: 9443
         path: /check
+
+---
+# Source: a5-operator/templates/kueue.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: a5-operator-kueue-evictions
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {operations: [UPDATE], apiGroups: [kueue.x-k8s.io], apiVersions: ["*"], resources: [workloads/status]}
+  matchConditions:
+    - {name: operator, expression: "request.userInfo.username == 'system:serviceaccount:a5-operator:a5-operator'"}
+  validations:
+    - expression: >-
+        oldObject.spec.podSets.exists(podSet, podSet.template.spec.containers.exists(c,
+          'huawei.com/npu' in c.?resources.?limits.orValue({})))
+      reason: Forbidden
+      message: the operator may evict only Workloads with NPUs
+    - expression: >-
+        [object, oldObject].all(workload, workload.?status.orValue({}).all(field,
+          field in ['conditions', 'admissionChecks', 'unhealthyNodes'] ||
+            object.?status[?field] == oldObject.?status[?field]) &&
+          workload.?status.?conditions.orValue([]).all(condition, condition.type == 'Evicted' ||
+            [object, oldObject].all(side, condition in side.?status.?conditions.orValue([])))) &&
+        object.status.conditions.exists(condition, condition.type == 'Evicted' && condition.status == 'True') &&
+        object.status.?admissionChecks.orValue([]).all(check, check.state == 'Pending')
+      reason: Forbidden
+      message: the operator may evict a Workload, and change nothing else of its status
 
 ---
 # Source: a5-operator/templates/policies-ours.yaml
@@ -3138,6 +3206,20 @@ spec:
 
 
 
+---
+# Source: a5-operator/templates/kueue.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: a5-operator-kueue-evictions
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: a5-operator-kueue-evictions
+  validationActions: [Deny]
 ---
 # Source: a5-operator/templates/policies-ours.yaml
 apiVersion: admissionregistration.k8s.io/v1

@@ -88,10 +88,12 @@ webhooks:
       matchLabels: {a5-operator.io/managed: "true"}
     matchConditions:
       # A drained pod needs this only where no podFailurePolicy can excuse it. Under a5-run a deleted pod does
-      # too, since it never exits with 0.
+      # too, since it never exits with 0. Kueue fails a pod that waits for a node which it is replacing.
       - name: not-admitted-or-drained
         expression: >-
           object.?status.?reason.orValue('').matches('^(UnexpectedAdmissionError|OutOf)') ||
+          object.?status.?phase.orValue('') == 'Failed' && oldObject.?status.?phase.orValue('') != 'Failed' &&
+          object.status.?conditions.orValue([]).exists(c, c.type == 'TerminatedByKueue') ||
           object.?status.?phase.orValue('') == 'Failed' && oldObject.?status.?phase.orValue('') != 'Failed' &&
           has(oldObject.metadata.deletionTimestamp) &&
           !('a5-operator.io/restarting' in object.metadata.?annotations.orValue({})) &&

@@ -217,7 +217,8 @@ def _is_sibling(other: Key, table: RankTableInfo, key: Key, ref: Ref) -> bool:
 
 
 def _nodes_of(pod: Pod) -> list[str]:
-    return [pod.node] if pod.node else [pod.pin.node] if pod.pin else []
+    node = pod.node or (pod.pin and pod.pin.node) or (pod.kueue and pod.kueue.node)
+    return [node] if node else []
 
 
 def _job_of(pod: Pod) -> Key | None:

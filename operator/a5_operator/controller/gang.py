@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from a5_operator.api.ranktable import Diagnosis, Phase
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import ScaleOut
-from a5_operator.controller import metrics, retries
+from a5_operator.controller import kueue, metrics, retries
 from a5_operator.controller.cache import Cache
 from a5_operator.controller.chunks import Chunks
 from a5_operator.controller.diagnosis import HEAD_START_SECONDS, Diagnoser
@@ -29,7 +29,7 @@ from a5_operator.kube.events import Recorder
 from a5_operator.kube.informer import Key
 from a5_operator.kube.workqueue import WorkQueue
 from a5_operator.lifecycle import attempts, decision, logs
-from a5_operator.lifecycle.state import Decision, Limits, State
+from a5_operator.lifecycle.state import Decision, Limits, Requeue, State
 from a5_operator.ranktable import build
 from a5_operator.workloads import failure
 from a5_operator.workloads.volumes import Resolved
@@ -163,6 +163,14 @@ class Reconciler:
             self.queue.add(job.key, _REFUSED_SECONDS)
         await PodWriter(self.client, self.cache.pods).carry_out(job, decided, address)
         await self.chunks.delete_unused(job.table)
+        if decided.requeue:
+            await self._requeue(job, decided.requeue)
+
+    async def _requeue(self, job: Job, requeue: Requeue) -> None:
+        self.queue.add(job.key, kueue.PAUSE_SECONDS)  # Workloads are not watched.
+        if problem := await kueue.evict(self.client, job.workload, requeue):
+            message = f"Kueue cannot be made to place the job again: {problem}. Delete the job, and create it again."
+            self.events.record(job.workload, Reason.FAILED_UPDATE, job.event_message(message), warning=True)
 
     async def _act_on_diagnosis(self, job: Job, before: Diagnosis | None) -> None:
         if (diagnosis := job.table.status.diagnosis) is None:
@@ -181,6 +189,7 @@ class Reconciler:
     def _state(self, job: Job, claims: Resolved) -> State:
         status = job.table.status
         names = {pod.node or "" for pod in job.pods} | {allocation.node for allocation in status.pods}
+        names.update(pod.kueue.node for pod in job.pods if pod.kueue and pod.kueue.node)
         names.update(status.plan.nodes if status.plan else ())
         return State(
             gang=job.gang,

@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from a5_operator.api import meta
 from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import Phase, RankTableStatus
 from a5_operator.api.reasons import Reason
-from a5_operator.controller import launchers, ranktables, workloads
+from a5_operator.controller import kueue, launchers, ranktables, workloads
 from a5_operator.controller.cache import Cache
 from a5_operator.kube import kinds, parallel
 from a5_operator.kube.client import ApiError
@@ -57,6 +58,10 @@ class Jobs:
     _empty_since: dict[Key, float] = field(default_factory=dict)
     _stranded_since: dict[Key, float] = field(default_factory=dict)
     _reported: dict[Key, set[str]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def _group_sizes(self) -> kueue.GroupSizes:
+        return kueue.GroupSizes(self.tables.client)
 
     async def sync(self, key: Key) -> Job | None:
         """Returns the job, with its RankTable made or brought up to date. None if there is nothing to decide."""
@@ -126,7 +131,7 @@ class Jobs:
             live = (pod for pod in candidates if pod.manifest and not pod.deleting)
             first = min(live, key=lambda pod: (pod.finished, pod.created, pod.name), default=None)
             body = workloads.unpack(first.manifest) | {"apiVersion": "v1", "kind": "Pod"} if first else None
-            return body, candidates
+            return body and await self._group_sizes.with_size(key, body), candidates
         try:
             workload, lineages = await self.workloads.of_job(key, ref, {pod.owner for pod in candidates if pod.owner})
         except ApiError as error:
@@ -218,6 +223,7 @@ class Jobs:
 
     def _forget(self, key: Key) -> None:
         self.workloads.forget(key)
+        self._group_sizes.forget(key)
         for memory in (self._terminating_since, self._empty_since, self._stranded_since, self._reported):
             memory.pop(key, None)
 

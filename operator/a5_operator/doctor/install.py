@@ -29,6 +29,7 @@ POLICIES = tuple(
         "leader",
         "new-pods",
         "owners",
+        "kueue-evictions",
     )
 )
 _POD_SECURITY = "pod-security.kubernetes.io/enforce"

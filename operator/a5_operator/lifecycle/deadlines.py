@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from a5_operator.api.ranktable import Phase, RankTableStatus
-from a5_operator.lifecycle import attempts, planning, terminating
+from a5_operator.lifecycle import attempts, kueue, planning, terminating
 from a5_operator.lifecycle.state import State
 
 _OUTAGE_SECONDS = 5
@@ -14,7 +14,7 @@ def earliest(state: State, status: RankTableStatus) -> int | None:
     """`status` is the one that has just been decided."""
     times = [stuck.until for stuck in status.stuck_pods]
     if status.phase is not Phase.FINISHED:
-        times += [*_deadlines(state, status), *attempts.deadlines(state, status)]
+        times += [*_deadlines(state, status), *attempts.deadlines(state, status), *kueue.deadlines(state, status)]
     return min((time for time in times if time > state.now), default=None)
 
 

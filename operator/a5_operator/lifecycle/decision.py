@@ -14,12 +14,14 @@ from a5_operator.lifecycle import (
     deadlines,
     faults,
     interruptions,
+    kueue,
     lost_ranks,
     membership,
     planning,
     restarts,
     size_limit,
     terminating,
+    unplanned,
 )
 from a5_operator.lifecycle.membership import Member
 from a5_operator.lifecycle.state import Decision, Event, Release, Rendezvous, State, finished, not_ready
@@ -68,9 +70,12 @@ def _next_step(state: State, found: list[JobFault], build: Builder) -> Decision:
             return Decision(finished(old, f"The {gang.kind} has succeeded."))
         state = dataclasses.replace(state, status=old.model_copy(update={"plan": planning.still_needed(state, ranked)}))
         pods = list(ranked.values())
-        decided = _remove_strays(state, pods) or attempts.with_one_mode(state, pods) or planning.step(state, ranked)
+        decided = _remove_strays(state, pods) or attempts.with_one_mode(state, pods)
+        decided = decided or kueue.step(state, pods) or planning.step(state, ranked)
         if decided is None:
+            unplanned.check(state, pods)
             decided = _release(state, members) or _table(state, members, build)
+            decided = unplanned.add_to(kueue.add_to(decided, state, pods), state, pods)
             decided = dataclasses.replace(decided, rendezvous=_rendezvous(members, decided))
         size_limit.check(state.status, decided.status, gang.pod_sets)
         return decided

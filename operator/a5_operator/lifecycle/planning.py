@@ -9,7 +9,7 @@ from a5_operator.api.ranktable import PlanState, StoredPlan
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import Placement
 from a5_operator.errors import UserError, counted, listed
-from a5_operator.lifecycle import terminating
+from a5_operator.lifecycle import kueue, terminating
 from a5_operator.lifecycle.state import Decision, State, not_ready
 from a5_operator.placement import fit, occupancy, request
 from a5_operator.placement.nodeinfo import Unfit
@@ -100,7 +100,7 @@ def unless_deserted(state: State) -> StoredPlan | None:
     if plan is None or any(pod.pin and not pod.finished for pod in state.pods):
         return plan
     if any(KUEUE_ADMISSION_GATE in pod.other_gates for pod in state.pods):
-        return None
+        return kueue.while_unadmitted(state, plan)
     since = plan.deserted_at or state.now
     return plan.model_copy(update={"deserted_at": since}) if state.now - since < DESERTED_SECONDS else None
 

@@ -127,6 +127,16 @@ class Rendezvous(NamedTuple):
     """The address that released pods already have."""
 
 
+class Requeue(NamedTuple):
+    """Kueue's Workload is to be evicted, because of a pod that cannot go where Kueue has sent it."""
+
+    workload: str
+    pod: Pod
+    message: str
+    admitted_by: int | None = None
+    """A Workload that was admitted after this Unix time is left alone."""
+
+
 @dataclass(frozen=True)
 class Decision:
     status: RankTableStatus
@@ -143,6 +153,7 @@ class Decision:
     """Pods that stay terminating, and that their controller is to replace although they still exist."""
     stop_launcher: bool | None = None
     """True stops an MPIJob's launcher for a restart, and False starts it again."""
+    requeue: Requeue | None = None
     table: Table | None = None
     """Bytes that must be stored before the status that names them."""
     pending: PendingGang | None = None
@@ -164,6 +175,13 @@ def degraded(status: RankTableStatus, reason: Reason, message: str) -> RankTable
     others = (condition for condition in status.conditions if condition.type != ranktable.DEGRADED)
     conditions = (*others, meta.condition(ranktable.DEGRADED, True, reason, message))
     return status.model_copy(update={"conditions": conditions})
+
+
+def with_warning(status: RankTableStatus, reason: Reason, message: str) -> RankTableStatus:
+    """Adds to the Degraded condition, which keeps its reason if it has one."""
+    if (old := meta.find(status.conditions, ranktable.DEGRADED)) is None:
+        return degraded(status, reason, message)
+    return status if message in old.message else degraded(status, Reason(old.reason), f"{old.message} {message}")
 
 
 def finished(status: RankTableStatus, message: str) -> RankTableStatus:

@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 from a5_operator.api import keys, meta
 from a5_operator.api.meta import Json
-from a5_operator.workloads import adapters, commands, environment, failure, needs, retries, settings
+from a5_operator.workloads import adapters, commands, environment, failure, kueue, needs, retries, settings
 from a5_operator.workloads.adapters import job
 from a5_operator.workloads.failure import Failure
 from a5_operator.workloads.info import Membership, Owner, PodMetadata, Ref, number
+from a5_operator.workloads.kueue import PodInfo
 from a5_operator.workloads.needs import Needs
 
 STOCK_SCHEDULER = "default-scheduler"
-KUEUE_ADMISSION_GATE = "kueue.x-k8s.io/admission"
-KUEUE_TOPOLOGY_GATE = "kueue.x-k8s.io/topology"
+KUEUE_ADMISSION_GATE = kueue.ADMISSION_GATE
+KUEUE_TOPOLOGY_GATE = kueue.TOPOLOGY_GATE
 RANK_ANNOTATIONS = (keys.POD_RANK, keys.FIRST_RANK, keys.RANK_COUNT)
 _DEFAULT_GRACE_SECONDS = 30
 _TABLE_ANNOTATIONS = (keys.TABLE, keys.TABLE_UID, *RANK_ANNOTATIONS)
@@ -96,6 +97,7 @@ class Pod:
     """In a job that restarts in place, the attempt whose output is of interest. None stands for the latest."""
     claims: tuple[str, ...] = ()
     """The names of its PersistentVolumeClaims."""
+    kueue: PodInfo | None = None
     manifest: bytes = b""
     """The pod itself in packed form, where it stands for its workload and the operator has kept it."""
 
@@ -172,7 +174,7 @@ def parse(body: Json) -> Pod:
     pinned_to = annotations.get(keys.PINNED_TO)
     scheduler = spec.get("schedulerName") or STOCK_SCHEDULER
     container = next((found.get("name", "") for found in spec.get("containers") or () if needs.npus_of(found)), "")
-    mark = Mark.of(own)
+    mark, queued = Mark.of(own), kueue.of_pod(own, spec, gates)
     return Pod(
         namespace=metadata.get("namespace", ""),
         name=own.name,
@@ -187,7 +189,7 @@ def parse(body: Json) -> Pod:
         labels=labels,
         settings=settings.written(metadata),
         priority=spec.get("priority") or 0,
-        placed_by_another=scheduler != STOCK_SCHEDULER or KUEUE_TOPOLOGY_GATE in gates or keys.PLACED_BY in annotations,
+        placed_by_another=scheduler != STOCK_SCHEDULER or kueue.leaves_placing_to_another(annotations, queued),
         gated=keys.GATE in gates,
         other_gates=gates - {keys.GATE},
         node_affinity=(spec.get("affinity") or {}).get("nodeAffinity") or {},
@@ -210,6 +212,7 @@ def parse(body: Json) -> Pod:
         unschedulable="".join(refusals),
         mark=mark,
         claims=_claims(spec, own.name),
+        kueue=queued,
         interrupted=retries.is_interrupted(status),
         unready=any(each["type"] == "Ready" and each["status"] == "False" for each in status.get("conditions") or ()),
     )

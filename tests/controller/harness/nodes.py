@@ -114,6 +114,8 @@ class Nodes:
 
 
 def _pins(pod):
+    if host := pod["spec"].get("nodeSelector", {}).get("kubernetes.io/hostname"):
+        return [host]
     affinity = pod["spec"].get("affinity", {}).get("nodeAffinity", {})
     terms = affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {}).get("nodeSelectorTerms", ())
     return [name for term in terms for field in term.get("matchFields", ()) for name in field["values"]]

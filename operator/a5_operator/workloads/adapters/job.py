@@ -7,7 +7,7 @@ from a5_operator import documents
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import MAX_PODS
-from a5_operator.workloads import manifest, retries
+from a5_operator.workloads import kueue, manifest, retries
 from a5_operator.workloads.info import Adapter, Membership, PodMetadata, PodSet, Ref, SafeRestart, WorkloadInfo, number
 from a5_operator.workloads.manifest import Count, Metadata, Part, Pod, one_of
 
@@ -100,7 +100,7 @@ def _info(body: Json, _part: str | None) -> WorkloadInfo:
         excuses_disruptions=not has_own_policy,
         restart=safe_restart([spec]),
         done=_indexes(status.completed_indexes),
-        problem=spec.problem("spec") or _lost_index(status),
+        problem=kueue.partly_admitted(body, spec.parallelism, spec.pods) or spec.problem("spec") or _lost_index(status),
         lasting=not any(owner.kind == "JobSet" for owner in job.metadata.owner_references),
     )
 
