@@ -1,31 +1,22 @@
 """Plans all pending gangs, by priority and then by age.
 
-A job may start before an earlier job that does not fit. But once a waiting job would fit without the jobs that are
-behind it in the queue, the nodes that it would then get are reserved for it. That choice does not depend on the jobs
-behind it, so it stays the same while they finish, and no stream of small jobs can starve a large one.
+A job may start before an earlier job that does not fit, but not on the nodes that `reservations` keeps for that job,
+unless its deadline ends it before they are needed.
 """
 
-import bisect
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
 
-from a5_operator.placement import planner, repair
+from a5_operator.placement import planner, repair, reservations
 from a5_operator.placement.nodeinfo import PodUsage, Unfit
-from a5_operator.placement.request import Plan, Refusal, Request
+from a5_operator.placement.request import Plan, Refusal, Request, ReservedNodes, timestamp
+from a5_operator.placement.reservations import RESERVED
+from a5_operator.placement.reservations import QueueKey as QueueKey
 from a5_operator.placement.snapshot import Shard, Snapshot
 
-_RESERVED = Unfit("reserved for a job that is ahead in the queue")
-
-
-class QueueKey(NamedTuple):
-    """A job's position in the queue, where the lowest goes first. It also identifies the job."""
-
-    minus_priority: int
-    created: str
-    namespace: str
-    name: str
+_NO_SERVERS = Unfit("in a super pod without servers")
 
 
 @dataclass(frozen=True)
@@ -41,34 +32,68 @@ class PendingGang:
     """The Unix time by which it will have ended, if its deadline counts from a time that has passed."""
     run_seconds: int | None = None
     """The longest that it can run, if its deadline counts from its start."""
+    waiting_since: int = 0
+    """The Unix time at which the last of its pods was created."""
+
+    def end_if_started(self, now: int) -> int | None:
+        """Returns the Unix time by which it will have ended if it starts now, or None if it has no deadline."""
+        ends = (self.ends_at, None if self.run_seconds is None else now + self.run_seconds)
+        return min((end for end in ends if end is not None), default=None)
 
 
-def schedule(snapshot: Snapshot, pending: Iterable[PendingGang], spares: int = 0) -> dict[QueueKey, Plan | Refusal]:
-    """The pods of managed jobs must have their job's QueueKey as `job`. `spares` is a count of nodes for each rack."""
-    with_reservations = set[Hashable]().union(*[shard.cached(_jobs_with_reservations) for shard in snapshot.shards])
+def schedule(
+    snapshot: Snapshot,
+    pending: Iterable[PendingGang],
+    spares: int = 0,
+    now: int = 0,
+    reservation_seconds: int = reservations.DEFAULT_SECONDS,
+) -> dict[QueueKey, Plan | Refusal]:
+    """The pods of managed jobs must have their job's QueueKey as `job`. `spares` is a count of nodes for each rack.
+
+    The refused gangs need another round at `next_expiry` of the answers, even if nothing changes.
+    """
+    with_plans = set[Hashable]().union(*[shard.cached(_jobs_with_plans) for shard in snapshot.shards])
     answers: dict[QueueKey, Plan | Refusal] = {}
     refusals: dict[Request, Refusal] = {}
+    reserved: dict[QueueKey, ReservedNodes] = {}
     # A repair that holds nodes goes first. Otherwise it and a job that wants those nodes would wait for each other.
     for gang in sorted(pending, key=lambda gang: (not (gang.previous and gang.previous.reserved), gang.key)):
-        # A job that is planned again has kept its old reservation until now, so that no other job took its nodes.
+        # A job that is planned again has kept its old plan until now, so that no other job took its nodes.
         available = snapshot
-        if gang.key in with_reservations or (gang.previous and gang.previous.has_pods):
-            available = _without_reservation(snapshot, gang)
+        if gang.key in with_plans or (gang.previous and gang.previous.has_pods):
+            available = _without_plan(snapshot, gang)
             refusals.clear()
-        if not gang.previous and (refusal := refusals.get(gang.request)):
-            answers[gang.key] = refusal
-            continue
-        answer = answers[gang.key] = _plan(available, gang, spares)
+        plan = functools.partial(_plan, gang=gang, spares=spares)
+        known = None if gang.previous else refusals.get(gang.request)
+        unreserved = available if known else _without_nodes(available, reserved.values())
+        answer = known or plan(unreserved)
+        if isinstance(answer, Refusal):
+            answer = _backfill(available, plan, gang.end_if_started(now), reserved) or answer
+        elif gang.endless and not gang.previous:
+            answer = _beside_servers(unreserved, plan, answer)
         if isinstance(answer, Plan):
-            snapshot = _with_reservation(available, gang, answer)
+            answers[gang.key], snapshot = answer, _with_plan(available, gang, answer, now)
             continue
         if not gang.previous:
             snapshot = available
             if not answer.depends_on_labels:
                 refusals[gang.request] = answer
+        answer = _with_holder(answer, gang.key.namespace, reserved)
         # Not only the first waiting job gets nodes reserved: it may wait long, for nodes that the others cannot use.
-        snapshot = _with_nodes_reserved(snapshot, gang, spares)
+        if reservation_seconds and not known:
+            nodes = reservations.reserve(
+                unreserved, plan, gang.key, gang.request.npus, gang.waiting_since, now, reservation_seconds
+            )
+            if nodes:
+                reserved[gang.key], answer = nodes, replace(answer, reserved=nodes)
+        answers[gang.key] = answer
     return answers
+
+
+def next_expiry(answers: Mapping[QueueKey, Plan | Refusal]) -> int | None:
+    """Returns the Unix time at which the first reservation expires."""
+    refusals = (answer for answer in answers.values() if isinstance(answer, Refusal))
+    return min((refusal.reserved.expires_at for refusal in refusals if refusal.reserved), default=None)
 
 
 def still_fit(snapshot: Snapshot, pending: Iterable[PendingGang], answers: Mapping[QueueKey, Plan | Refusal]) -> bool:
@@ -77,7 +102,7 @@ def still_fit(snapshot: Snapshot, pending: Iterable[PendingGang], answers: Mappi
         if isinstance(plan := answers[gang.key], Plan):
             if not planner.still_fits(snapshot, gang.request, plan):
                 return False
-            snapshot = _with_reservation(snapshot, gang, plan)
+            snapshot = _with_plan(snapshot, gang, plan, now=0)
     return True
 
 
@@ -87,60 +112,88 @@ def _plan(snapshot: Snapshot, gang: PendingGang, spares: int) -> Plan | Refusal:
     return planner.plan(snapshot, gang.request, spares)
 
 
-def _with_reservation(snapshot: Snapshot, gang: PendingGang, plan: Plan) -> Snapshot:
+def _backfill(
+    snapshot: Snapshot, plan: reservations.Planner, ends_at: int | None, reserved: Mapping[QueueKey, ReservedNodes]
+) -> Plan | None:
+    """Plans a gang also on the reserved nodes that are not needed before it has ended."""
+    if ends_at is None:
+        return None
+    needed = [each for each in reserved.values() if each.needed_at is None or each.needed_at < ends_at]
+    answer = plan(_without_nodes(snapshot, needed)) if len(needed) < len(reserved) else None
+    return answer if isinstance(answer, Plan) else None
+
+
+def _beside_servers(snapshot: Snapshot, plan: reservations.Planner, anywhere: Plan) -> Plan:
+    """Keeps servers together where that costs them nothing. One server keeps a super pod from ever being free."""
+    without = {shard for shard in snapshot.shards if not shard.cached(_has_servers)}
+    if len(without) in (0, len(list(snapshot.shards))):
+        return anywhere
+
+    def close(shard: Shard) -> Shard:
+        return shard.cached(_excluding, frozenset(shard.nodes), _NO_SERVERS) if shard in without else shard
+
+    def spread(found: Plan) -> tuple[int, ...]:
+        return len(found.relaxed), found.super_pods, found.racks, len({each.node for each in found.assignments})
+
+    beside = plan(snapshot.map_shards(close))
+    return beside if isinstance(beside, Plan) and spread(beside) <= spread(anywhere) else anywhere
+
+
+def _with_holder(refusal: Refusal, namespace: str, reserved: Mapping[QueueKey, ReservedNodes]) -> Refusal:
+    """Says for whom the refusal's example of a reserved node is kept. It names no job of another namespace."""
+    if (excluded := refusal.excluded.get(RESERVED.reason)) is None:
+        return refusal
+    node = excluded.example.rpartition(" ")[2]
+    key, nodes = max(reserved.items(), key=lambda item: node in item[1].names)
+    holder = key.name if key.namespace == namespace else "a job of another namespace"
+    example = f"{excluded.example}: for {holder} until {timestamp(nodes.expires_at)}"
+    if nodes.needed_at:
+        example += f", but open to jobs that activeDeadlineSeconds ends by {timestamp(nodes.needed_at)}"
+    return replace(refusal, excluded={**refusal.excluded, RESERVED.reason: excluded._replace(example=example)})
+
+
+def _with_plan(snapshot: Snapshot, gang: PendingGang, plan: Plan, now: int) -> Snapshot:
     added: dict[str, list[PodUsage]] = defaultdict(list)
-    for assigned, pod in zip(plan.assignments, gang.request.usages(gang.key), strict=True):
-        added[assigned.node].append(pod)
+    usages, ends_at = gang.request.usages(gang.key), gang.end_if_started(now)
+    distinct = {id(pod): pod for pod in usages}  # There may be thousands of pods, of a few kinds.
+    timed = {key: replace(pod, endless=gang.endless, started_at=now, ends_at=ends_at) for key, pod in distinct.items()}
+    for assigned, pod in zip(plan.assignments, usages, strict=True):
+        added[assigned.node].append(timed[id(pod)])
     return snapshot.updated(
         {name: snapshot[name].with_pods((*snapshot[name].pods, *pods)) for name, pods in added.items()}
     )
 
 
-def _without_reservation(snapshot: Snapshot, gang: PendingGang) -> Snapshot:
+def _without_plan(snapshot: Snapshot, gang: PendingGang) -> Snapshot:
     def is_released(pod: PodUsage) -> bool:
         # A repair must not see its own nodes as full while their NPUNodes still list pods that have ended.
         is_own = pod.job == gang.key and (pod.reserved or (gang.previous is not None and gang.previous.has_pods))
         return is_own or (pod.terminated and gang.previous is not None)
 
     def release(shard: Shard) -> Shard:
-        affected = gang.previous or gang.key in shard.cached(_jobs_with_reservations)
-        return _without_pods(shard, is_released) if affected else shard
+        affected = gang.previous or gang.key in shard.cached(_jobs_with_plans)
+        return reservations.without_pods(shard, is_released) if affected else shard
 
     return snapshot.map_shards(release)
 
 
-def _with_nodes_reserved(snapshot: Snapshot, gang: PendingGang, spares: int) -> Snapshot:
-    """Reserves the nodes that the gang would get once the jobs behind it in the queue have finished."""
+def _without_nodes(snapshot: Snapshot, reserved: Iterable[ReservedNodes]) -> Snapshot:
+    names = frozenset[str]().union(*(each.names for each in reserved))
 
-    def drain(shard: Shard) -> Shard:
-        jobs = shard.cached(_sorted_jobs)
-        first = bisect.bisect_left(jobs, gang.key)
-        return shard.cached(_without_jobs_from, jobs[first]) if first < len(jobs) else shard
+    def close(shard: Shard) -> Shard:
+        own = names.intersection(shard.nodes)
+        return shard.cached(_excluding, own, RESERVED) if own else shard
 
-    drained = snapshot.map_shards(drain)
-    if list(drained.shards) == list(snapshot.shards) or isinstance(answer := _plan(drained, gang, spares), Refusal):
-        return snapshot
-    return snapshot.updated(
-        {assigned.node: snapshot[assigned.node].excluded(_RESERVED) for assigned in answer.assignments}
-    )
+    return snapshot.map_shards(close) if names else snapshot
 
 
-def _jobs_with_reservations(shard: Shard) -> set[Hashable]:
+def _excluding(shard: Shard, names: frozenset[str], unfit: Unfit) -> Shard:
+    return shard.updated({name: shard.nodes[name].excluded(unfit) for name in names})
+
+
+def _jobs_with_plans(shard: Shard) -> set[Hashable]:
     return {pod.job for info in shard.nodes.values() for pod in info.pods if pod.reserved}
 
 
-def _sorted_jobs(shard: Shard) -> list[QueueKey]:
-    return sorted({pod.job for info in shard.nodes.values() for pod in info.pods if isinstance(pod.job, QueueKey)})
-
-
-def _without_jobs_from(shard: Shard, first: QueueKey) -> Shard:
-    return _without_pods(shard, lambda pod: isinstance(pod.job, QueueKey) and pod.job >= first)
-
-
-def _without_pods(shard: Shard, leaves: Callable[[PodUsage], bool]) -> Shard:
-    changes = {
-        name: info.with_pods(pod for pod in info.pods if not leaves(pod))
-        for name, info in shard.nodes.items()
-        if any(map(leaves, info.pods))
-    }
-    return shard.updated(changes) if changes else shard
+def _has_servers(shard: Shard) -> bool:
+    return any(pod.endless and pod.needs.npus for info in shard.nodes.values() for pod in info.pods)

@@ -49,7 +49,7 @@ def place(node_infos: Sequence[NodeInfo], workloads: Sequence[Workload], spares:
         queue.PendingGang(queue.QueueKey(0, _AFTER_EVERY_JOB, "", f"{position:09}"), request)
         for position, request in enumerate(each.request for each in workloads for _ in range(each.gangs))
     ]
-    scheduled = queue.schedule(Snapshot(node_infos), pending, spares)
+    scheduled = queue.schedule(Snapshot(node_infos), pending, spares, reservation_seconds=0)
     answers = (scheduled[gang.key] for gang in pending)
     cluster = {info.node.name: info for info in node_infos}
     for workload in workloads:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from a5_operator.api import keys
+from a5_operator.api import keys, meta
 from a5_operator.api.meta import Json
 from a5_operator.workloads import needs
 
@@ -139,6 +139,18 @@ class SafeRestart:
     launcher: Launcher | None = None
 
 
+class Deadline(NamedTuple):
+    """A workload's activeDeadlineSeconds, after which its controller deletes its pods for good."""
+
+    seconds: int
+    since: int | None = None
+    """The Unix time from which they count, if the workload's status has it."""
+
+    @classmethod
+    def of(cls, seconds: int | None, start_time: str | None = None) -> "Deadline | None":
+        return cls(seconds, meta.unix_time(start_time) or None) if seconds and seconds > 0 else None
+
+
 @dataclass(frozen=True)
 class WorkloadInfo:
     roles: tuple[PodSet, ...]
@@ -164,6 +176,9 @@ class WorkloadInfo:
     """False for a gang that ends with its pods, though the workload goes on."""
     gangs: int = 1
     """How many gangs like this one the workload has: its replicas, where each is a gang of its own."""
+    deadline: Deadline | None = None
+    fails_with_pod: bool = False
+    """The workload fails with its first failed pod, and makes no other."""
 
 
 class OwnerKind(NamedTuple):

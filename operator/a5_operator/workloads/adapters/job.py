@@ -8,7 +8,17 @@ from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import MAX_PODS
 from a5_operator.workloads import kueue, manifest, retries
-from a5_operator.workloads.info import Adapter, Membership, PodMetadata, PodSet, Ref, SafeRestart, WorkloadInfo, number
+from a5_operator.workloads.info import (
+    Adapter,
+    Deadline,
+    Membership,
+    PodMetadata,
+    PodSet,
+    Ref,
+    SafeRestart,
+    WorkloadInfo,
+    number,
+)
 from a5_operator.workloads.manifest import Count, Metadata, Part, Pod, one_of
 
 TRACKING_FINALIZER = "batch.kubernetes.io/job-tracking"
@@ -28,6 +38,7 @@ class Spec(Part):
     parallelism: Count = 1
     suspend: bool = False
     backoff_limit: Count = 6
+    active_deadline_seconds: int | None = None
     pod_failure_policy: dict[str, Any] | None = None
     manual_selector: bool = False
     selector: _Selector = _Selector()
@@ -35,6 +46,11 @@ class Spec(Part):
     @property
     def pods(self) -> int:
         return self.parallelism if self.completions is None else self.completions
+
+    @property
+    def fails_with_pod(self) -> bool:
+        """A policy of the user's own might ignore the failure."""
+        return self.backoff_limit == 0 and self.pod_failure_policy in (None, retries.POLICY)
 
     @property
     def selector_labels(self) -> tuple[str, ...]:
@@ -55,6 +71,13 @@ class Spec(Part):
 class _Status(manifest.Status):
     completed_indexes: str = ""
     failed_indexes: str = ""
+    start_time: str | None = None
+
+    @property
+    def running_since(self) -> str | None:
+        """A resumed Job has its old start time until the controller has written the new one."""
+        is_stale = any(found.type == "Suspended" and found.status == "True" for found in self.conditions)
+        return None if is_stale else self.start_time
 
 
 class _Job(Part):
@@ -102,6 +125,8 @@ def _info(body: Json, _part: str | None) -> WorkloadInfo:
         done=_indexes(status.completed_indexes),
         problem=kueue.partly_admitted(body, spec.parallelism, spec.pods) or spec.problem("spec") or _lost_index(status),
         lasting=not any(owner.kind == "JobSet" for owner in job.metadata.owner_references),
+        deadline=Deadline.of(spec.active_deadline_seconds, status.running_since),
+        fails_with_pod=spec.fails_with_pod,
     )
 
 

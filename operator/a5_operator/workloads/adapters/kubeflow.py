@@ -11,6 +11,7 @@ from a5_operator.workloads import manifest
 from a5_operator.workloads.info import (
     JOB_OWNER,
     Adapter,
+    Deadline,
     Launcher,
     Membership,
     PodMetadata,
@@ -26,6 +27,7 @@ _PREFIX = "training.kubeflow.org/"
 _REPLICA_INDEX = f"{_PREFIX}replica-index"
 _WORKER = "worker"
 _LAUNCHER = "launcher"
+_CLEANING = ("Running", "All")
 
 
 class _Replicas(Part):
@@ -35,6 +37,8 @@ class _Replicas(Part):
 
 class _RunPolicy(Part):
     suspend: bool = False
+    active_deadline_seconds: int | None = None
+    clean_pod_policy: str = "None"
 
 
 class _Spec(Part):
@@ -46,10 +50,14 @@ class _Spec(Part):
     launcher_creation_policy: str = "AtStartup"
 
 
+class _Status(manifest.Status):
+    start_time: str | None = None
+
+
 class _Job(Part):
     metadata: Metadata = Metadata()
     spec: _Spec
-    status: manifest.Status = manifest.Status()
+    status: _Status = _Status()
 
     def info(self, default_workers: int) -> WorkloadInfo:
         roles = []
@@ -60,9 +68,9 @@ class _Job(Part):
             labels = short | {_PREFIX + key: value for key, value in short.items()}
             roles.append(PodSet(name, pods, found.template.json_object(), _REPLICA_INDEX, labels=labels))
         roles.sort(key=lambda role: role.name == _WORKER)
-        return WorkloadInfo(
-            tuple(roles), self.spec.run_policy.suspend, self.status.outcome(("Succeeded",), ("Failed",))
-        )
+        policy, outcome = self.spec.run_policy, self.status.outcome(("Succeeded",), ("Failed",))
+        deadline = Deadline.of(policy.active_deadline_seconds, self.status.start_time)
+        return WorkloadInfo(tuple(roles), policy.suspend, outcome, deadline=deadline)
 
 
 def _claim(group: str, kind: str, pod: PodMetadata) -> Membership | None:
@@ -99,6 +107,10 @@ def _mpi(body: Json, _part: str | None) -> WorkloadInfo:
             "The launcher has no NPUs, so a5-run cannot restart mpirun. Set spec.runLauncherAsWorker to true, and "
             "give the launcher NPUs."
         )
+    # The deadline is that of the launcher's Job, with its own start. The workers go only if the job cleans them up.
+    policy = job.spec.run_policy
+    ends = job.spec.launcher_creation_policy == "AtStartup" and policy.clean_pod_policy in _CLEANING
+    info = dataclasses.replace(info, deadline=Deadline.of(policy.active_deadline_seconds) if ends else None)
     return dataclasses.replace(
         info, roles=roles, problem=problem, restart=restart, ends_with_leader=True, in_place_problem=in_place_problem
     )
