@@ -106,5 +106,5 @@ def test_a_server_that_an_earlier_release_has_planned_is_known_by_its_pods():
     reservation, body = Reservation.of(plan, "team", "train", "table-uid"), pod(restartPolicy="Always")
     body["metadata"]["annotations"] |= {keys.TABLE_UID: "table-uid", keys.PINNED_TO: "a"}
     body["spec"]["nodeName"] = "a"
-    [info] = occupancy.node_infos([Node("a")], {}, [pods.parse(body)], [reservation])
+    info = occupancy.node_info(Node("a"), None, [pods.parse(body)], [reservation], {"table-uid": reservation.queue_key})
     assert [(usage.job, usage.endless) for usage in info.pods] == [(reservation.queue_key, True)]

@@ -12,7 +12,10 @@ from a5_operator.placement.queue import PendingGang, QueueKey, next_expiry, sche
 from a5_operator.placement.request import Plan
 from a5_operator.placement.reservations import DEFAULT_SECONDS, RESERVED
 from a5_operator.placement.snapshot import Snapshot
-from a5_operator.workloads.needs import Needs, Requirement
+from a5_operator.workloads import needs
+from a5_operator.workloads.needs import Needs, Taint
+from a5_operator.workloads.selectors import Requirement
+from tests.support.manifests import container
 from tests.support.node_infos import cluster, node, request
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
@@ -33,8 +36,8 @@ def occupied(info, job, **fields):
 
 
 def in_pool(job, pool):
-    needs = replace(job.request.needs, node_selector=(Requirement("pool", "In", (pool,)),))
-    return replace(job, request=replace(job.request, needs=needs))
+    selecting = replace(job.request.needs, node_selector=(Requirement("pool", "In", (pool,)),))
+    return replace(job, request=replace(job.request, needs=selecting))
 
 
 def pool_of(name, size):
@@ -282,3 +285,20 @@ def test_backfill_does_not_delay_the_job_that_has_the_reservation(seed):
     starts = starts_of(cluster([4, 4]), [*jobs, *short])
     assert starts["big"] == starts_of(cluster([4, 4]), jobs)["big"]
     assert min(starts[job.key.name] for job, _ in short) < starts["big"]
+
+
+@pytest.mark.parametrize("wish", ["an affinity", "a taint"])
+def test_a_server_does_not_join_others_against_a_preference(wish):
+    nodes, server = cluster([3], [2]), gang("new", 1, 1, endless=True)
+    nodes[0] = occupied(nodes[0], gang("serving", 0, 1), endless=True)
+    if wish == "a taint":
+        taints = (Taint("worn", "", "PreferNoSchedule"),)
+        nodes[:3] = [replace(info, node=replace(info.node, soft_taints=taints)) for info in nodes[:3]]
+    else:
+        term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["s1-r0-n0"]}]}
+        affinity = {
+            "nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1, "preference": term}]}
+        }
+        asked = needs.of({"containers": [container()], "affinity": affinity}, "default")
+        server = replace(server, request=replace(server.request, needs=asked))
+    assert schedule(Snapshot(nodes), [server])[server.key].assignments[0].super_pod == 1

@@ -5,6 +5,7 @@ unless its deadline ends it before they are needed.
 """
 
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -69,7 +70,7 @@ def schedule(
         answer = known or plan(unreserved)
         if isinstance(answer, Refusal):
             answer = _backfill(available, plan, gang.end_if_started(now), reserved) or answer
-        elif gang.endless and not gang.previous:
+        elif gang.endless and not gang.previous and not any(each.needs.preferences for each in gang.request.sets):
             answer = _beside_servers(unreserved, plan, answer)
         if isinstance(answer, Plan):
             answers[gang.key], snapshot = answer, _with_plan(available, gang, answer, now)
@@ -125,6 +126,7 @@ def _backfill(
 
 def _beside_servers(snapshot: Snapshot, plan: reservations.Planner, anywhere: Plan) -> Plan:
     """Keeps servers together where that costs them nothing. One server keeps a super pod from ever being free."""
+    # A shard stands for a super pod here. Only in the largest clusters does it have several.
     without = {shard for shard in snapshot.shards if not shard.cached(_has_servers)}
     if len(without) in (0, len(list(snapshot.shards))):
         return anywhere
@@ -132,11 +134,13 @@ def _beside_servers(snapshot: Snapshot, plan: reservations.Planner, anywhere: Pl
     def close(shard: Shard) -> Shard:
         return shard.cached(_excluding, frozenset(shard.nodes), _NO_SERVERS) if shard in without else shard
 
-    def spread(found: Plan) -> tuple[int, ...]:
-        return len(found.relaxed), found.super_pods, found.racks, len({each.node for each in found.assignments})
+    def costs(found: Plan) -> tuple[int, ...]:
+        nodes = {each.node for each in found.assignments}
+        tainted = sum(bool(snapshot[name].node.soft_taints) for name in nodes)
+        return len(found.relaxed), found.super_pods, found.racks, len(nodes), tainted
 
     beside = plan(snapshot.map_shards(close))
-    return beside if isinstance(beside, Plan) and spread(beside) <= spread(anywhere) else anywhere
+    return beside if isinstance(beside, Plan) and all(map(operator.le, costs(beside), costs(anywhere))) else anywhere
 
 
 def _with_holder(refusal: Refusal, namespace: str, reserved: Mapping[QueueKey, ReservedNodes]) -> Refusal:
