@@ -1069,6 +1069,17 @@ spec:
                     type: integer
                     description: The Unix time since which none of the job's pods has been on its nodes, while some
                       are missing.
+                  plannedAt:
+                    type: integer
+                    description: The Unix time at which the job got its nodes. Reservations behind the job count
+                      from then.
+                  endsAt:
+                    type: integer
+                    description: The Unix time by which activeDeadlineSeconds will have ended the pods, with their
+                      grace period.
+                  endless:
+                    type: boolean
+                    description: True if the pods are servers, behind which no nodes are reserved.
                   priority:
                     description: The pods' priority.
                     type: integer
@@ -2542,6 +2553,7 @@ spec:
             - --certificates=/etc/a5-operator/tls
             - --certificate-days=365
             - --bind-seconds=60
+            - --reservation-seconds=600
             - --node-lost-seconds=30
             - --max-failed-percent=10
             - --spare-nodes=0

@@ -57,6 +57,7 @@ _RULES: dict[str, Schema] = {
     "operator.leaseSeconds": _number(3, 3600),
     "operator.certificateDays": _number(0.0001, 3650, whole=False),
     "operator.bindSeconds": _number(1),
+    "operator.reservationSeconds": _number(0, 31_536_000),
     "operator.maxFailedPercent": _number(0, 100),
     "agent.driver": {"enum": ["auto", "dcmi", "rootinfo", "simulated"]},
     "agent.maxUnavailable": {"type": ["integer", "string"], "pattern": "^[1-9][0-9]*%?$", "minimum": 1},

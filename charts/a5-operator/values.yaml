@@ -46,6 +46,9 @@ operator:
   nodeLostSeconds: 30
   # Nothing is evicted while more than this percentage of the NPU nodes, and more than two, have failed together.
   maxFailedPercent: 10
+  # Nodes stay reserved for a waiting job until the job in its way has run this long, and longer after a long wait.
+  # 0 reserves none, so small jobs can starve a large one.
+  reservationSeconds: 600
   # So many idle nodes in each rack are kept for repairs, and given to no new job.
   spareNodesPerRack: 0
   # Where the replicas and the install check may run.

@@ -51,6 +51,7 @@ spec:
             - --certificates=/etc/a5-operator/tls
             - --certificate-days={{ $operator.certificateDays }}
             - --bind-seconds={{ $operator.bindSeconds }}
+            - --reservation-seconds={{ $operator.reservationSeconds | int }}
             - --node-lost-seconds={{ $operator.nodeLostSeconds }}
             - --max-failed-percent={{ $operator.maxFailedPercent }}
             - --spare-nodes={{ $operator.spareNodesPerRack }}

@@ -163,6 +163,12 @@ class StoredPlan(Model):
     """True in the state Lapsed."""
     deserted_at: int | None = None
     """The Unix time since which none of the job's pods has been on its nodes, while some are missing."""
+    planned_at: int | None = None
+    """The Unix time at which the job got its nodes. Reservations behind the job count from then."""
+    ends_at: int | None = None
+    """The Unix time by which activeDeadlineSeconds will have ended the pods, with their grace period."""
+    endless: bool | None = None
+    """True if the pods are servers, behind which no nodes are reserved."""
     priority: int
     """The pods' priority."""
     submitted: str

@@ -51,8 +51,8 @@ class Cache:
         )
         self.informers: list[Informer[Any]] = [self.pods, self.nodes, self.npu_nodes, self.tables]
         self.informers += [self.network_faults, self.reports, self.namespaces]
-        self.departed: dict[str, None] = {}
-        """The UIDs of the pods that ended last, oldest first."""
+        self.departed: dict[str, int] = {}
+        """The UIDs of the pods that ended last, oldest first, each with the Unix time at which it did."""
         self.on_nodes: Callable[[Iterable[str]], None] = lambda _names: None
         """Gets the nodes whose hardware or pods have changed."""
         self.on_namespaces: Callable[[], None] = lambda: None
@@ -106,7 +106,7 @@ class Cache:
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if old is not None:
             if new is None or new.finished or new.uid != old.uid:
-                self.departed[old.uid] = None
+                self.departed.setdefault(old.uid, int(time.time()))
                 if len(self.departed) > MAX_PODS:
                     del self.departed[next(iter(self.departed))]
             if old.node:

@@ -99,7 +99,7 @@ class Manager:
             cache,
             queue,
             Jobs(cache, self.workloads, tables, events, queue.add, options.limits),
-            Scheduler(client, cache, options.spare_nodes),
+            Scheduler(client, cache, options.spare_nodes, options.limits.reservation_seconds),
             Chunks(client, cache.enqueue),
             Services(client, events, cache.enqueue),
             Volumes(cache.enqueue),

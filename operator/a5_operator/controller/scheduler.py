@@ -41,9 +41,12 @@ class _Entry:
 class Scheduler:
     """A plan counts from the moment it is made. The job leaves the queue once its RankTable has stored the plan."""
 
-    def __init__(self, client: Client, cache: Cache, spares: int) -> None:
+    def __init__(self, client: Client, cache: Cache, spares: int, reservation_seconds: int) -> None:
         self._cache = cache
         self._spares = spares
+        self._reservation_seconds = reservation_seconds
+        self._expiry: int | None = None
+        """The Unix time at which the first reservation of the last round expires."""
         self._changed = asyncio.Event()
         self._nodes = NodeCache(client, cache, self._changed.set)
         self._queue: dict[Key, _Entry] = {}
@@ -91,11 +94,14 @@ class Scheduler:
         self._changed.set()
 
     def _seconds_to_sleep(self) -> float | None:
-        """Only unlabelled pods can free a node without an event."""
-        return self._nodes.seconds_to_expiry() if self._queue else None
+        """Only unlabelled pods and reservations that expire can free a node without an event."""
+        waits = (self._nodes.seconds_to_expiry(), self._expiry and self._expiry - time.time())
+        return min((wait for wait in waits if wait is not None), default=None) if self._queue else None
 
     async def _schedule(self, started: float) -> None:
         self._nodes.expire_unlabelled_pods()
+        if self._expiry and self._expiry <= time.time():
+            self._expiry = self._refused_on = None
         waiting = {key: entry for key, entry in self._queue.items() if not isinstance(entry.answer, Plan)}
         await self._nodes.neighbours.update(neighbours.queries(entry.pending.request for entry in waiting.values()))
         if not waiting or self._nodes.snapshot() is self._refused_on:
@@ -106,6 +112,7 @@ class Scheduler:
         except BaseException:
             self._refused_on = None
             raise
+        self._expiry = queue.next_expiry(answers)
         for position, (key, entry) in enumerate(sorted(waiting.items(), key=lambda item: item[1].pending.key)):
             if self._queue.get(key) is entry:
                 self._answer(key, entry, answers[entry.pending.key], position)
@@ -114,7 +121,9 @@ class Scheduler:
         """Plans, lists the unlabelled pods on the chosen nodes, and plans again if those leave too little there."""
         for attempt in itertools.count():
             with metrics.PLAN.time():
-                answers = await asyncio.to_thread(_answers, self._nodes.snapshot(), pending, self._spares)
+                answers = await asyncio.to_thread(
+                    _answers, self._nodes.snapshot(), pending, self._spares, self._reservation_seconds
+                )
             planned = {
                 assigned.node
                 for answer in answers.values()
@@ -133,7 +142,7 @@ class Scheduler:
 
     def _answer(self, key: Key, entry: _Entry, answer: Plan | Refusal, position: int) -> None:
         if isinstance(answer, Plan):
-            plan = occupancy.to_store(entry.pending, answer)
+            plan = occupancy.to_store(entry.pending, answer, int(time.time()))
             self._nodes.assume(key, Reservation.of(plan, key.namespace or "", key.name, entry.table_uid))
             metrics.QUEUE_TIME.observe(time.monotonic() - entry.since)
         elif isinstance(entry.answer, Refusal):
@@ -144,10 +153,13 @@ class Scheduler:
         self._cache.enqueue(key)
 
 
-def _answers(snapshot: Snapshot, pending: list[PendingGang], spares: int) -> Mapping[QueueKey, Plan | Refusal]:
-    answers, idle = queue.schedule(snapshot, pending, spares), IdleCluster(snapshot, spares)
+def _answers(
+    snapshot: Snapshot, pending: list[PendingGang], spares: int, reservation_seconds: int
+) -> Mapping[QueueKey, Plan | Refusal]:
+    answers = queue.schedule(snapshot, pending, spares, int(time.time()), reservation_seconds)
+    idle = IdleCluster(snapshot, spares)
     return {key: idle.explained(answer) for key, answer in answers.items()}
 
 
 def _gist(refusal: Refusal) -> object:
-    return refusal.best_fit, refusal.on_idle_cluster is None
+    return refusal.best_fit, refusal.on_idle_cluster is None, refusal.reserved

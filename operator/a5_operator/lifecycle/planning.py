@@ -18,7 +18,7 @@ from a5_operator.placement.queue import PendingGang, QueueKey
 from a5_operator.placement.repair import PreviousPlacement
 from a5_operator.placement.request import PodSetRequest, Refusal, Request
 from a5_operator.ranktable.build import Refused
-from a5_operator.workloads import blocks, podsets, settings, volumes
+from a5_operator.workloads import blocks, lifetime, podsets, settings, volumes
 from a5_operator.workloads.blocks import BlockSizes
 from a5_operator.workloads.needs import Needs
 from a5_operator.workloads.pods import KUEUE_ADMISSION_GATE, KUEUE_TOPOLOGY_GATE, Pod
@@ -91,7 +91,10 @@ def still_needed(state: State, running: Mapping[int, Pod]) -> StoredPlan | None:
         # With a table, no pod is replaced once one has succeeded.
         needed = {} if state.gang.settings.rank_table else running
         nodes = tuple(node if rank in needed else "" for rank, node in enumerate(nodes))
-    return plan.model_copy(update={"nodes": nodes, "deserted_at": None})
+    # A Job's activeDeadlineSeconds can be edited while it runs.
+    lasts = lifetime.of(state.gang.info, list(running.values()))
+    ends_at = plan.ends_at if lasts.run_seconds else lasts.ends_at
+    return plan.model_copy(update={"nodes": nodes, "deserted_at": None, "ends_at": ends_at})
 
 
 def unless_deserted(state: State) -> StoredPlan | None:
@@ -191,6 +194,8 @@ def _ask(state: State, pods: list[Pod]) -> Decision:
         _request(state, pods),
         pods[0].member.revision,
         _before(state, pods),
+        *lifetime.of(gang.info, pods),
+        lifetime.created_at(pods),
     )
     if state.scheduling is None or state.scheduling.pending != pending:
         return Decision(old, pending=pending)
@@ -211,11 +216,13 @@ def _ask(state: State, pods: list[Pod]) -> Decision:
     if isinstance(answer, Refusal):
         return Decision(not_ready(old, Reason.WAITING_FOR_CAPACITY, str(answer), plan=None), pending=pending)
     # The pods go in the next step, from the stored plan, which is also what a restarted operator would do.
-    plan = occupancy.to_store(pending, answer)
+    plan = occupancy.to_store(pending, answer, state.now)
     if pending.previous:
         pairs = enumerate(zip(pending.previous.nodes, plan.nodes, strict=True))
         moves = [f"pod rank {rank} from {was} to {new}" for rank, (was, new) in pairs if was != new]
-        plan = plan.model_copy(update={"summary": f"{plan.summary} The repair moves {listed(moves) or 'no pod'}."})
+        summary = f"{plan.summary} The repair moves {listed(moves) or 'no pod'}."
+        # The job is no younger for a repair, so the jobs ahead of it do not wait for it afresh.
+        plan = plan.model_copy(update={"summary": summary, "planned_at": old.plan and old.plan.planned_at})
     return Decision(not_ready(old, Reason.WAITING_FOR_SCHEDULER, f"Planned {plan.summary}", plan=plan))
 
 

@@ -10,6 +10,7 @@ from a5_operator.api.ranktable import Phase, RankTableStatus
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import Restart
 from a5_operator.api.supervisors import PodReport
+from a5_operator.placement import reservations
 from a5_operator.placement.nodeinfo import Node
 from a5_operator.placement.nodes import NPUNodeInfo
 from a5_operator.placement.queue import PendingGang
@@ -40,6 +41,7 @@ class Limits(NamedTuple):
     bind_seconds: int = 60
     node_lost_seconds: int = 30
     max_failed_percent: int = 10
+    reservation_seconds: int = reservations.DEFAULT_SECONDS
 
 
 class Outage(NamedTuple):

@@ -81,6 +81,8 @@ class PodUsage:
     """The pod is a server, which runs until someone removes it."""
     ends_at: int | None = None
     """The Unix time by which its job's deadline will have ended it."""
+    started_at: int | None = None
+    """The Unix time at which its job got its nodes. None for a pod that is terminating."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,12 +4,12 @@ import contextlib
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from a5_operator import documents
-from a5_operator.api import keys
+from a5_operator.api import keys, meta
 from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import (
     MAX_POD_SETS,
@@ -36,6 +36,20 @@ _LEAVING = QueueKey(2**63, "", "", "")
 """This key is behind every job, so the nodes of a job that is winding down are reserved for one that waits."""
 
 
+class Timing(NamedTuple):
+    """The fields of a PodUsage that tell the queue whether to wait for the pod."""
+
+    endless: bool = False
+    ends_at: int | None = None
+    started_at: int | None = None
+
+    def applied_to(self, usage: PodUsage) -> PodUsage:
+        return replace(usage, endless=self.endless, ends_at=self.ends_at, started_at=self.started_at)
+
+
+_UNTIMED = Timing()
+
+
 @dataclass(frozen=True)
 class Reservation:
     """What a plan reserves on its nodes. It counts for each pod until that pod is there itself."""
@@ -46,18 +60,20 @@ class Reservation:
     pods: tuple[PodUsage, ...]
     """One for each of the nodes, by pod rank."""
     revision: str
+    timing: Timing = _UNTIMED
 
     @classmethod
     def of(cls, plan: StoredPlan, namespace: str, name: str, table_uid: str) -> "Reservation":
         queue_key = QueueKey(-plan.priority, plan.submitted, namespace, name)
         each = Needs(plan.npus_per_pod, tuple(sorted(plan.resources.items())), frozenset(plan.host_ports))
-        usage = PodUsage(each, queue_key, (), namespace, plan.labels, reserved=True)
+        timing = Timing(bool(plan.endless), plan.ends_at, plan.planned_at)
+        usage = timing.applied_to(PodUsage(each, queue_key, (), namespace, plan.labels, reserved=True))
         pods: list[PodUsage] = []
         for pod_set in plan.pod_sets or ():
             pods += [replace(usage, needs=podsets.needs_of(pod_set.needs), labels=pod_set.labels)] * pod_set.count
         if len(pods) != len(plan.nodes):
             pods = [usage] * len(plan.nodes)
-        return cls(table_uid, queue_key, plan.nodes, tuple(pods), plan.revision or "")
+        return cls(table_uid, queue_key, plan.nodes, tuple(pods), plan.revision or "", timing)
 
     @functools.cached_property
     def ranks_by_node(self) -> Mapping[str, list[int]]:
@@ -135,7 +151,7 @@ def parse_table(body: Json) -> RankTableInfo:
     return replace(info, reservation=reservation)
 
 
-def to_store(pending: PendingGang, plan: Plan) -> StoredPlan:
+def to_store(pending: PendingGang, plan: Plan, now: int) -> StoredPlan:
     each = pending.request.needs
     return StoredPlan(
         nodes=tuple(assigned.node for assigned in plan.assignments),
@@ -143,6 +159,9 @@ def to_store(pending: PendingGang, plan: Plan) -> StoredPlan:
         super_pods=plan.super_pods or None,
         summary=str(plan),
         revision=pending.revision or None,
+        planned_at=now,
+        ends_at=pending.end_if_started(now),
+        endless=pending.endless or None,
         priority=-pending.key.minus_priority,
         submitted=pending.key.created,
         npus_per_pod=each.npus,
@@ -191,25 +210,32 @@ class UnlabelledPod(NamedTuple):
             return cls(metadata["uid"], None)
         namespace, job = metadata["namespace"], _LEAVING if metadata.get("deletionTimestamp") else None
         labels = metadata.get("labels") or {}
-        return cls(
-            metadata["uid"],
-            PodUsage(needs.of(body["spec"], namespace, None, labels), job, (), namespace, labels, deleting=bool(job)),
+        usage = PodUsage(
+            needs.of(body["spec"], namespace, None, labels),
+            job,
+            (),
+            namespace,
+            labels,
+            deleting=bool(job),
+            endless=not job and body["spec"].get("restartPolicy", "Always") == "Always",
+            ends_at=meta.unix_time(metadata["deletionTimestamp"]) if job else None,
         )
+        return cls(metadata["uid"], usage)
 
 
 def node_info(
     node: Node,
     npu_node: NPUNodeInfo | None,
     pods: Collection[Pod],
-    reserved: Iterable[Reservation],
+    reserved: Collection[Reservation],
     queue_keys: Mapping[str, QueueKey],
     unlabelled: Collection[UnlabelledPod] = (),
-    departed: Container[str] = (),
+    departed: Mapping[str, int] = {},
 ) -> NodeInfo:
     """The pods need not be all on the node: the NPUNode gives the NPUs of the others, though not their CPU or memory.
 
     `reserved` has the reservations that name the node, and `queue_keys` each job's key by its table's UID.
-    `departed` has the UIDs of pods that are gone, and that the NPUNode may list for a moment longer.
+    `departed` has, by UID, when each pod went that the NPUNode may list for a moment longer.
     """
     held = npu_node.allocations if npu_node else {}
     # A pod that is being deleted keeps its NPUs until it is gone or has finished.
@@ -225,14 +251,26 @@ def node_info(
         )
         for pod in live
     ]
+    timings = {reservation.table_uid: reservation.timing for reservation in reserved}
+    usages = [_timing(pod, timings).applied_to(usage) for pod, usage in zip(live, usages, strict=True)]
     usages += (replace(usage, held=held[uid]) if uid in held else usage for uid, usage in unlabelled if usage)
     for uid in sorted(held.keys() - {pod.uid for pod in pods} - {pod.uid for pod in unlabelled}):
         terminated = uid in departed
-        usages.append(
-            PodUsage(Needs(len(held[uid])), _LEAVING if terminated else None, held[uid], terminated=terminated)
-        )
+        usage = PodUsage(Needs(len(held[uid])), _LEAVING if terminated else None, held[uid], terminated=terminated)
+        usages.append(replace(usage, ends_at=departed[uid]) if terminated else usage)
     usages += (usage for reservation in reserved for usage in reservation.awaited_on(node.name, live))
     return nodeinfo.of(node, npu_node.hardware if npu_node else NO_HARDWARE, usages)
+
+
+def _timing(pod: Pod, timings: Mapping[str, Timing]) -> Timing:
+    if pod.deadline is not None:
+        return Timing(ends_at=pod.deadline or None)
+    planned = timings.get(pod.table_uid or "")
+    if planned is not None and planned.started_at:
+        return planned
+    # The plans of earlier releases have no times. A pinned pod without a plan is about to be deleted.
+    is_server = pod.always_restarts and (planned is not None or pod.pin is None)
+    return Timing(is_server, None, pod.pin.since if pod.pin else None)
 
 
 def _queue_key(pod: Pod, queue_keys: Mapping[str, QueueKey]) -> QueueKey | None:

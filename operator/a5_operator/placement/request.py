@@ -1,5 +1,6 @@
 """The planner's input, a Request, and its answer, a Plan or a Refusal."""
 
+import datetime
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,8 @@ from a5_operator.placement.nodeinfo import NodeInfo, PodUsage
 from a5_operator.workloads import needs
 from a5_operator.workloads.blocks import BlockSizes, Role
 from a5_operator.workloads.needs import Needs
+
+_LAST_DATE = 253_402_300_799  # The end of the year 9999.
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,6 +153,23 @@ class Excluded(NamedTuple):
     example: str
 
 
+def timestamp(unix_time: int) -> str:
+    return datetime.datetime.fromtimestamp(min(unix_time, _LAST_DATE), datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+class ReservedNodes(NamedTuple):
+    """The nodes that the queue keeps for a job that waits."""
+
+    names: frozenset[str]
+    expires_at: int
+    needed_at: int | None
+    """The Unix time before which the job cannot start, by the deadlines of the jobs in its way."""
+
+    def __str__(self) -> str:
+        nodes, until = counted(len(self.names), "node"), timestamp(self.expires_at)
+        return f"It has {nodes} reserved until {until}, and waits for the jobs there to end."
+
+
 @dataclass(frozen=True)
 class Refusal:
     request: Request
@@ -167,11 +187,12 @@ class Refusal:
     """The answer if no pod ran and every node were well, provided that it is a refusal too."""
     cluster_size: str = ""
     """The cluster's NPUs in words, for such a refusal."""
+    reserved: ReservedNodes | None = None
 
     def __str__(self) -> str:
         text = f"Needs {self.request}; the best fit is {counted(self.best_fit, 'pod')}."
         if (idle := self.on_idle_cluster) is None:
-            return text + self._causes()
+            return (f"{text} {self.reserved}" if self.reserved else text) + self._causes()
         return (
             f"{text} It would not fit even on the idle cluster, which has room for {idle.best_fit:,} of its pods. "
             f"{self.cluster_size} Change the job, or it waits until the cluster grows.{idle._causes()}"

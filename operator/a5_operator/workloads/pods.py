@@ -98,6 +98,8 @@ class Pod:
     claims: tuple[str, ...] = ()
     """The names of its PersistentVolumeClaims."""
     kueue: PodInfo | None = None
+    active_seconds: int | None = None
+    """Its own activeDeadlineSeconds."""
     manifest: bytes = b""
     """The pod itself in packed form, where it stands for its workload and the operator has kept it."""
 
@@ -211,6 +213,7 @@ def parse(body: Json) -> Pod:
         tracked=job.TRACKING_FINALIZER in (metadata.get("finalizers") or ()),
         unschedulable="".join(refusals),
         mark=mark,
+        active_seconds=spec.get("activeDeadlineSeconds"),
         claims=_claims(spec, own.name),
         kueue=queued,
         interrupted=retries.is_interrupted(status),

@@ -8,7 +8,7 @@ from a5_operator.api.ranktable import MAX_PODS
 from a5_operator.errors import UserError
 from a5_operator.workloads import manifest
 from a5_operator.workloads.adapters import job
-from a5_operator.workloads.info import JOB_OWNER, Adapter, Membership, PodMetadata, PodSet, Ref, WorkloadInfo
+from a5_operator.workloads.info import JOB_OWNER, Adapter, Deadline, Membership, PodMetadata, PodSet, Ref, WorkloadInfo
 from a5_operator.workloads.manifest import Count, Metadata, Part
 
 _PREFIX = "jobset.sigs.k8s.io/"
@@ -43,6 +43,7 @@ class _Spec(Part):
     coordinator: dict[str, Any] | None = None
     startup_policy: dict[str, Any] | None = None
     suspend: bool = False
+    failure_policy: dict[str, Any] | None = None
 
 
 class _JobSet(Part):
@@ -76,7 +77,19 @@ def _info(body: Json, _part: str | None) -> WorkloadInfo:
         roles += (role.renamed(f"{each.name}-{replica}") for replica in range(replicas))
     outcome = found.status.outcome(("Completed",), ("Failed",))
     restart = job.safe_restart([each.template.spec for each in with_npus or jobs])
-    return WorkloadInfo(tuple(roles), spec.suspend, outcome, problem=_problem(found, with_npus), restart=restart)
+    specs = [each.template.spec for each in with_npus or jobs]
+    # A JobSet that restarts makes new Jobs, whose deadlines start afresh.
+    is_final = not any((spec.failure_policy or {}).get(key) for key in ("maxRestarts", "rules"))
+    deadlines = [each.active_deadline_seconds or 0 for each in specs]
+    return WorkloadInfo(
+        tuple(roles),
+        spec.suspend,
+        outcome,
+        problem=_problem(found, with_npus),
+        restart=restart,
+        deadline=Deadline.of(max(deadlines, default=0)) if is_final and all(deadlines) else None,
+        fails_with_pod=is_final and all(each.fails_with_pod for each in specs),
+    )
 
 
 def _problem(found: _JobSet, gang: list[_Replicated]) -> str | None:
