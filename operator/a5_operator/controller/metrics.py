@@ -33,12 +33,14 @@ def _seconds(name: str, text: str, buckets: tuple[float, ...], *labels: str) -> 
 QUEUE_WAIT = _seconds("queue_wait", "Time from being due to being taken by a worker.", _WORK)
 RECONCILE = _seconds("reconcile", "Time for one step of one job.", _WORK, "result")
 PLAN = _seconds("plan", "Time to plan for every job in the queue, once.", _WORK)
+PREEMPTION = _seconds("preemption", "Time to look for victims for every job in the queue, once.", _WORK)
 BUILD = _seconds("table_build", "Time to build and check a table.", _WORK)
 QUEUE_TIME = _seconds("job_line", "Time from joining the queue to having a plan.", _WAITS)
 _START = _seconds("job_start", "Time from a job's first pod to its first Ready.", _WAITS)
 _REPAIR = _seconds("job_repair", "Time from the decision to repair a job to its next Ready.", _WAITS)
 _WEBHOOK = _seconds("webhook", "Time to judge a new pod or workload.", _WORK, "result")
 _REPAIRS = Counter("a5_job_repairs", "Restarts of a job to leave a faulty or drained node.", registry=REGISTRY)
+PREEMPTIONS = Counter("a5_job_preemptions", "Jobs that gave way to one of higher priority.", registry=REGISTRY)
 _REPLANS = Counter("a5_job_replans", "Plans that had to be given up.", registry=REGISTRY)
 
 _QUEUES: weakref.WeakSet[WorkQueue[Key]] = weakref.WeakSet()
@@ -78,6 +80,7 @@ class Stopwatch:
     def written(self, before: RankTableInfo, new: RankTableStatus) -> None:
         old = before.status
         _REPLANS.inc(max(new.replans - old.replans, 0))
+        PREEMPTIONS.inc(max(new.preemptions - old.preemptions, 0))
         if new.repairs > old.repairs:
             _REPAIRS.inc()
             self._repair_began = self._repair_began or time.monotonic()

@@ -74,10 +74,10 @@ def advance(state: State, found: list[JobFault]) -> tuple[State, list[Event]]:
     return state, events
 
 
-def interrupt(state: State, cause: str) -> Decision:
+def interrupt(state: State, why: str, cause: Cause = Cause.OTHER) -> Decision:
     """Ends the running attempt for a change that we know of in advance."""
     assert state.status.attempt is not None
-    return Decision(_interrupted(state, state.status.attempt, _Trouble(Cause.OTHER, f"{cause}.")))
+    return Decision(_interrupted(state, state.status.attempt, _Trouble(cause, f"{why}.")))
 
 
 def runs(status: RankTableStatus) -> bool:
