@@ -97,6 +97,14 @@ def test_no_job_preempts_on_nodes_that_are_reserved_for_one_ahead_of_it():
     assert (outcome.claims, outcome.obstacles) == ({}, {patient.key: Obstacle.NEVER})
 
 
+def test_a_reservation_does_not_take_what_a_preemptor_is_already_clearing():
+    snapshot, facts = filled([2], [(key("a"), 1), (key("b"), 1)])
+    patient, cleared = PendingGang(key("patient", 9), request(2)), frozenset({"s0-r0-n0"})
+    facts = replace(facts, barred={patient.key: Obstacle.NEVER}, preemptors={HIGH: frozenset({key("a")})})
+    outcome = one_round(snapshot, [patient, PendingGang(HIGH, request(1))], replace(facts, cleared=cleared))
+    assert outcome.claims == {HIGH: (cleared, {})}
+
+
 def test_a_round_gives_new_victims_to_few_gangs_and_leaves_the_rest_for_the_next():
     snapshot, facts = filled([12], [(key(f"low{index}"), 1) for index in range(12)])
     outcome = one_round(snapshot, [PendingGang(key(f"high{index:02}", 5), request(1)) for index in range(12)], facts)

@@ -22,7 +22,7 @@ from a5_operator.lifecycle.standing import Order, Outlook, PreemptionState, Stan
 from a5_operator.lifecycle.terminating import STUCK_SECONDS
 from a5_operator.placement import budgets
 from a5_operator.placement.occupancy import RankTableInfo
-from a5_operator.placement.preemption import Facts, Holder, Obstacle, Outcome
+from a5_operator.placement.preemption import Claim, Facts, Holder, Obstacle, Outcome
 from a5_operator.placement.queue import PendingGang, QueueKey
 from a5_operator.placement.request import Refusal
 from a5_operator.workloads.pods import Pod
@@ -61,6 +61,7 @@ class Preemption:
         self._priorities = Counter[int]()
         self._outlooks: dict[Key, Outlook] = {}
         self._explained: frozenset[QueueKey] = frozenset()
+        self._claimed: Mapping[QueueKey, Claim] = {}
         self._unheard: set[Key] = set()
         self._warm_at: float | None = None
         self._unresponsive: set[str] = set()
@@ -141,6 +142,7 @@ class Preemption:
         if outcome.postponed or outcome.unexplained - self._explained:
             self.on_change()
         self._explained = (self._explained & outcome.unexplained) | outcome.explained
+        self._claimed = outcome.claims
         if not (self._outlooks or outcome.claims or outcome.obstacles):
             return
         for gang in gangs:
@@ -223,7 +225,10 @@ class Preemption:
         allowed.subtract(budgets.charges(by_namespace, (pod for pod, overdue_at in going if now < overdue_at)))
         is_warm = not self._unheard or now >= (self._warm_at or 0)
         holders = self._holders(by_namespace) if is_warm else {}
-        return Facts(self._enabled, holders, preemptors, leaving, frozenset(stuck), barred, allowed, self._explained)
+        cleared = frozenset(node for key in preemptors if key in self._claimed for node in self._claimed[key].nodes)
+        return Facts(
+            self._enabled, holders, preemptors, leaving, frozenset(stuck), barred, allowed, self._explained, cleared
+        )
 
     def _holders(self, by_namespace: Mapping[str, list[budgets.Budget]]) -> dict[QueueKey, Holder]:
         holders = {}

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from a5_operator.api.meta import Json
-from a5_operator.workloads import needs
+from a5_operator.workloads import selectors
 from a5_operator.workloads.pods import Pod
 
 
 class Budget(NamedTuple):
     namespace: str
     name: str
-    selector: needs.Selector | None
+    selector: selectors.Selector | None
     """None selects no pod, and an empty one selects all."""
     allowed: int
     ignores_unready: bool
@@ -25,24 +25,17 @@ class Budget(NamedTuple):
         """As for an eviction, a pod that has not started or has ended is free."""
         if self.selector is None or pod.phase != "Running" or (pod.unready and self.ignores_unready):
             return False
-        return needs.matches(self.selector, pod.labels)
+        return selectors.matches(self.selector, pod.labels)
 
 
 def parse(body: Json) -> Budget:
     metadata, spec, status = body["metadata"], body.get("spec") or {}, body.get("status") or {}
-    found = spec.get("selector")
-    selector = None if found is None else _selector(found)
+    selector = selectors.label_selector(spec.get("selector"))
     # The API server also refuses evictions while the status is that of an earlier spec.
     is_current = status.get("observedGeneration", 0) >= metadata.get("generation", 0)
     allowed = status.get("disruptionsAllowed", 0) if is_current else 0
     ignores_unready = spec.get("unhealthyPodEvictionPolicy") == "AlwaysAllow"
     return Budget(metadata["namespace"], metadata["name"], selector, allowed, ignores_unready)
-
-
-def _selector(written: Json) -> needs.Selector:
-    exact = [(key, "In", [value]) for key, value in (written.get("matchLabels") or {}).items()]
-    listed = [(each["key"], each["operator"], each.get("values")) for each in written.get("matchExpressions") or ()]
-    return tuple(needs.Requirement(key, operator, tuple(values or ())) for key, operator, values in exact + listed)
 
 
 def charges(by_namespace: Mapping[str, Sequence[Budget]], pods: Iterable[Pod]) -> Counter[str]:

@@ -74,6 +74,8 @@ class Facts:
     """The disruptions that each budget has left."""
     explained: Keys = frozenset()
     """The gangs whose obstacle an earlier round has looked for."""
+    cleared: frozenset[str] = frozenset()
+    """The nodes that the preemptors claimed in the last round. A reservation made since then does not take them."""
 
 
 class Claim(NamedTuple):
@@ -95,6 +97,10 @@ class Outcome:
     unexplained: set[QueueKey] = field(default_factory=set)
     """The gangs whose obstacle this round has not looked for."""
     explained: set[QueueKey] = field(default_factory=set)
+
+    def takes_nodes(self, key: QueueKey) -> bool:
+        """Whether this round has given the gang a plan or victims."""
+        return isinstance(self.answers.get(key), Plan) or bool(key in self.claims and self.claims[key].victims)
 
     @property
     def nodes_to_clear(self) -> set[str]:
@@ -150,6 +156,7 @@ class _Round:
         self._failures: dict[Hashable, Obstacle | None] = {}
         self._candidates: dict[QueueKey, Candidate] = {}
         self._explained: set[Hashable] = set()
+        self._has_anti_affinity = any(shard.anti_affinity for shard in snapshot.shards)
         self._searches = self._calls = 0
         # A victim that is chosen already must not be chosen, or charged, for another gang as well.
         for chosen in facts.preemptors.values():
@@ -170,8 +177,9 @@ class _Round:
         if isinstance(answer, Plan):
             self._give(gang, answer)
         elif not self._make_room(gang):
-            self._changes |= {name: self._node(name).excluded(_RESERVED) for name in reserved}
-            self._stale.update(reserved)
+            names = set(reserved) - self._facts.cleared
+            self._changes |= {name: self._node(name).excluded(_RESERVED) for name in names}
+            self._stale |= names
 
     def _still_fits(self, gang: PendingGang, plan: Plan) -> bool:
         """A plan on other nodes can matter too, as by anti-affinity in a rack."""
@@ -187,12 +195,11 @@ class _Round:
         # A gang may also take what one of lower priority has freed for itself.
         has_claim = any(key == gang.key or key.minus_priority > gang.key.minus_priority for key in facts.preemptors)
         if has_claim or permitted:
-            question = gang.request, permitted
-            is_alike = gang.key not in facts.preemptors and gang.previous is None
-            if not (is_alike and question in self._failures):
+            question = self._question(gang, permitted)
+            if question not in self._failures:
                 if self._claim(gang, permitted):
                     return True
-                if is_alike and not self._depends_on_labels(gang) and gang.key not in self.outcome.postponed:
+                if gang.key not in self.outcome.postponed:
                     self._failures[question] = self.outcome.obstacles.get(gang.key)
             elif obstacle := self._failures[question]:
                 self.outcome.obstacles[gang.key] = obstacle
@@ -204,11 +211,11 @@ class _Round:
         with_obstacle, without = (lower.reserved, lower.evictable) if barred else (lower.evictable, lower.everyone)
         if with_obstacle is without:
             return None
-        if (gang.request, without) not in self._explained:
+        if (question := self._question(gang, without)) not in self._explained:
             if len(self._explained) >= _EXPLAINED * (1 if gang.key in self._facts.explained else 2):
                 self.outcome.unexplained.add(gang.key)
                 return None
-            self._explained.add((gang.request, without))
+            self._explained.add(question)
         self.outcome.explained.add(gang.key)
         # A gang that would fit in spite of the obstacle is only waiting for its turn.
         is_decisive = self._fits_at_start(gang, without) and not self._fits_at_start(gang, with_obstacle)
@@ -284,15 +291,19 @@ class _Round:
 
     def _fits_at_start(self, gang: PendingGang, without: Keys) -> bool:
         """Leaves the other pending gangs out of account, so that equal gangs share the answer."""
-        question = gang.key if gang.previous or self._depends_on_labels(gang) else gang.request, without
+        question = self._question(gang, without)
         if question not in self._on_start:
             snapshot = self._without(_without_own(self._at_start, gang), self._leaving | without)
             self._on_start[question] = self._fit(snapshot, gang) is not None
         return self._on_start[question]
 
-    def _depends_on_labels(self, gang: PendingGang) -> bool:
-        answer = self.outcome.answers[gang.key]
-        return isinstance(answer, Refusal) and answer.depends_on_labels
+    def _question(self, gang: PendingGang, without: Keys) -> Hashable:
+        """Equal for gangs that are sure to get the same answer. Equal requests may differ in their labels."""
+        reads_labels = self._has_anti_affinity or any(each.needs.pod_selectors for each in gang.request.sets)
+        is_unique = (
+            reads_labels or gang.previous or gang.key in self._facts.preemptors or gang.key in self._facts.holders
+        )
+        return gang.key if is_unique else gang.request, without
 
     def _plan(self, snapshot: Snapshot, gang: PendingGang) -> Plan | Refusal:
         if gang.previous:
