@@ -41,16 +41,13 @@ def rounds(snapshot: Snapshot, pending: list[PendingGang], facts: Facts) -> Iter
     """Goes on until no gang is postponed, and once more. No victim ends meanwhile, which is the dearest case."""
     finished = 0
     while finished < 2:
-        reserved: dict[queue.QueueKey, set[str]] = {}
         began = time.process_time()
-        answers = queue.schedule(snapshot, pending, 0, reserved)
+        answers = queue.schedule(snapshot, pending)
         queued = time.process_time()
-        outcome = preemption.amend(snapshot, pending, answers, reserved, facts)
+        outcome = preemption.amend(snapshot, pending, answers, facts)
         yield queued - began, time.process_time() - queued, outcome
-        chosen = {key: facts.preemptors.get(key, frozenset()).union(c.victims) for key, c in outcome.claims.items()}
-        facts = replace(facts, preemptors={key: victims for key, victims in chosen.items() if victims})
         finished += not outcome.postponed and outcome.unexplained <= facts.explained
-        facts = replace(facts, explained=facts.explained | outcome.explained)
+        facts = cases.next_facts(facts, outcome)
 
 
 def main() -> None:

@@ -159,7 +159,7 @@ def test_a_job_says_why_it_preempts_nothing_and_then_costs_no_request(on, low, h
     run(on, "low", 1, **low)
     submit(on, "high", 1, 5, **high)
     until_said(on, words)
-    on.run(30)
+    on.run(630)  # Its reservation expires.
     with on.requests() as made:
         on.run(600)
     assert not preempted(on) and [request for request in made if request.verb != "watch"] == []
@@ -201,7 +201,8 @@ def test_two_preemptors_do_not_spend_one_disruption_twice(on):
 
 
 def test_a_job_that_restarts_in_place_saves_before_any_pod_is_deleted(on):
-    on.add_nodes(2)
+    on.add_nodes(5)
+    run(on, "large", 3)
     saving = {keys.CHECKPOINT_SIGNAL: "SIGUSR1", keys.CHECKPOINT_TIMEOUT: "200s"}
     pods = run(on, "low", 2, annotations=IN_PLACE | saving)
     submit(on, "high", 2, 5)
@@ -216,7 +217,7 @@ def test_a_job_that_restarts_in_place_saves_before_any_pod_is_deleted(on):
     on.finish("high")
     on.until(lambda: on.status("low")["attempt"]["state"] == "Running", 20)
     attempt = on.status("low")["attempt"]
-    assert (attempt["number"], attempt["restarts"], on.failures("low")) == (1, 0, 0)
+    assert (attempt["number"], attempt["restarts"], on.failures("low"), preempted(on)) == (1, 0, 0, {"low": 1})
 
 
 def test_freed_nodes_wait_for_the_preemptor_and_slow_victims_cause_no_more(on):
@@ -282,6 +283,43 @@ def test_a_victim_whose_status_cannot_be_written_is_passed_over(on):
     on.traffic.refusals.clear()
     on.run(120)
     assert preempted(on) == {"large": 1} and uids(on.pods("locked")) == uids(locked)
+
+
+def test_a_victim_keeps_its_plan_while_a_pod_of_it_could_still_bind(on):
+    on.nodes.unbindable.update(on.add_nodes(1))
+    submit(on, "low", 1)
+    on.until_reason("WaitingForScheduler", "low")
+    on.run(1)
+    on.traffic.refuse(403, lambda request: (request.verb, request.resource) == ("delete", "pods"))
+    submit(on, "high", 1, 5)
+    on.run(20)
+    assert on.status("low")["plan"]["state"] == "Abandoned" and "plan" not in on.status("high")
+    on.traffic.refusals.clear()
+    on.nodes.unbindable.clear()
+    on.until_running("high", 1, 60)
+
+
+def test_a_victim_whose_pod_cannot_be_deleted_is_not_awaited_for_ever(on):
+    on.add_nodes(3)
+    run(on, "large", 2)
+    (pod,) = run(on, "locked", 1)
+    on.traffic.refuse(403, lambda request: (request.verb, request.name) == ("delete", pod["metadata"]["name"]))
+    submit(on, "high", 1, 5)
+    on.until_running("high", 1, 70)
+
+
+def test_a_new_leader_chooses_only_once_it_has_heard_from_every_job(off):
+    off.add_nodes(3)
+    run(off, "large", 2), run(off, "small", 1)
+    submit(off, "high", 1, 5)
+    until_said(off, "preemption is off")
+    off.options = {"preemption": True}
+    off.traffic.refuse(403, lambda request: (request.resource, request.name) == ("ranktables", "small"))
+    off.restart_operator()
+    off.run(5)
+    off.traffic.refusals.clear()
+    off.until_running("high", 1, 20)
+    assert preempted(off) == {"small": 1}
 
 
 def plain_pod(cluster, name, npus=8, **spec):

@@ -25,9 +25,14 @@ def with_gang(nodes, job, names, npus=8):
 
 
 def one_round(snapshot, pending, facts):
-    reserved = {}
-    answers = queue.schedule(snapshot, pending, 0, reserved)
-    return preemption.amend(snapshot, pending, answers, reserved, facts)
+    return preemption.amend(snapshot, pending, queue.schedule(snapshot, pending), facts)
+
+
+def next_facts(facts, outcome):
+    """What the next round knows if no victim has moved yet."""
+    chosen = {job: facts.preemptors.get(job, frozenset()).union(each.victims) for job, each in outcome.claims.items()}
+    preemptors = {job: victims for job, victims in chosen.items() if victims}
+    return replace(facts, preemptors=preemptors, claims=outcome.claims, explained=facts.explained | outcome.explained)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The choice of victims, and the step after the queue that makes it."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -14,7 +15,7 @@ from a5_operator.placement.snapshot import Snapshot
 from a5_operator.workloads import pods
 from tests.support import manifests
 from tests.support.node_infos import cluster, request
-from tests.support.preemption import key, one_round, seeded, with_gang
+from tests.support.preemption import key, next_facts, one_round, seeded, with_gang
 
 HIGH = key("high", 5)
 
@@ -84,7 +85,7 @@ def test_the_idle_nodes_that_a_preemptor_counts_on_go_to_no_later_job():
     pending = [PendingGang(HIGH, request(2)), PendingGang(small := key("small", 1), request(1))]
     planned = {HIGH: planner.plan(snapshot, request(2)), small: planner.plan(snapshot, request(1))}
     assert isinstance(planned[small], Plan)
-    outcome = preemption.amend(snapshot, pending, planned, {}, facts)
+    outcome = preemption.amend(snapshot, pending, planned, facts)
     assert isinstance(outcome.answers[small], Refusal) and small not in outcome.claims
     assert "2 kept for a job that waits for pods to end there" in str(outcome.answers[small])
 
@@ -99,10 +100,27 @@ def test_no_job_preempts_on_nodes_that_are_reserved_for_one_ahead_of_it():
 
 def test_a_reservation_does_not_take_what_a_preemptor_is_already_clearing():
     snapshot, facts = filled([2], [(key("a"), 1), (key("b"), 1)])
-    patient, cleared = PendingGang(key("patient", 9), request(2)), frozenset({"s0-r0-n0"})
-    facts = replace(facts, barred={patient.key: Obstacle.NEVER}, preemptors={HIGH: frozenset({key("a")})})
-    outcome = one_round(snapshot, [patient, PendingGang(HIGH, request(1))], replace(facts, cleared=cleared))
-    assert outcome.claims == {HIGH: (cleared, {})}
+    patient, high = PendingGang(key("patient", 9), request(2)), PendingGang(HIGH, request(1))
+    first = one_round(snapshot, [high], facts)
+    facts = replace(next_facts(facts, first), barred={patient.key: Obstacle.NEVER})
+    assert one_round(snapshot, [patient, high], facts).claims == {HIGH: first.claims[HIGH]._replace(victims={})}
+
+
+def test_preemptors_that_wait_together_choose_no_further_victims():
+    several = 0
+    for seed in range(40):
+        case, rng = seeded(seed, 24), random.Random(seed)
+        requests = [request(1), request(2), request(2, rack_block=16), request(4, rack_block=32), request(3, 4)]
+        pending = [PendingGang(key(f"high{index}", 5), rng.choice(requests)) for index in range(5)]
+        first = one_round(Snapshot(case.nodes.values()), pending, case.facts)
+        for gang in [gang for gang in pending if isinstance(first.answers[gang.key], Plan)]:
+            nodes = [assigned.node for assigned in first.answers[gang.key].assignments]
+            with_gang(case.nodes, gang.key, nodes, gang.request.npus // gang.request.pods)
+            pending.remove(gang)
+        second = one_round(Snapshot(case.nodes.values()), pending, next_facts(case.facts, first))
+        assert not any(second.claims[job].victims for job in first.claims), seed
+        several += len(first.claims) > 1
+    assert several > 20
 
 
 def test_a_round_gives_new_victims_to_few_gangs_and_leaves_the_rest_for_the_next():

@@ -116,7 +116,7 @@ class Preemption:
             self._unheard.update([key] if new.reservation else [])
             self._outlooks |= {key: Outlook(now.victims, now)} if now else {}
             # The NPUNodes may still list a victim's pods that ended before this leader began.
-            self._cache.departed |= dict.fromkeys(new.status.pod_uids if new.status.preempted else ())
+            self._cache.departed |= dict.fromkeys(new.status.pod_uids if new.status.preempted else (), int(time.time()))
         if was == now:
             return
         before, after = (set(each.victims if each else ()) for each in (was, now))
@@ -161,7 +161,7 @@ class Preemption:
                 self._cache.enqueue(key)
 
     def _has_work(self) -> bool:
-        return len(self._priorities) > 1 or bool(self._outlooks)
+        return len(self._priorities) > 1 or bool(self._outlooks or self._claimed)
 
     def _on_budget(self) -> None:
         if any(outlook.obstacle is Obstacle.BUDGET for outlook in self._outlooks.values()):
@@ -225,9 +225,16 @@ class Preemption:
         allowed.subtract(budgets.charges(by_namespace, (pod for pod, overdue_at in going if now < overdue_at)))
         is_warm = not self._unheard or now >= (self._warm_at or 0)
         holders = self._holders(by_namespace) if is_warm else {}
-        cleared = frozenset(node for key in preemptors if key in self._claimed for node in self._claimed[key].nodes)
         return Facts(
-            self._enabled, holders, preemptors, leaving, frozenset(stuck), barred, allowed, self._explained, cleared
+            self._enabled,
+            holders,
+            preemptors,
+            leaving,
+            frozenset(stuck),
+            barred,
+            allowed,
+            self._explained,
+            self._claimed,
         )
 
     def _holders(self, by_namespace: Mapping[str, list[budgets.Budget]]) -> dict[QueueKey, Holder]:

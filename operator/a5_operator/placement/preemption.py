@@ -2,12 +2,12 @@
 
 It goes through the pending gangs by priority. A refused one is planned on the cluster as it will be once the pods that
 are leaving have gone, and only if that fails are victims sought. The nodes of that plan are then held for it against
-every gang that follows, and this is worked out again in each round until the gang fits as the cluster is. Only then
-does it get a plan, so no NPU is promised twice.
+every gang that follows, in this round and the next ones, until the gang fits as the cluster is. Only then does it get
+a plan, so no NPU is promised twice.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
@@ -19,11 +19,11 @@ from a5_operator.placement.nodeinfo import NodeInfo, PodUsage, Unfit
 from a5_operator.placement.occupancy import LEAVING
 from a5_operator.placement.queue import PendingGang, QueueKey
 from a5_operator.placement.request import Plan, Refusal
+from a5_operator.placement.reservations import RESERVED
 from a5_operator.placement.snapshot import Shard, Snapshot
 from a5_operator.placement.victims import Candidate, Keys
 
 _HELD = Unfit("kept for a job that waits for pods to end there")
-_RESERVED = Unfit("reserved for a job that is ahead in the queue")
 _SEARCHES = 8
 """After so many gangs have got new victims, the others wait for the next round, which follows at once."""
 _CALLS = 1024
@@ -55,6 +55,19 @@ class Holder(NamedTuple):
     """How many of its pods each disruption budget counts."""
 
 
+class Claim(NamedTuple):
+    """A gang that will fit once some pods have gone."""
+
+    gang: PendingGang
+    plan: Plan
+    victims: Mapping[QueueKey, tuple[int, Holding]]
+    """Those that this round has added, each with its NPUs and how it held them."""
+
+    @property
+    def nodes(self) -> frozenset[str]:
+        return _nodes_of(self.plan)
+
+
 @dataclass(frozen=True)
 class Facts:
     """What the step needs beside the snapshot."""
@@ -74,22 +87,14 @@ class Facts:
     """The disruptions that each budget has left."""
     explained: Keys = frozenset()
     """The gangs whose obstacle an earlier round has looked for."""
-    cleared: frozenset[str] = frozenset()
-    """The nodes that the preemptors claimed in the last round. A reservation made since then does not take them."""
-
-
-class Claim(NamedTuple):
-    """A gang that will fit once some pods have gone."""
-
-    nodes: frozenset[str]
-    victims: Mapping[QueueKey, tuple[int, Holding]]
-    """Those that this round has added, each with its NPUs and how it held them."""
+    claims: Mapping[QueueKey, Claim] = field(default_factory=dict)
+    """Those of the last round. Planned afresh, one gang could split up what another has freed."""
 
 
 @dataclass
 class Outcome:
     answers: dict[QueueKey, Plan | Refusal]
-    """The queue's answers, amended. A victim has none."""
+    """The queue's answers, amended. A victim has none, and nor has a gang that must not have the plan it was given."""
     claims: dict[QueueKey, Claim] = field(default_factory=dict)
     obstacles: dict[QueueKey, Obstacle] = field(default_factory=dict)
     postponed: set[QueueKey] = field(default_factory=set)
@@ -112,19 +117,19 @@ def amend(
     snapshot: Snapshot,
     pending: Iterable[PendingGang],
     answers: Mapping[QueueKey, Plan | Refusal],
-    reserved: Mapping[QueueKey, Collection[str]],
     facts: Facts,
     spares: int = 0,
 ) -> Outcome:
-    """`answers` are the queue's for this snapshot, and `reserved` the nodes that it has reserved for refused gangs."""
+    """`answers` are the queue's for this snapshot."""
 
     def turn(gang: PendingGang) -> tuple[int, bool, bool, QueueKey]:
         is_repair = bool(gang.previous and gang.previous.reserved)
-        return gang.key.minus_priority, gang.key not in facts.preemptors, not is_repair, gang.key
+        has_claim = gang.key in facts.preemptors or gang.key in facts.claims
+        return gang.key.minus_priority, not has_claim, not is_repair, gang.key
 
     one_round = _Round(snapshot, facts, spares, Outcome(dict(answers)))
     for gang in sorted(pending, key=turn):
-        one_round.visit(gang, reserved.get(gang.key, ()))
+        one_round.visit(gang)
     return one_round.outcome
 
 
@@ -157,6 +162,9 @@ class _Round:
         self._candidates: dict[QueueKey, Candidate] = {}
         self._explained: set[Hashable] = set()
         self._has_anti_affinity = any(shard.anti_affinity for shard in snapshot.shards)
+        self._claims_on = Counter(node for claim in facts.claims.values() for node in claim.nodes)
+        self._cleared = {node for key in facts.preemptors.keys() & facts.claims for node in facts.claims[key].nodes}
+        """A reservation that the queue has made since these were claimed does not take them."""
         self._searches = self._calls = 0
         # A victim that is chosen already must not be chosen, or charged, for another gang as well.
         for chosen in facts.preemptors.values():
@@ -166,20 +174,50 @@ class _Round:
         self._stale: set[str] = set()
         """The nodes that have changed since that was last brought up to date."""
 
-    def visit(self, gang: PendingGang, reserved: Collection[str]) -> None:
+    def visit(self, gang: PendingGang) -> None:
         answers = self.outcome.answers
         if gang.key in self._victims:
             del answers[gang.key]
+            return
+        if self._keeps_claim(gang):
             return
         answer = answers[gang.key]
         if isinstance(answer, Plan) and not self._still_fits(gang, answer):
             answer = answers[gang.key] = self._plan(self._seen_by(gang), gang)
         if isinstance(answer, Plan):
             self._give(gang, answer)
-        elif not self._make_room(gang):
-            names = set(reserved) - self._facts.cleared
-            self._changes |= {name: self._node(name).excluded(_RESERVED) for name in names}
+        elif not self._make_room(gang) and answer.reserved:
+            names = answer.reserved.names - self._cleared
+            self._changes |= {name: self._node(name).excluded(RESERVED) for name in names}
             self._stale |= names
+
+    def _keeps_claim(self, gang: PendingGang) -> bool:
+        """Goes on with the last round's claim, unless that has failed or the gang can start on nodes of nobody's."""
+        claim, answer = self._facts.claims.get(gang.key), self.outcome.answers[gang.key]
+        if claim is None or claim.gang != gang:
+            return False
+        if isinstance(answer, Plan):
+            contested = self._claims_on - Counter(claim.nodes)
+            if _nodes_of(answer).isdisjoint(contested) and self._still_fits(gang, answer):
+                return False
+        if planner.still_fits(self._seen_by(gang), gang.request, claim.plan):
+            self._grant(gang, claim.plan)
+        elif planner.still_fits(self._seen_soon_by(gang), gang.request, claim.plan):
+            self._hold(claim._replace(victims={}))
+            if isinstance(answer, Plan):
+                del self.outcome.answers[gang.key]
+        else:
+            return False
+        return True
+
+    def _grant(self, gang: PendingGang, plan: Plan) -> None:
+        self.outcome.answers[gang.key], self._has_amended = plan, True
+        self._give(gang, plan)
+
+    def _hold(self, claim: Claim) -> None:
+        self.outcome.claims[claim.gang.key], self._has_amended = claim, True
+        self._victims = self._victims.union(claim.victims, self._facts.preemptors.get(claim.gang.key, ()))
+        self._give(claim.gang, claim.plan, is_claim=True)
 
     def _still_fits(self, gang: PendingGang, plan: Plan) -> bool:
         """A plan on other nodes can matter too, as by anti-affinity in a rack."""
@@ -236,15 +274,10 @@ class _Round:
             self._choose(new)
             self._soon = self._without(self._soon, new)
         elif at_once := self._fit(self._seen_by(gang), gang):
-            self.outcome.answers[gang.key] = at_once
-            self._give(gang, at_once)
-            self._has_amended = True
+            self._grant(gang, at_once)
             return True
-        self._victims = self._victims.union(new, self._facts.preemptors.get(gang.key, ()))
         added = {key: (sum(self._candidates[key].npus.values()), self._facts.holders[key].holding) for key in new}
-        self.outcome.claims[gang.key] = Claim(_nodes_of(plan), added)
-        self._give(gang, plan, is_claim=True)
-        self._has_amended = True
+        self._hold(Claim(gang, plan, added))
         return True
 
     def _search(self, gang: PendingGang, soon: Snapshot, pool: Keys) -> tuple[Keys, Plan] | None:
@@ -357,7 +390,7 @@ def _nodes_of(plan: Plan) -> frozenset[str]:
 
 
 def _free_npus(shard: Shard) -> int:
-    return sum(sum(info.free) for info in shard.nodes.values() if info.node.unfit not in (_HELD, _RESERVED))
+    return sum(sum(info.free) for info in shard.nodes.values() if info.node.unfit not in (_HELD, RESERVED))
 
 
 def _npus_by_job(shard: Shard) -> dict[Hashable, dict[str, int]]:
