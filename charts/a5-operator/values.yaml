@@ -51,6 +51,8 @@ operator:
   reservationSeconds: 600
   # So many idle nodes in each rack are kept for repairs, and given to no new job.
   spareNodesPerRack: 0
+  # A job that does not fit may preempt whole jobs of a lower PriorityClass. Kueue's jobs are left to Kueue.
+  preemption: false
   # Where the replicas and the install check may run.
   nodeSelector: {}
   # Theirs too.

@@ -213,7 +213,9 @@ async def test_a_small_job_passes_a_big_one_once_but_cannot_starve_it(lab):
 async def test_priority_comes_before_age_also_after_a_restart(lab):
     await idle_950s(lab, 1)
     priority_classes = Kind("scheduling.k8s.io/v1", "priorityclasses")
-    await lab.client.create(priority_classes, {"metadata": {"name": lab.namespace}, "value": 9})
+    await lab.client.create(
+        priority_classes, {"metadata": {"name": lab.namespace}, "value": 9, "preemptionPolicy": "Never"}
+    )
     await lab.submit("a-running", pods=1)
     await lab.bound(1, "a-running")
     for name, pod_spec in (("b-older", {}), ("c-urgent", {"priorityClassName": lab.namespace})):

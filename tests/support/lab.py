@@ -20,7 +20,7 @@ from tests.support import cli, examples, manifests
 NAMESPACES = Kind("v1", "namespaces")
 VALUES = ["agent.pollSeconds=2", "agent.holdSeconds=2", "operator.bindSeconds=6", "operator.nodeLostSeconds=0"]
 VALUES += ["mindcluster.enabled=true", "mindcluster.replaceVolcano=true", "ascendJob.enabled=true"]
-VALUES += ["operator.replicas=1"]
+VALUES += ["operator.replicas=1", "operator.preemption=true"]
 UNPLACED = {"a5-operator.io/placement": "off"}
 LAB = "test/lab"
 _WORKLOADS = [Kind("apps/v1", plural) for plural in ("deployments", "replicasets", "statefulsets")]

@@ -1238,6 +1238,77 @@ spec:
               repairs:
                 description: How often its pods were restarted to leave a faulty or drained node.
                 type: integer
+              preemptions:
+                description: How often it gave up its nodes to a job of higher priority.
+                type: integer
+              preempted:
+                description: The job has given way to one of higher priority, and has not had nodes since.
+                properties:
+                  at:
+                    description: The Unix time at which it did.
+                    type: integer
+                  by:
+                    description: The UID of that job's RankTable.
+                    maxLength: 64
+                    type: string
+                  message:
+                    description: The same in words.
+                    maxLength: 2048
+                    type: string
+                required:
+                - at
+                - by
+                - message
+                type: object
+              preempting:
+                description: The jobs that this job waits to replace. What they free goes to no job of the same
+                  or a lower priority.
+                properties:
+                  priority:
+                    description: This job's priority.
+                    type: integer
+                  victims:
+                    description: If there are more than fit here, they are listed in turn.
+                    items:
+                      description: A job of lower priority that is to give up its nodes.
+                      properties:
+                        uid:
+                          description: The UID of its RankTable.
+                          maxLength: 64
+                          type: string
+                        name:
+                          maxLength: 253
+                          type: string
+                          description: The name of its RankTable, if that is in this namespace.
+                        npus:
+                          description: How many NPUs it held.
+                          type: integer
+                        holding:
+                          description: 'Reserved: it had stopped, and had no pods on its nodes. Stopped: it restarts
+                            in place, and its pods waited for a
+
+                            repair. Running: it ran, or was starting. A job that has got further since then does
+                            not give way.'
+                          enum:
+                          - Reserved
+                          - Stopped
+                          - Running
+                          type: string
+                        preemptions:
+                          description: Its status.preemptions when it was chosen. It has given way once that has
+                            risen.
+                          type: integer
+                      required:
+                      - uid
+                      - npus
+                      - holding
+                      type: object
+                    maxItems: 128
+                    type: array
+                required:
+                - priority
+                - victims
+                type: object
               stuckPods:
                 items:
                   description: A pod that stayed terminating, so that the job went on without it. Its processes

@@ -55,6 +55,9 @@ spec:
             - --node-lost-seconds={{ $operator.nodeLostSeconds }}
             - --max-failed-percent={{ $operator.maxFailedPercent }}
             - --spare-nodes={{ $operator.spareNodesPerRack }}
+            {{- if $operator.preemption }}
+            - --preemption
+            {{- end }}
             {{- if .Values.networkProbes.enabled }}
             - --probe-seconds={{ .Values.networkProbes.periodSeconds | default 10 }}
             {{- end }}

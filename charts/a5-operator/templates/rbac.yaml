@@ -32,6 +32,9 @@ rules:
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get, list, watch]}
   - {apiGroups: [kubeflow.org], resources: [pytorchjobs, mpijobs], verbs: [get, list, watch]}
   - {apiGroups: [mindxdl.gitee.com], resources: [ascendjobs], verbs: [get, list, watch]}
+  {{- if .Values.operator.preemption }}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+  {{- end }}
   {{- if or .Values.mindcluster.enabled .Values.ascendJob.enabled }}
   # For rings-config-<job>. RBAC cannot name a prefix.
   - {apiGroups: [""], resources: [configmaps], verbs: [get, create, update]}

@@ -11,6 +11,7 @@ from pydantic import Field, model_validator
 from a5_operator.api import meta
 from a5_operator.api.meta import Condition, Digest, Metadata, Model, Name, Uid
 from a5_operator.api.needs import PodNeeds
+from a5_operator.api.preemption import Preempted, Preempting
 from a5_operator.api.restarts import MAX_INTERRUPTIONS, MAX_STUCK_PODS, Attempt, Interruption, NPUSeconds, StuckPod
 from a5_operator.api.settings import CHECKPOINT_SECONDS, MAX_RESTARTS, Placement, Restart, ScaleOut, Settings
 from a5_operator.errors import counted
@@ -336,6 +337,10 @@ class RankTableStatus(Model):
     """The faults of the job's hardware now, or those that it is being repaired for."""
     repairs: int = 0
     """How often its pods were restarted to leave a faulty or drained node."""
+    preemptions: int = 0
+    """How often it gave up its nodes to a job of higher priority."""
+    preempted: Preempted | None = None
+    preempting: Preempting | None = None
     stuck_pods: tuple[StuckPod, ...] = Field((), max_length=MAX_STUCK_PODS)
     diagnosis: Diagnosis | None = None
     failed_at: int | None = None

@@ -14,6 +14,7 @@ class Reason(StrEnum):
     REPLANNING = "Replanning"
     REPAIRING = "Repairing"
     RESTARTING = "Restarting"
+    PREEMPTED = "Preempted"
     SUSPENDED = "Suspended"
     INVALID_WORKLOAD = "InvalidWorkload"
     INVALID_INDEX = "InvalidIndex"
@@ -40,6 +41,7 @@ class Reason(StrEnum):
     # These appear only in Events.
     DIAGNOSED = "Diagnosed"
     RANK_LOST = "RankLost"
+    PREEMPTING = "Preempting"
     HUNG = "Hung"
     ATTEMPT_STARTED = "AttemptStarted"
     NO_SUPERVISOR = "NoSupervisor"

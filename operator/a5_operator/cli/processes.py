@@ -30,6 +30,7 @@ def operator(
     reservation_seconds: Annotated[
         int, typer.Option(min=0, max=31_536_000, help="How long nodes are reserved behind a running job. 0 for never.")
     ] = 600,
+    preemption: Annotated[bool, typer.Option(help="Let jobs preempt running jobs of lower priority.")] = False,
     probe_seconds: Annotated[float, typer.Option(min=0, help="The period of network probes. 0 for none.")] = 0,
     mindcluster: Annotated[bool, typer.Option(help="Fill MindCluster's rings-config ConfigMaps.")] = False,
     replace_volcano: Annotated[bool, typer.Option(help="Give Volcano's pods to the default scheduler.")] = False,
@@ -60,7 +61,9 @@ def operator(
         async with Client(await login.find(kubeconfig, context)) as client:
             listener = main.Listener(address, webhook_port, health_port, certificates)
             limits = Limits(bind_seconds, node_lost_seconds, max_failed_percent, reservation_seconds)
-            options = manager.Options(limits, spare_nodes, probe_seconds, mindcluster, replace_volcano, ascend_job)
+            options = manager.Options(
+                limits, spare_nodes, probe_seconds, mindcluster, replace_volcano, ascend_job, preemption
+            )
             replica = main.Replica(namespace, pod, lease_seconds, datetime.timedelta(days=certificate_days))
             await main.run(client, listener, options, replica if pod else None)
 

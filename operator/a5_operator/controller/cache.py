@@ -57,7 +57,7 @@ class Cache:
         """Gets the nodes whose hardware or pods have changed."""
         self.on_namespaces: Callable[[], None] = lambda: None
         self.on_reservation: Callable[[Key], None] = lambda _key: None
-        self.on_table: Callable[[RankTableInfo | None, RankTableInfo | None], None] = lambda _old, _new: None
+        self.on_table: list[Callable[[RankTableInfo | None, RankTableInfo | None], None]] = []
         self._enqueue = enqueue
         self._job_of_member: dict[str, Key] = {}
         """By pod UID, for the tables of jobs that restart in place. The pod itself may be gone."""
@@ -129,7 +129,8 @@ class Cache:
         assert table is not None
         key = Key.of(table.body)
         self.enqueue(key)
-        self.on_table(old, new)
+        for listener in self.on_table:
+            listener(old, new)
         for allocation in old.status.pods if old and self._job_of_member else ():
             self._job_of_member.pop(allocation.uid, None)
         if new and (new.status.attempt or (new.spec and new.spec.restart is Restart.IN_PLACE)):

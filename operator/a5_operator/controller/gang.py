@@ -20,6 +20,7 @@ from a5_operator.controller.diagnosis import HEAD_START_SECONDS, Diagnoser
 from a5_operator.controller.jobs import Job, Jobs
 from a5_operator.controller.mindcluster.configmaps import ConfigMapSync
 from a5_operator.controller.pods import PodWriter
+from a5_operator.controller.preemption import Preemption
 from a5_operator.controller.scheduler import Scheduler
 from a5_operator.controller.services import Services
 from a5_operator.controller.status import StatusWriter
@@ -28,7 +29,7 @@ from a5_operator.kube.client import ApiError, Client
 from a5_operator.kube.events import Recorder
 from a5_operator.kube.informer import Key
 from a5_operator.kube.workqueue import WorkQueue
-from a5_operator.lifecycle import attempts, decision, logs
+from a5_operator.lifecycle import attempts, decision, logs, preemption
 from a5_operator.lifecycle.state import Decision, Limits, Requeue, State
 from a5_operator.ranktable import build
 from a5_operator.workloads import failure
@@ -76,6 +77,7 @@ class Reconciler:
     queue: WorkQueue[Key]
     jobs: Jobs
     scheduler: Scheduler
+    preemption: Preemption
     chunks: Chunks
     services: Services
     volumes: Volumes
@@ -108,7 +110,8 @@ class Reconciler:
             self._memories.pop(key, None)
             self.diagnoser.forget(key)
             self.volumes.forget(key)
-            return self.scheduler.remove(key)
+            self.scheduler.remove(key)
+            return await self.preemption.without_workload(key)
         memory = self._memories.get(key) or self._memories.setdefault(key, self._new_memory())
 
         state = self._state(job, await self.volumes.of(key, job.pods))
@@ -124,14 +127,14 @@ class Reconciler:
         starts_attempt = attempts.runs(decided.status) and not attempts.runs(state.status)
         if (decided.restart or starts_attempt) and self.diagnoser.is_reading(key):
             return self.queue.add(key, HEAD_START_SECONDS)
-        await self._carry_out(job, decided, memory)
+        await self._carry_out(job, state, decided, memory)
         memory.refusals = 0
         if decided.status.phase is Phase.FINISHED:
             del self._memories[key]
         if decided.requeue_at is not None:
             self.queue.add(key, decided.requeue_at - time.time())
 
-    async def _carry_out(self, job: Job, decided: Decision, memory: _Memory) -> None:
+    async def _carry_out(self, job: Job, state: State, decided: Decision, memory: _Memory) -> None:
         status, before = decided.status, job.table.status
         if decided.table is not None:
             status = status.model_copy(update={"chunks": await self.chunks.store(job.table, decided.table)})
@@ -143,6 +146,7 @@ class Reconciler:
         # The status goes before the pods: no hold may pass a container that is about to be restarted, a plan is stored
         # before a pod is pinned, and a bad node is on record before the pod that shows it is deleted.
         job = job._replace(table=await memory.status.write(job, status))
+        self.preemption.report(job.key, preemption.standing(state, job.table.status), decided.pending is not None)
         for event in decided.events:
             self.events.record(job.workload, event.reason, job.event_message(event.message), event.warning)
         if decided.pending is None:
@@ -203,6 +207,7 @@ class Reconciler:
             limits=self.limits,
             avoided_by_siblings=self.cache.avoided_by_siblings(job.key, job.ref),
             volumes=claims,
+            preemption=self.preemption.state_of(job),
             leading_since=self._leading_since,
             outage=self.cache.outage,
             lacks_chunks=self.chunks.are_missing(job.table),

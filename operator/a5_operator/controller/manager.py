@@ -14,6 +14,7 @@ from a5_operator.controller.diagnosis import Diagnoser
 from a5_operator.controller.gang import Reconciler
 from a5_operator.controller.jobs import Jobs
 from a5_operator.controller.mindcluster import ascendjobs
+from a5_operator.controller.preemption import Preemption
 from a5_operator.controller.ranktables import RankTableClient
 from a5_operator.controller.scheduler import Scheduler
 from a5_operator.controller.services import Services
@@ -43,6 +44,7 @@ class Options:
     mindcluster: bool
     replace_volcano: bool
     ascend_job: bool
+    preemption: bool = False
 
 
 class Manager:
@@ -92,14 +94,16 @@ class Manager:
     async def _lead(self, term: Term) -> None:
         client, options, queue = self._client.fenced(term.check), self._options, metrics.work_queue()
         cache, events = Cache(queue.add), Recorder(client)
-        cache.on_table = metrics.NPU_TIME.on_table
         tables = RankTableClient(client, cache.tables, term)
+        preemption = Preemption(cache, tables, options.preemption)
+        cache.on_table = [metrics.NPU_TIME.on_table, preemption.on_table]
         reconciler = Reconciler(
             client,
             cache,
             queue,
             Jobs(cache, self.workloads, tables, events, queue.add, options.limits),
-            Scheduler(client, cache, options.spare_nodes, options.limits.reservation_seconds),
+            Scheduler(client, cache, options.spare_nodes, options.limits.reservation_seconds, preemption),
+            preemption,
             Chunks(client, cache.enqueue),
             Services(client, events, cache.enqueue),
             Volumes(cache.enqueue),
@@ -108,7 +112,7 @@ class Manager:
             options.limits,
             fills_config_maps=options.mindcluster or options.ascend_job,
         )
-        informers = [*cache.informers, reconciler.chunks.informer, reconciler.services.informer]
+        informers = [*cache.informers, reconciler.chunks.informer, reconciler.services.informer, *preemption.informers]
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(events.run())

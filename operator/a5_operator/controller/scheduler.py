@@ -11,13 +11,15 @@ from dataclasses import dataclass
 from a5_operator.controller import metrics, neighbours
 from a5_operator.controller.cache import Cache
 from a5_operator.controller.nodes import NodeCache
+from a5_operator.controller.preemption import Preemption
 from a5_operator.kube.backoff import Backoff
 from a5_operator.kube.client import ApiError, Client
 from a5_operator.kube.informer import Key
 from a5_operator.lifecycle.state import SchedulingResult
-from a5_operator.placement import occupancy, queue
+from a5_operator.placement import occupancy, preemption, queue
 from a5_operator.placement.capacity import IdleCluster
 from a5_operator.placement.occupancy import Reservation
+from a5_operator.placement.preemption import Outcome
 from a5_operator.placement.queue import PendingGang, QueueKey
 from a5_operator.placement.request import Plan, Refusal
 from a5_operator.placement.snapshot import Snapshot
@@ -41,12 +43,15 @@ class _Entry:
 class Scheduler:
     """A plan counts from the moment it is made. The job leaves the queue once its RankTable has stored the plan."""
 
-    def __init__(self, client: Client, cache: Cache, spares: int, reservation_seconds: int) -> None:
+    def __init__(
+        self, client: Client, cache: Cache, spares: int, reservation_seconds: int, preemption: Preemption
+    ) -> None:
         self._cache = cache
         self._spares = spares
         self._reservation_seconds = reservation_seconds
         self._expiry: int | None = None
         """The Unix time at which the first reservation of the last round expires."""
+        self._preemption, preemption.on_change = preemption, self._plan_again
         self._changed = asyncio.Event()
         self._nodes = NodeCache(client, cache, self._changed.set)
         self._queue: dict[Key, _Entry] = {}
@@ -90,6 +95,9 @@ class Scheduler:
 
     def _on_queue_change(self, key: Key) -> None:
         self._nodes.assume(key, None)
+        self._plan_again()
+
+    def _plan_again(self) -> None:
         self._refused_on = None
         self._changed.set()
 
@@ -108,37 +116,45 @@ class Scheduler:
             return
         self._refused_on = self._nodes.snapshot()  # A change of the queue meanwhile takes this back.
         try:
-            answers = await self._plan([entry.pending for entry in waiting.values()], started)
+            outcome = await self._plan([entry.pending for entry in waiting.values()], started)
         except BaseException:
             self._refused_on = None
             raise
-        self._expiry = queue.next_expiry(answers)
+        self._expiry = queue.next_expiry(outcome.answers)
+        unchanged = (entry.pending for key, entry in waiting.items() if self._queue.get(key) is entry)
+        self._preemption.accept(unchanged, outcome)
         for position, (key, entry) in enumerate(sorted(waiting.items(), key=lambda item: item[1].pending.key)):
-            if self._queue.get(key) is entry:
-                self._answer(key, entry, answers[entry.pending.key], position)
+            if self._queue.get(key) is entry and (answer := outcome.answers.get(entry.pending.key)):
+                self._answer(key, entry, answer, position)
 
-    async def _plan(self, pending: list[PendingGang], started: float) -> Mapping[QueueKey, Plan | Refusal]:
+    async def _plan(self, pending: list[PendingGang], started: float) -> Outcome:
         """Plans, lists the unlabelled pods on the chosen nodes, and plans again if those leave too little there."""
         for attempt in itertools.count():
+            snapshot, facts = self._nodes.snapshot(), self._preemption.facts(pending)
             with metrics.PLAN.time():
-                answers = await asyncio.to_thread(
-                    _answers, self._nodes.snapshot(), pending, self._spares, self._reservation_seconds
-                )
-            planned = {
+                answers = await asyncio.to_thread(_answers, snapshot, pending, self._spares, self._reservation_seconds)
+            outcome = Outcome(dict(answers))
+            if facts:
+                with metrics.PREEMPTION.time():
+                    outcome = await asyncio.to_thread(preemption.amend, snapshot, pending, answers, facts, self._spares)
+            answers = outcome.answers
+            planned = outcome.nodes_to_clear | {
                 assigned.node
                 for answer in answers.values()
                 if isinstance(answer, Plan)
                 for assigned in answer.assignments
             }
-            placed = (gang.request for gang in pending if isinstance(answers[gang.key], Plan))
+            placed = (gang.request for gang in pending if outcome.takes_nodes(gang.key))
             has_news = await self._nodes.neighbours.update(neighbours.queries(placed), since=started)
             if unseen := self._nodes.not_listed_since(planned, started):
                 await self._nodes.list_unlabelled_pods(unseen if attempt < _LISTS_BY_NODE else None)
             elif not has_news:
                 break
+            if outcome.nodes_to_clear and self._nodes.snapshot() is not snapshot:
+                continue  # Victims are chosen only with those pods in view.
             if await asyncio.to_thread(queue.still_fit, self._nodes.snapshot(), pending, answers):
                 break
-        return answers
+        return outcome
 
     def _answer(self, key: Key, entry: _Entry, answer: Plan | Refusal, position: int) -> None:
         if isinstance(answer, Plan):

@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 _QUIET_SECONDS = 2.0
 """Every agent of a job watches its RankTable, so news of a wait is written no more often than this."""
 _URGENT = (Reason.RESTARTING, Reason.REPAIRING, Reason.HARDWARE_FAULT)
-_SETBACKS = (Reason.REPLANNING, Reason.REPAIRING)
+_SETBACKS = (Reason.REPLANNING, Reason.REPAIRING, Reason.PREEMPTED)
 _EVENT_DELAYS: dict[str, float] = {
     Reason.WAITING_FOR_PODS: 0,
     Reason.WAITING_FOR_GATES: 0,

@@ -18,6 +18,7 @@ from a5_operator.lifecycle import (
     lost_ranks,
     membership,
     planning,
+    preemption,
     restarts,
     size_limit,
     terminating,
@@ -38,7 +39,7 @@ def decide(state: State, build: Builder) -> Decision:
     found = faults.of_job(state)
     state, events = _notice(state, found)
     decided = attempts.start(state, restarts.made_safe(state, _next_step(state, found, build)))
-    decided = terminating.add_to(faults.add_to(decided, state, found), state)
+    decided = terminating.add_to(faults.add_to(preemption.add_to(decided, state), state, found), state)
     status = interruptions.with_time(state, _with_ignored_edit(state, decided.status))
     return dataclasses.replace(
         decided, status=status, events=(*events, *decided.events), requeue_at=deadlines.earliest(state, status)
@@ -61,7 +62,12 @@ def _next_step(state: State, found: list[JobFault], build: Builder) -> Decision:
         return Decision(finished(old, f"The {gang.kind} has {gang.info.outcome}."))
     if not gang.info.lasting and all(pod.finished for pod in state.pods):
         return Decision(finished(old, "The pods have ended."))
-    if restarting := faults.step(state, found) or attempts.step(state) or lost_ranks.step(state):
+    if (
+        restarting := preemption.step(state)
+        or faults.step(state, found)
+        or attempts.step(state)
+        or lost_ranks.step(state)
+    ):
         return restarting
     try:
         members = membership.whole_gang(gang, state.pods, old.pods)

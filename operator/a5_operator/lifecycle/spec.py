@@ -77,5 +77,5 @@ def seconds_to_await_pods(table: RankTableInfo, limits: Limits) -> float:
     if table.ref is None or table.ref.kind != POD_GROUP.kind or table.status.phase is Phase.FINISHED:
         return 0
     # Where the operator has deleted the pods itself, their controller may back off before it makes new ones.
-    was_restarted = table.status.has_reason(Reason.RESTARTING, Reason.REPLANNING, Reason.REPAIRING)
+    was_restarted = table.status.has_reason(Reason.RESTARTING, Reason.REPLANNING, Reason.REPAIRING, Reason.PREEMPTED)
     return planning.DESERTED_SECONDS if was_restarted else limits.bind_seconds / 2

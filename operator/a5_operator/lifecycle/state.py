@@ -10,6 +10,7 @@ from a5_operator.api.ranktable import Phase, RankTableStatus
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import Restart
 from a5_operator.api.supervisors import PodReport
+from a5_operator.lifecycle.standing import PreemptionState
 from a5_operator.placement import reservations
 from a5_operator.placement.nodeinfo import Node
 from a5_operator.placement.nodes import NPUNodeInfo
@@ -31,6 +32,7 @@ _WAITS = (
     Reason.REPLANNING,
     Reason.REPAIRING,
     Reason.RESTARTING,
+    Reason.PREEMPTED,
     Reason.SUSPENDED,
 )
 
@@ -82,6 +84,7 @@ class State:
     reports: Mapping[str, PodReport] = field(default_factory=dict)
     """By pod UID, what the supervisors of the table's pods have said."""
     volumes: Resolved = field(default_factory=dict)
+    preemption: PreemptionState = field(default_factory=PreemptionState)
     leading_since: int = 0
     """While no operator answered, kubelets and agents may have gone unheard too, so no deadline counts that time."""
 

@@ -32,7 +32,7 @@ from a5_operator.workloads.needs import Needs
 from a5_operator.workloads.pods import Pod
 
 _MAX_EPOCH = 2**30
-_LEAVING = QueueKey(2**63, "", "", "")
+LEAVING = QueueKey(2**63, "", "", "")
 """This key is behind every job, so the nodes of a job that is winding down are reserved for one that waits."""
 
 
@@ -144,7 +144,7 @@ def parse_table(body: Json) -> RankTableInfo:
         reservation = Reservation.of(plan, namespace, name, uid)
     # A pod that was deleted by force may still use its NPUs, and no other object says so.
     if stuck := [pod for pod in status.stuck_pods if pod.npus]:
-        reservation = reservation or Reservation(uid, _LEAVING, (), (), "")
+        reservation = reservation or Reservation(uid, LEAVING, (), (), "")
         usages = (PodUsage(Needs(pod.npus), reservation.queue_key, reserved=True) for pod in stuck)
         nodes = (*reservation.nodes, *(pod.node for pod in stuck))
         reservation = replace(reservation, nodes=nodes, pods=(*reservation.pods, *usages))
@@ -208,7 +208,7 @@ class UnlabelledPod(NamedTuple):
         metadata = body["metadata"]
         if (body.get("status") or {}).get("phase") in ("Succeeded", "Failed"):
             return cls(metadata["uid"], None)
-        namespace, job = metadata["namespace"], _LEAVING if metadata.get("deletionTimestamp") else None
+        namespace, job = metadata["namespace"], LEAVING if metadata.get("deletionTimestamp") else None
         labels = metadata.get("labels") or {}
         usage = PodUsage(
             needs.of(body["spec"], namespace, None, labels),
@@ -256,7 +256,7 @@ def node_info(
     usages += (replace(usage, held=held[uid]) if uid in held else usage for uid, usage in unlabelled if usage)
     for uid in sorted(held.keys() - {pod.uid for pod in pods} - {pod.uid for pod in unlabelled}):
         terminated = uid in departed
-        usage = PodUsage(Needs(len(held[uid])), _LEAVING if terminated else None, held[uid], terminated=terminated)
+        usage = PodUsage(Needs(len(held[uid])), LEAVING if terminated else None, held[uid], terminated=terminated)
         usages.append(replace(usage, ends_at=departed[uid]) if terminated else usage)
     usages += (usage for reservation in reserved for usage in reservation.awaited_on(node.name, live))
     return nodeinfo.of(node, npu_node.hardware if npu_node else NO_HARDWARE, usages)
@@ -275,6 +275,6 @@ def _timing(pod: Pod, timings: Mapping[str, Timing]) -> Timing:
 
 def _queue_key(pod: Pod, queue_keys: Mapping[str, QueueKey]) -> QueueKey | None:
     if pod.deleting:
-        return _LEAVING
+        return LEAVING
     # A pinned pod without a plan belongs to a job that has been deleted, suspended or failed.
-    return queue_keys.get(pod.table_uid or "", _LEAVING if pod.pin else None)
+    return queue_keys.get(pod.table_uid or "", LEAVING if pod.pin else None)

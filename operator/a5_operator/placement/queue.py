@@ -100,7 +100,7 @@ def next_expiry(answers: Mapping[QueueKey, Plan | Refusal]) -> int | None:
 def still_fit(snapshot: Snapshot, pending: Iterable[PendingGang], answers: Mapping[QueueKey, Plan | Refusal]) -> bool:
     """Checks that all the plans still fit on their nodes in a newer snapshot. It needs only the planned nodes."""
     for gang in pending:
-        if isinstance(plan := answers[gang.key], Plan):
+        if isinstance(plan := answers.get(gang.key), Plan):
             if not planner.still_fits(snapshot, gang.request, plan):
                 return False
             snapshot = _with_plan(snapshot, gang, plan, now=0)

@@ -89,6 +89,8 @@ class Pod:
     unschedulable: str
     """What the scheduler says, while it cannot bind the pod."""
     mark: Mark | None = None
+    preempts: bool = True
+    """False under preemptionPolicy: Never."""
     interrupted: bool = False
     """Our webhook has stored its end as an interruption."""
     unready: bool = False
@@ -214,6 +216,7 @@ def parse(body: Json) -> Pod:
         unschedulable="".join(refusals),
         mark=mark,
         active_seconds=spec.get("activeDeadlineSeconds"),
+        preempts=spec.get("preemptionPolicy") != "Never",
         claims=_claims(spec, own.name),
         kueue=queued,
         interrupted=retries.is_interrupted(status),

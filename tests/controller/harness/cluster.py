@@ -52,6 +52,8 @@ class Cluster:
         self.nodes = Nodes(self.api)
         self.supervisors = Supervisors(self.api)
         self.operator = None
+        self.options = {}
+        """The options with which the next operator differs from the defaults."""
         self.pod_quota = None
         """How many pods may exist, as under a ResourceQuota."""
         self.loop = loop
@@ -88,7 +90,7 @@ class Cluster:
 
     def start_operator(self, pod="operator-a"):
         """A process in the pod of the last leader takes the Lease at once, and any other waits for it to expire."""
-        self.operator = operator.Operator(self.loop, MemoryClient(self.api, self.traffic), pod)
+        self.operator = operator.Operator(self.loop, MemoryClient(self.api, self.traffic), pod, self.options)
         self.run(0.5)
         return self.operator
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import dataclasses
 import logging
 import weakref
 
@@ -15,10 +16,10 @@ LEASE_SECONDS = 15
 _process = contextvars.ContextVar("process", default=None)
 
 
-def assemble(client, lease):
+def assemble(client, lease, changes):
     """The only code of this tier that knows the operator's parts. Returns its pod webhook and its main coroutine."""
     options = Options(Limits(), 0, probe_seconds=0, mindcluster=False, replace_volcano=False, ascend_job=False)
-    manager = Manager(client, options)
+    manager = Manager(client, dataclasses.replace(options, **changes))
     return PodHooks(client, manager.workloads, options.replace_volcano), manager.run(lease)
 
 
@@ -32,12 +33,12 @@ def task_factory(loop, coroutine, **options):
 
 
 class Operator:
-    def __init__(self, loop, client, pod):
+    def __init__(self, loop, client, pod, options):
         self.tasks = weakref.WeakSet()
         self._connection = client.connection
         context = contextvars.copy_context()
         context.run(_process.set, self)
-        loop.create_task(self._run(client, pod), context=context)
+        loop.create_task(self._run(client, pod, options), context=context)
         self.hooks = None
 
     @property
@@ -59,9 +60,11 @@ class Operator:
         """Dies instead of sending the first request for which `matches` is true."""
         self._connection.on_request = lambda request: matches(request) and self.kill()
 
-    async def _run(self, client, pod):
+    async def _run(self, client, pod, options):
         try:
-            self.hooks, main = assemble(client, Lease(client, keys.OPERATOR, keys.OPERATOR, pod, LEASE_SECONDS))
+            self.hooks, main = assemble(
+                client, Lease(client, keys.OPERATOR, keys.OPERATOR, pod, LEASE_SECONDS), options
+            )
             await main
         except Exception:
             logging.getLogger(__name__).exception("The operator has crashed")

@@ -34,6 +34,7 @@ SERVED = {
     kinds.VOLUME: Resource("PersistentVolume", namespaced=False),
     kinds.STORAGE_CLASS: Resource("StorageClass", namespaced=False, has_status=False),
     kinds.JOB: Resource("Job"),
+    kinds.DISRUPTION_BUDGET: Resource("PodDisruptionBudget"),
     kinds.LEASE: Resource("Lease", has_status=False),
     DEPLOYMENT: Resource("Deployment"),
     REPLICA_SET: Resource("ReplicaSet"),
