@@ -16,11 +16,13 @@ from a5_operator.api.ranktable import Phase, RankTableStatus
 from a5_operator.api.reasons import Reason
 from a5_operator.controller import kueue, launchers, ranktables, workloads
 from a5_operator.controller.cache import Cache
+from a5_operator.controller.quotas import QuotaQueues
+from a5_operator.controller.wakeups import Wakeups
 from a5_operator.kube import kinds, parallel
 from a5_operator.kube.client import ApiError
 from a5_operator.kube.events import Recorder
 from a5_operator.kube.informer import Key
-from a5_operator.lifecycle import planning, spec
+from a5_operator.lifecycle import planning, quota_queue, spec
 from a5_operator.lifecycle.state import Limits, degraded, finished, not_ready
 from a5_operator.placement.occupancy import RankTableInfo
 from a5_operator.workloads import adapters
@@ -40,6 +42,7 @@ class Job(NamedTuple):
     gang: Gang
     pods: list[Pod]
     table: RankTableInfo
+    quota_wait: quota_queue.Wait | None = None
 
     def event_message(self, message: str) -> str:
         """Events are recorded on the workload, so they name the RankTable where it may have several."""
@@ -54,6 +57,7 @@ class Jobs:
     events: Recorder
     enqueue: Callable[[Key, float], None]
     limits: Limits
+    quotas: QuotaQueues
     _terminating_since: dict[Key, float] = field(default_factory=dict)
     _empty_since: dict[Key, float] = field(default_factory=dict)
     _stranded_since: dict[Key, float] = field(default_factory=dict)
@@ -63,6 +67,10 @@ class Jobs:
     def _group_sizes(self) -> kueue.GroupSizes:
         return kueue.GroupSizes(self.tables.client)
 
+    @functools.cached_property
+    def _wakeups(self) -> Wakeups:
+        return Wakeups(self.tables.client, self.enqueue)
+
     async def sync(self, key: Key) -> Job | None:
         """Returns the job, with its RankTable made or brought up to date. None if there is nothing to decide."""
         job = await self._sync(key)
@@ -70,7 +78,14 @@ class Jobs:
         members = {pod.uid for pod in job.pods} if job else set()
         left = [pod for pod in self.cache.pods_of(key) if pod.awaits_deletion and pod.uid not in members]
         await parallel.run(map(self._delete, left))
-        return job
+        if job is None:
+            self.quotas.note_table(key)
+            self._wakeups.forget(key)
+            return None
+        wait = await self.quotas.wait_of(key)
+        is_refused = job.table.status.has_reason(*quota_queue.REASONS)
+        await self._wakeups.step(key, job.ref, job.workload, is_refused, self.quotas.missing_pods(key))
+        return job._replace(quota_wait=wait)
 
     async def _delete(self, pod: Pod) -> None:
         if deleted := await self.tables.client.delete(kinds.POD.path(pod.namespace, pod.name), pod.uid):
@@ -148,15 +163,17 @@ class Jobs:
         self, key: Key, ref: Ref, workload: Json, gang: Gang, table: RankTableInfo | None, is_left_over: bool
     ) -> RankTableInfo | None:
         owners = [] if ref.is_pods else [meta.owner_reference(workload)]
+        known = table.spec.quota if table and table.spec and not is_left_over else None
+        quota = await self.quotas.demand(key, gang, known)
         if table is None:
-            return await self.tables.create(key, spec.of(gang, ref), owners)
+            return await self.tables.create(key, spec.of(gang, ref, None, quota), owners)
         # A table that has lost its owner may be the first sign of the workload's deletion.
         if owners and owners[0]["uid"] not in table.owner_uids and not await self._still_exists(workload, ref):
             return None
         if is_left_over:
             await self.tables.delete(table)
-            return await self.tables.create(key, spec.of(gang, ref), owners)
-        return await self.tables.update(table, spec.of(gang, ref, table), owners)
+            return await self.tables.create(key, spec.of(gang, ref, None, quota), owners)
+        return await self.tables.update(table, spec.of(gang, ref, table, quota), owners)
 
     async def _still_exists(self, workload: Json, ref: Ref) -> bool:
         cached = workload["metadata"]
@@ -169,14 +186,20 @@ class Jobs:
 
     async def _retire(self, key: Key, table: RankTableInfo, terminating: list[Pod]) -> None:
         """Removes the RankTable of a gang that has no pods left, once nothing needs it."""
-        status, now = table.status, time.monotonic()
+        status, now, wait = table.status, time.monotonic(), await self.quotas.wait_of(key)
+        if wait is None and status.has_reason(*quota_queue.REASONS):
+            status = not_ready(status, Reason.WAITING_FOR_PODS, "The quota now has room for the group's pods.")
+            table = await self.tables.update_status(table, status)
+            self._empty_since.pop(key, None)
         if seconds := spec.seconds_to_await_pods(table, self.limits):
             # A pod on a lost node terminates for ever, and must not hold the group's other nodes that long.
             if terminating and now - self._terminating_since.setdefault(key, now) < planning.DESERTED_SECONDS:
                 self._empty_since.pop(key, None)
             seconds -= now - self._empty_since.setdefault(key, now)
         if seconds > 0:
-            if status.phase is Phase.READY or status.has_reason(Reason.WAITING_FOR_CAPACITY):
+            if wait:
+                status = not_ready(status, *wait)
+            elif status.phase is Phase.READY or status.has_reason(Reason.WAITING_FOR_CAPACITY):
                 message = "The group's pods were deleted. Its plan and its place in the queue are kept for new ones."
                 status = not_ready(status, Reason.WAITING_FOR_PODS, message)
         elif (seconds := max(status.avoided.values(), default=0) - time.time()) > 0:

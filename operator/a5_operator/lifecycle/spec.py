@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 
 from a5_operator.api.meta import Json
+from a5_operator.api.quota import QuotaDemand
 from a5_operator.api.ranktable import Phase, RankTableSpec, Workload
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import Settings
-from a5_operator.lifecycle import planning
+from a5_operator.lifecycle import planning, quota_queue
 from a5_operator.lifecycle.state import Limits
 from a5_operator.placement.occupancy import RankTableInfo
 from a5_operator.workloads import adapters, gang, podsets
@@ -41,15 +42,16 @@ def last_good_settings(table: RankTableInfo) -> Settings | None:
     return table.spec.settings if table.spec and (table.status.plan or table.status.pods) else None
 
 
-def of(found: Gang, ref: Ref, table: RankTableInfo | None = None) -> RankTableSpec:
+def of(found: Gang, ref: Ref, table: RankTableInfo | None = None, quota: QuotaDemand | None = None) -> RankTableSpec:
     """The stored spec stays while the workload cannot be read, and once it has ended."""
     if table and table.spec and (not found.info.roles or (found.info.outcome and table.status.phase is Phase.FINISHED)):
-        return table.spec
+        return table.spec.model_copy(update={"quota": quota})
     return RankTableSpec(
         workload=Workload(api_version=ref.api_version, kind=ref.kind, name=ref.name, part=ref.part or None),
         pods=found.size,
         pod_sets=found.pod_sets,
         submitted=found.created or None,
+        quota=quota,
         **dataclasses.asdict(found.settings),
     )
 
@@ -78,4 +80,6 @@ def seconds_to_await_pods(table: RankTableInfo, limits: Limits) -> float:
         return 0
     # Where the operator has deleted the pods itself, their controller may back off before it makes new ones.
     was_restarted = table.status.has_reason(Reason.RESTARTING, Reason.REPLANNING, Reason.REPAIRING, Reason.PREEMPTED)
-    return planning.DESERTED_SECONDS if was_restarted else limits.bind_seconds / 2
+    if was_restarted or table.status.has_reason(*quota_queue.REASONS):
+        return planning.DESERTED_SECONDS
+    return max(limits.bind_seconds / 2, quota_queue.TURN_SECONDS if table.spec and table.spec.quota else 0)

@@ -16,7 +16,7 @@ from a5_operator.fabric.simulation import SimulatedNode
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError, now
 from a5_operator.workloads import retries
-from tests.controller.harness import clock, operator, resources
+from tests.controller.harness import clock, operator, quotas, resources
 from tests.controller.harness.apiserver import ApiServer, has_ended
 from tests.controller.harness.client import MemoryClient, Traffic
 from tests.controller.harness.controllers import Controllers, index_of, is_deleting
@@ -55,10 +55,10 @@ class Cluster:
         self.options = {}
         """The options with which the next operator differs from the defaults."""
         self.pod_quota = None
-        """How many pods may exist, as under a ResourceQuota."""
+        """How many pods may exist, by a rule that the operator cannot see."""
         self.loop = loop
         loop.set_task_factory(operator.task_factory)
-        controllers = Controllers(self.api, self.create_pod)
+        controllers = self.controllers = Controllers(self.api, self.create_pod)
         self.start(controllers.jobs, kinds.JOB, kinds.POD)
         self.start(controllers.deployments, resources.DEPLOYMENT, resources.REPLICA_SET, kinds.POD)
         self.start(controllers.collect_garbage, *resources.SERVED.keys() - {kinds.LEASE, kinds.EVENT})
@@ -152,6 +152,12 @@ class Cluster:
     def submit(self, name="train", pods=2, npus=8, **fields):
         return self.apply(manifests.job(name, pods, [manifests.container(npus)], **fields))
 
+    def set_quota(self, hard, name="team", **spec):
+        if old := self.get(kinds.RESOURCE_QUOTA, name):
+            return self.api.update(kinds.RESOURCE_QUOTA, old | {"spec": {"hard": hard, **spec}})
+        metadata = {"namespace": NAMESPACE, "name": name}
+        return self.api.create(kinds.RESOURCE_QUOTA, {"metadata": metadata, "spec": {"hard": hard, **spec}})
+
     def finish(self, job="train", phase="Succeeded"):
         for pod in self.pods(job):
             self.api.change(pod, {"status": {"phase": phase}}, "status")
@@ -239,6 +245,7 @@ class Cluster:
             raise ApiError(403, "exceeded quota")
         if pod["metadata"].get("labels", {}).get(keys.MANAGED) == "true":
             pod = await self._admit(pod)
+        quotas.admit(self.api, pod)
         return self.api.create(kinds.POD, pod)
 
     async def _admit(self, pod):

@@ -1,6 +1,7 @@
 """Small versions of kube-controller-manager's controllers. Each pass looks at all objects."""
 
 import hashlib
+import time
 from collections import defaultdict
 
 import orjson
@@ -9,7 +10,7 @@ from a5_operator.api import meta
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError, ignoring, now
 from tests.controller.harness.apiserver import has_ended
-from tests.controller.harness.resources import DEPLOYMENT, MAX_NAME, REPLICA_SET, copied
+from tests.controller.harness.resources import DEPLOYMENT, MAX_NAME, REPLICA_SET, copied, kind_of
 
 INDEX = "batch.kubernetes.io/job-completion-index"
 _TRACKING = "batch.kubernetes.io/job-tracking"
@@ -27,6 +28,9 @@ class Controllers:
     def __init__(self, api, create_pod):
         self._api = api
         self._create_pod = create_pod
+        self.backoff_seconds = 0
+        """After a refused pod, its controller makes no other for this long, unless its own object changes."""
+        self._refused = {}
 
     async def jobs(self):
         """Indexed Jobs only. True if a pod was refused, so that the pass must be repeated."""
@@ -114,11 +118,20 @@ class Controllers:
     async def _create(self, pods):
         refused = False
         for pod in pods:
+            owner = self._owner_version(pod)
+            if time.monotonic() < self._refused.get(owner, float("-inf")):
+                refused = True
+                continue
             try:
                 await self._create_pod(pod)
             except ApiError:
-                refused = True
+                refused, self._refused[owner] = True, time.monotonic() + self.backoff_seconds
         return refused
+
+    def _owner_version(self, pod):
+        (link,) = pod["metadata"]["ownerReferences"]
+        owner = self._api.get(kind_of(link), link["name"], pod["metadata"]["namespace"])
+        return owner and owner["metadata"]["resourceVersion"]
 
     def _by_owner(self, kind):
         owned = defaultdict(list)

@@ -16,6 +16,8 @@ from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.api.settings import Settings
 from a5_operator.controller import metrics
+from a5_operator.controller.quotas import ResourceQuotas
+from a5_operator.controller.webhook.quota import QuotaCheck
 from a5_operator.controller.webhook.successes import Successes
 from a5_operator.controller.workloads import Workloads
 from a5_operator.errors import UserError
@@ -34,17 +36,22 @@ PATHS = ("gate", "adopt", "excuse", "interrupt", "succeed", "ping")
 class PodHooks:
     client: Client
     workloads: Workloads
+    quotas: ResourceQuotas
     replace_volcano: bool
 
     @functools.cached_property
     def _successes(self) -> Successes:
         return Successes(self.client, self.workloads)
 
+    @functools.cached_property
+    def _quota(self) -> QuotaCheck:
+        return QuotaCheck(self.client, self.quotas)
+
     async def answer(self, path: str, review: Json) -> Json:
         pod, response = review["request"]["object"], {"uid": review["request"]["uid"]}
         try:
             with contextlib.nullcontext() if path == "ping" else metrics.admission():
-                admitted = await self._admit(path, pod)
+                admitted = await self._admit(path, pod, bool(review["request"].get("dryRun")))
         except UserError as error:
             response |= {"allowed": False, "status": {"code": 400, "message": f"{error}."}}
         else:
@@ -53,7 +60,7 @@ class PodHooks:
                 response |= {"patchType": "JSONPatch", "patch": base64.b64encode(orjson.dumps(operations)).decode()}
         return {"apiVersion": review["apiVersion"], "kind": review["kind"], "response": response}
 
-    async def _admit(self, path: str, pod: Json) -> Admitted:
+    async def _admit(self, path: str, pod: Json, dry_run: bool) -> Admitted:
         if path == "ping":  # The install check and `a5ctl doctor` send a RankTableChunk, as a dry run.
             metadata = pod["metadata"] | {"annotations": {keys.PING: __version__}}
             return Admitted(pod | {"metadata": metadata}, [])
@@ -66,6 +73,11 @@ class PodHooks:
         workload = await self.workloads.of_new_pod(pod)
         if path == "adopt":
             return Admitted(admission.adopt(pod, workload, self.replace_volcano), [])
+        admitted = await self._gated(pod, workload)
+        await self._quota.check(admitted.pod, workload, dry_run)
+        return admitted
+
+    async def _gated(self, pod: Json, workload: Json | None) -> Admitted:
         try:
             return admission.admit(pod, workload)
         except UserError:

@@ -1,0 +1,154 @@
+"""Reads who holds a namespace's quota, and what each gang wants of it."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from a5_operator.api import keys, meta
+from a5_operator.api.meta import Json
+from a5_operator.api.quota import MAX_QUOTA_POD_SETS, QuotaDemand, QuotaPodSet
+from a5_operator.api.ranktable import MAX_PODS, Phase
+from a5_operator.api.restarts import Activity
+from a5_operator.placement.occupancy import RankTableInfo
+from a5_operator.placement.queue import QueueKey
+from a5_operator.workloads import adapters, needs, pods, quota
+from a5_operator.workloads.adapters.group import POD_GROUP
+from a5_operator.workloads.gang import Gang
+from a5_operator.workloads.info import Owner, Ref
+from a5_operator.workloads.quota import Usage
+
+_KUEUE_MANAGED = "kueue.x-k8s.io/managed"
+_SERVERS = ("Deployment", "StatefulSet", "LeaderWorkerSet")
+
+
+class Holder(NamedTuple):
+    """Any pod of the namespace. It has no name, so that equal pods are counted together."""
+
+    usage: Usage
+    table: str = ""
+    """The name of its gang's RankTable. Empty for a pod that is in no gang."""
+    table_uid: str = ""
+    role: str = ""
+    priority: int = 0
+    gated: bool = False
+    removable: bool = False
+    endless: bool = False
+    ended: str = ""
+    """Succeeded or Failed, once it is."""
+    gone_at: int | None = None
+    """For a pod that is being deleted, the Unix time from which the quota no longer counts it."""
+
+    @property
+    def is_live(self) -> bool:
+        return not self.ended and self.gone_at is None
+
+
+class Claim(NamedTuple):
+    """What one gang wants."""
+
+    key: QueueKey
+    table_uid: str
+    ref: Ref
+    pods: tuple[tuple[Usage, int], ...]
+    started: bool = False
+    """It has been given nodes, so it keeps its quota through a restart."""
+    since: int = 0
+    """The Unix time since which it has not been Ready."""
+
+    @property
+    def endless(self) -> bool:
+        return self.ref.kind in _SERVERS
+
+
+def is_removable(owner: Owner | None, labels: Mapping[str, str]) -> bool:
+    """Whether a gated pod would be made again. Kueue keeps the pods that it manages with a finalizer."""
+    return owner is not None and _KUEUE_MANAGED not in labels
+
+
+def holder_of(body: Json) -> Holder:
+    metadata, spec, phase = body["metadata"], body["spec"], (body.get("status") or {}).get("phase", "")
+    own, gone_at = pods.metadata_of(metadata), None
+    if deadline := metadata.get("deletionTimestamp"):
+        # The quota controller adds the grace period, although the deadline already has it.
+        gone_at = meta.unix_time(deadline) + metadata.get("deletionGracePeriodSeconds", 0)
+    if (deadline or pods.Mark.of(own)) and not spec.get("nodeName"):
+        gone_at = 0
+    holder = Holder(
+        quota.usage_of(spec),
+        endless=spec.get("restartPolicy", "Always") == "Always",
+        ended=phase if phase in ("Succeeded", "Failed") else "",
+        gone_at=gone_at,
+    )
+    if own.labels.get(keys.MANAGED) != "true" or not needs.lasting_npus(spec):
+        return holder
+    member = adapters.membership(own)
+    return holder._replace(
+        table=own.annotations.get(keys.TABLE) or adapters.table_name(member.ref),
+        table_uid=own.annotations.get(keys.TABLE_UID, ""),
+        role=member.role,
+        priority=spec.get("priority") or 0,
+        gated=any(gate.get("name") == keys.GATE for gate in spec.get("schedulingGates") or ()),
+        removable=is_removable(own.owner, own.labels),
+    )
+
+
+def demand_of(gang: Gang, holders: Iterable[Holder], known: QuotaDemand | None) -> QuotaDemand | None:
+    """None for a gang that makes no pods now, and for one that ends with its only pod, as a Deployment's replica does.
+
+    An admitted pod counts for its role, since a LimitRange or a webhook adds to the template. Its figures are kept
+    while the role has no pod, until the template changes.
+    """
+    can_wait = gang.info.lasting or gang.kind == POD_GROUP.kind
+    if not can_wait or gang.suspended or gang.problem or gang.info.outcome or gang.size > MAX_PODS:
+        return None
+    live = sorted((holder for holder in holders if holder.is_live), key=lambda each: (each.gated, each.usage))
+    names = {role.name: role.set_name or role.name or "main" for role in gang.roles}
+    samples = {names[holder.role]: holder for holder in live if holder.role in names}
+    stored = {each.name: each for each in known.pod_sets} if known else {}
+    counts, templates = Counter[str](), {}
+    for role in gang.roles:
+        counts[names[role.name]] += role.pods
+        templates[names[role.name]] = role.template["spec"]
+    if len(counts) > MAX_QUOTA_POD_SETS:
+        return None
+    return QuotaDemand(
+        priority=max((holder.priority for holder in live), default=known.priority if known else 0),
+        pod_sets=tuple(
+            _pod_set(name, count, quota.usage_of(templates[name]), samples.get(name), stored.get(name))
+            for name, count in counts.items()
+        ),
+    )
+
+
+def _pod_set(name: str, count: int, written: Usage, sample: Holder | None, known: QuotaPodSet | None) -> QuotaPodSet:
+    digest = hashlib.sha256(repr(tuple(written)).encode()).hexdigest()[:16]
+    # A pod that runs may be from an earlier template.
+    if sample and (sample.gated or known is None):
+        usage = sample.usage
+    elif known and known.template == digest:
+        return known.model_copy(update={"count": count})
+    else:
+        usage = written
+    return QuotaPodSet(name=name, count=count, usage=dict(usage.amounts), scopes=dict(usage.scopes), template=digest)
+
+
+def claim_of(table: RankTableInfo) -> Claim | None:
+    """The RankTable alone gives the claim, so a new leader has the whole queue before it decides anything."""
+    spec, status, ref, metadata = table.spec, table.status, table.ref, table.body["metadata"]
+    if spec is None or spec.quota is None or ref is None or status.phase is Phase.FINISHED:
+        return None
+    if "deletionTimestamp" in metadata or not (table.owner_uids or ref.is_pods):
+        return None
+    activity = status.npu_seconds and status.npu_seconds.activity
+    return Claim(
+        QueueKey(-spec.quota.priority, spec.submitted or "", metadata["namespace"], metadata["name"]),
+        table.uid,
+        ref,
+        tuple(
+            (Usage(tuple(sorted(each.usage.items())), tuple(sorted(each.scopes.items()))), each.count)
+            for each in spec.quota.pod_sets
+        ),
+        started=status.plan is not None or activity in (Activity.RUNNING, Activity.RECOVERING),
+        since=meta.unix_time((status.ready and status.ready.last_transition_time) or metadata["creationTimestamp"]),
+    )

@@ -1,0 +1,252 @@
+"""Decides which of a namespace's gangs may have their pods, so that its ResourceQuotas never hold parts of several.
+
+A gated pod counts against a quota, so the quota is handed out anew each time, as if no gated pod existed. Gangs that
+have started come first, and the others by priority and age. One that does not fit reserves what it needs, unless only
+pods that never end could give it that.
+"""
+
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from a5_operator.api.reasons import Reason
+from a5_operator.errors import counted, listed
+from a5_operator.lifecycle.quota_claims import Claim, Holder
+from a5_operator.placement.queue import QueueKey
+from a5_operator.workloads import quota
+from a5_operator.workloads.quota import Limit, Usage
+
+REASONS = (Reason.WAITING_FOR_QUOTA, Reason.EXCEEDS_QUOTA)
+TURN_SECONDS = 120
+"""A gang's quota is kept this long for its next pod. A Job's controller tries at least once a minute."""
+_RESTART_SECONDS = 660
+"""A Job waits for up to ten minutes before it replaces a pod that has failed."""
+_SLOW_TURN_SECONDS = 1020
+"""Other controllers back off for up to 1,000 s, and neither mpi-operator nor Volcano can be woken."""
+_VOLCANO = "batch.volcano.sh/v1alpha1"
+_SLOW_VERSIONS = ("kubeflow.org/v2beta1", _VOLCANO)
+_NODES_SECONDS = 1800
+"""A whole gang keeps its quota this long while it finds no nodes."""
+_LAST_SECONDS = 300
+"""A gang that has not used its turn goes last for this long."""
+RESERVE_SECONDS = 1800
+
+Amounts = Counter[Limit]
+
+
+class Wait(NamedTuple):
+    reason: Reason
+    message: str
+
+
+class Turn(NamedTuple):
+    """A gang that may have its pods, and does not run yet."""
+
+    since: int
+    """The Unix time of its last progress."""
+    missing: int
+    last_until: int = 0
+
+
+class Answer(NamedTuple):
+    """By the name of the RankTable. A gang that runs with all its pods is in neither."""
+
+    waits: dict[str, Wait]
+    turns: dict[str, Turn]
+
+
+@dataclass
+class _Gang:
+    claim: Claim
+    runs: bool
+    missing: int
+    is_draining: bool
+    """Its own pods are terminating."""
+    movable: Amounts
+    """What its gated pods hold, if they can be removed."""
+    kept: Amounts
+    """What its other pods hold."""
+    need: Amounts
+    """What it must get besides that."""
+
+    @property
+    def name(self) -> str:
+        return self.claim.key.name
+
+
+@dataclass
+class _Balance:
+    free: Amounts
+    """It is negative where more is reserved than there is."""
+    ever: Amounts
+    """What would be free once all pods that end had ended."""
+    users: dict[str, Amounts] = field(default_factory=dict)
+    """By RankTable, and under the empty name for all other pods."""
+    wanted: set[Limit] = field(default_factory=set)
+    """The limits of which an earlier gang still needs some."""
+    reserved: set[Limit] = field(default_factory=set)
+
+    def take(self, name: str, amounts: Amounts, endless: bool) -> None:
+        self.free.subtract(amounts)
+        self.users.setdefault(name, Counter()).update(amounts)
+        if endless:
+            self.ever.subtract(amounts)
+
+
+def decide(
+    limits: Sequence[Limit],
+    claims: Iterable[Claim],
+    holders: Mapping[str, Mapping[Holder, int]],
+    turns: Mapping[str, Turn],
+    now: int,
+) -> Answer:
+    """`holders` counts all pods of the namespace, by their `table`. `turns` are those of the last answer."""
+    hard = {limit: limit.hard for limit in limits}
+    balance, by_name = _Balance(Counter(hard), Counter(hard)), {claim.key.name: claim for claim in claims}
+    gangs = [_gang(limits, claim, holders.get(name, {}), now) for name, claim in by_name.items()]
+    running = {gang.name for gang in gangs if gang.runs}
+    for name, found in holders.items():
+        for holder, count in found.items():
+            if name in running or name not in by_name or not _is_movable(holder):
+                endless = _never_ends(holder, by_name.get(name), name in running)
+                balance.take(name, _held(limits, holder, count, now), endless)
+
+    last = {name: turn for name, turn in turns.items() if now < turn.last_until}
+    answer, may_reserve = Answer({}, {}), None
+    for gang in _in_order(gangs, last):
+        if gang.runs and not gang.missing:
+            continue
+        # A gang that has all its pods gives them up only for another gang's sake.
+        contested = (limit for limit in gang.need if gang.missing or limit in balance.wanted)
+        if short := [limit for limit in contested if gang.need[limit] > balance.free[limit]]:
+            answer.waits[gang.name] = _with_warning(_wait(gang, short, balance), gang.claim)
+            if all(amount <= balance.ever[limit] for limit, amount in gang.need.items()):
+                # All reservations lapse with the first, or a small gang would always be behind one of them.
+                may_reserve = not _has_lapsed(now - gang.claim.since) if may_reserve is None else may_reserve
+                if may_reserve:
+                    balance.free.subtract(gang.need)
+                    balance.reserved.update(gang.need)
+                    balance.wanted.update(gang.need)
+        else:
+            balance.take(gang.name, gang.need, gang.claim.endless)
+            balance.wanted.update(gang.need if gang.missing else ())
+            answer.turns[gang.name] = _timed(gang, turns.get(gang.name), now)
+        if gang.name in last:
+            answer.turns[gang.name] = last[gang.name]._replace(missing=gang.missing)
+    return answer
+
+
+def _in_order(gangs: list[_Gang], last: Container[str]) -> list[_Gang]:
+    # A job that has started only lends its quota, so it lets no server go first.
+    is_lent = any(gang.claim.started and gang.name in last for gang in gangs)
+
+    def position(gang: _Gang) -> tuple[bool, bool, bool, QueueKey]:
+        has_started = gang.runs or gang.claim.started
+        goes_last = gang.name in last or (is_lent and gang.claim.endless and not has_started)
+        return goes_last, not gang.runs, not has_started, gang.claim.key
+
+    return sorted(gangs, key=position)
+
+
+def _gang(limits: Sequence[Limit], claim: Claim, holders: Mapping[Holder, int], now: int) -> _Gang:
+    live = {holder: count for holder, count in holders.items() if holder.is_live}
+    # Once a pod has succeeded, no other is replaced.
+    is_ending = any(
+        holder.ended == "Succeeded" and holder.gone_at is None and holder.table_uid == claim.table_uid
+        for holder in holders
+    )
+    runs = is_ending or any(not holder.gated for holder in live)
+    missing = 0 if is_ending else max(sum(count for _, count in claim.pods) - sum(live.values()), 0)
+    movable, kept, leaving = Amounts(), Amounts(), Amounts()
+    for holder, count in holders.items():
+        if holder.is_live:
+            (movable if _is_movable(holder) and not runs else kept).update(_charges(limits, holder.usage, count))
+        elif holder.gone_at is not None:
+            leaving += _held(limits, holder, count, now)
+    whole = sum((_charges(limits, usage, count) for usage, count in claim.pods), Amounts())
+    is_draining = any((holder.gone_at or 0) > now for holder in holders)
+    # Its terminating pods leave their quota to those that replace them.
+    return _Gang(claim, runs, missing, is_draining, movable, kept, whole - kept - leaving if missing else movable)
+
+
+def _is_movable(holder: Holder) -> bool:
+    return holder.is_live and holder.gated and holder.removable
+
+
+def _never_ends(holder: Holder, claim: Claim | None, runs: bool) -> bool:
+    if holder.gone_at is not None:
+        return False
+    if holder.ended or (holder.gated and not runs):
+        return True
+    return claim.endless if claim else holder.endless
+
+
+def _held(limits: Sequence[Limit], holder: Holder, count: int, now: int) -> Amounts:
+    if holder.gone_at == 0:
+        return Counter()
+    has_ended = holder.ended or (holder.gone_at is not None and now >= holder.gone_at)
+    return _charges(limits, holder.usage.once_ended if has_ended else holder.usage, count)
+
+
+def _charges(limits: Sequence[Limit], usage: Usage, count: int) -> Amounts:
+    return Counter({limit: each * count for limit in limits if (each := quota.charge(limit, usage))})
+
+
+def _has_lapsed(waited: int) -> bool:
+    """Each reservation lasts twice as long as the one before, so one of them outlasts the jobs that it waits for."""
+    periods = max(waited, 0) // RESERVE_SECONDS
+    return periods > 0 and waited - (RESERVE_SECONDS << periods.bit_length() - 1) < TURN_SECONDS
+
+
+def _timed(gang: _Gang, old: Turn | None, now: int) -> Turn:
+    if (
+        old is None
+        or old.last_until
+        or gang.is_draining
+        or gang.missing < old.missing
+        or gang.missing > old.missing == 0
+    ):
+        return Turn(now, gang.missing)
+    if not gang.missing:
+        seconds = _NODES_SECONDS
+    elif gang.claim.ref.api_version in _SLOW_VERSIONS:
+        seconds = _SLOW_TURN_SECONDS
+    else:
+        seconds = _RESTART_SECONDS if gang.claim.started else TURN_SECONDS
+    return old._replace(last_until=now + _LAST_SECONDS) if now - old.since >= seconds else old
+
+
+def _wait(gang: _Gang, short: list[Limit], balance: _Balance) -> Wait:
+    whole, pods = gang.need + gang.kept, counted(sum(count for _, count in gang.claim.pods), "pod")
+    if limit := next((limit for limit in short if whole[limit] > limit.hard), None):
+        return Wait(
+            Reason.EXCEEDS_QUOTA,
+            f"The gang of {pods} needs {limit.text(whole[limit])} of {limit.resource}, and ResourceQuota {limit.quota} "
+            f"allows {limit.text(limit.hard)} in all. Raise the quota, or make the gang smaller.",
+        )
+    never = [limit for limit in short if gang.need[limit] > balance.ever[limit]]
+    limit = (never or short)[0]
+    text = (
+        f"The gang of {pods} needs {limit.text(gang.need[limit])}{' more' if gang.kept[limit] else ''} of "
+        f"{limit.resource}, and ResourceQuota {limit.quota} has {limit.text(max(balance.free[limit], 0))} of "
+        f"{limit.text(limit.hard)} free for it."
+    )
+    # These words stay the same while the queue moves, so a long queue costs no writes.
+    if not never and limit in balance.reserved:
+        return Wait(Reason.WAITING_FOR_QUOTA, f"{text} Earlier gangs wait for it too. Wait, or raise the quota.")
+    users = sorted(((used[limit], name) for name, used in balance.users.items() if name != gang.name), reverse=True)
+    named = [f"{name or 'other pods'} ({limit.text(amount)})" for amount, name in users if amount]
+    text += f" It is taken by {listed(named, 3)}." if named else ""
+    if not never:
+        return Wait(Reason.WAITING_FOR_QUOTA, f"{text} This gang is next. Wait, or raise the quota.")
+    lasting = limit.text(limit.hard - balance.ever[limit])
+    cause = f"Pods that do not end by themselves hold {lasting}, so smaller gangs may go first. Remove some"
+    if limit.resource == quota.OBJECT_COUNT:
+        cause = f"{limit.resource} also counts pods that have ended. Delete finished jobs"
+    return Wait(Reason.WAITING_FOR_QUOTA, f"{text} {cause}, or raise the quota.")
+
+
+def _with_warning(wait: Wait, claim: Claim) -> Wait:
+    warning = "Volcano terminates a Job whose pods are refused for long, unless it runs with --max-requeue-num=-1."
+    return wait._replace(message=f"{wait.message} {warning}") if claim.ref.api_version == _VOLCANO else wait
