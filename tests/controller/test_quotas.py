@@ -1,12 +1,19 @@
 """Gangs take turns under a ResourceQuota. Here the controllers back off for 1,000 s after a refused pod."""
 
+import random
+
 import pytest
 
 from a5_operator.api import keys
+from a5_operator.controller.wakeups import Wakeups
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError
+from a5_operator.kube.informer import Key
 from a5_operator.workloads import needs
+from a5_operator.workloads.info import Ref
 from tests.controller.harness import neighbours, resources
+from tests.controller.harness.apiserver import ApiServer
+from tests.controller.harness.client import MemoryClient
 from tests.controller.harness.cluster import are_gated, uids
 from tests.support import examples, manifests
 
@@ -130,6 +137,10 @@ def test_other_controllers_gangs_wait_too(cluster, start):
     start(cluster)
     (table,) = cluster.until(lambda: [name for name in cluster.table_names() if name != "first"])
     cluster.until_reason(WAITS, table)
+    for job in cluster.items(kinds.JOB):
+        if "managedBy" in job["spec"]:  # An MPIJob's workers are removed only once its launcher has stopped.
+            stopped = {"active": 0, "conditions": [{"type": "Suspended", "status": "True"}]}
+            cluster.api.change(job, {"status": stopped}, "status")
     cluster.run(5)
     with_npus = [pod for pod in cluster.pods() if needs.lasting_npus(pod["spec"])]
     assert uids(with_npus) == uids(cluster.pods("first"))
@@ -179,6 +190,25 @@ def test_a_job_that_is_repaired_keeps_its_quota_from_a_waiting_gang_of_higher_pr
     cluster.until_running("train", 4, seconds=60, besides=before)
     assert {status["reason"] for status in cluster.statuses("urgent")} == {WAITS}
     assert WAITS not in {status["reason"] for status in cluster.statuses("train")}
+
+
+def test_a_deployments_next_replica_waits_its_turn_and_takes_nothing_from_a_repair(cluster):
+    cluster.set_quota({NPUS: "16"})
+    submit(cluster, "train", annotations={keys.REPAIR: "true"})
+    before = cluster.until_running("train", 4)
+    server(cluster, 2, gang=False)
+    cluster.until_reason(WAITS, "serve.deployment-next")
+    cluster.controllers.backoff_seconds = 0
+    cluster.api.change(cluster.items(resources.REPLICA_SET)[0], {"metadata": {"labels": {"try": "again"}}})
+    cluster.set_fault(before[0]["spec"]["nodeName"])
+    # The Job is slow to make its pods again, so the whole quota is free for a while.
+    cluster.api.change(cluster.get(kinds.JOB), {"spec": {"managedBy": "example.com/slow"}})
+    cluster.run(60)
+    assert not cluster.pods()
+    cluster.api.change(cluster.get(kinds.JOB), {"spec": {"managedBy": None}})
+    assert uids(cluster.until_running("train", 4, seconds=60, besides=before)) == uids(cluster.pods())
+    cluster.finish("train")
+    cluster.until(lambda: len(cluster.pods()) == 2 and "serve.deployment-next" not in cluster.table_names())
 
 
 def test_a_small_gang_waits_behind_a_large_one_until_the_reservation_expires(cluster):
@@ -273,3 +303,39 @@ def test_a_quota_that_counts_no_pods_costs_no_request(cluster):
     cluster.set_quota({"requests.storage": "5", "services": "9"})
     assert requests_of("b") == without
     assert ("get", "ranktables") not in without
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_burst_of_gangs_all_run_while_the_watches_lag_and_the_operator_restarts(cluster, seed):
+    generator = random.Random(seed)
+    cluster.api.watch_delays |= {kind: generator.random() for kind in (kinds.POD, kinds.RANK_TABLE)}
+    cluster.set_quota({NPUS: "24", "limits.cpu": "14"})
+    sizes = {f"job-{number}": generator.randint(1, 6) for number in range(8)}
+    for name, pods in sizes.items():
+        submit(cluster, name, pods, generator.randint(0, 1), generator.choice("12"))
+
+    def running():
+        phases = {name: [pod["status"]["phase"] for pod in cluster.pods(name)] for name in sizes}
+        return [name for name, pods in sizes.items() if phases[name] == ["Running"] * pods]
+
+    while sizes:
+        name = generator.choice(cluster.until(running, seconds=40))
+        cluster.finish(name)
+        if generator.random() < 0.3:
+            cluster.restart_operator()
+        assert cluster.failures(name) == 0
+        del sizes[name]
+
+
+def test_only_the_stateful_sets_of_a_leader_worker_sets_own_group_are_woken(loop):
+    api, stateful_sets = ApiServer(), kinds.Kind("apps/v1", "statefulsets")
+    for name, kind in {"set": "LeaderWorkerSet", "set-0": "Pod", "set-1": "Pod", "other": "LeaderWorkerSet"}.items():
+        link = {"apiVersion": "v1", "kind": kind, "name": name, "uid": f"uid-{name}", "controller": True}
+        api.create(stateful_sets, {"metadata": {"namespace": "team", "name": name, "ownerReferences": [link]}})
+    wakeups = Wakeups(MemoryClient(api), lambda _key, _seconds: None)
+    ref = Ref("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", "set", "1")
+    workload = {"metadata": {"namespace": "team", "name": "set", "uid": "uid-set"}}
+    for is_refused in (True, False):
+        loop.run_until_complete(wakeups.step(Key("team", "table"), ref, workload, is_refused, 2))
+    found = [body["metadata"] for body in api.items(stateful_sets)]
+    assert [each["name"] for each in found if keys.QUOTA_TURN in each.get("annotations", {})] == ["set", "set-1"]

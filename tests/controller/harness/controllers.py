@@ -88,11 +88,13 @@ class Controllers:
                 continue
             if found := sets[deployment["metadata"]["uid"]]:
                 self._api.change(found[0], {"spec": {"replicas": deployment["spec"]["replicas"]}})
+                pods = self._by_owner(kinds.POD)[found[0]["metadata"]["uid"]]
+                self._api.change(deployment, {"status": {"replicas": sum(map(_is_live, pods))}}, "status")
             else:
                 self._api.create(REPLICA_SET, _replica_set(deployment))
         owned, missing = self._by_owner(kinds.POD), []
         for found in self._api.items(REPLICA_SET):
-            live = [pod for pod in owned[found["metadata"]["uid"]] if not is_deleting(pod) and not has_ended(pod)]
+            live = [pod for pod in owned[found["metadata"]["uid"]] if _is_live(pod)]
             replicas = len(live) if is_deleting(found) else found["spec"]["replicas"]
             missing += [_pod(found, f"{found['metadata']['name']}-") for _ in range(replicas - len(live))]
             for pod in live[replicas:]:
@@ -145,6 +147,10 @@ class Controllers:
             return False
         self._api.change(body, {"metadata": {"finalizers": [found for found in finalizers if found != finalizer]}})
         return True
+
+
+def _is_live(pod):
+    return not is_deleting(pod) and not has_ended(pod)
 
 
 def _below(owner):

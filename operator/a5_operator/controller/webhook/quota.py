@@ -16,6 +16,8 @@ from a5_operator.lifecycle import quota_claims, quota_queue, spec
 from a5_operator.lifecycle.quota_claims import Holder
 from a5_operator.placement import occupancy
 from a5_operator.workloads import adapters, pods
+from a5_operator.workloads.adapters import apps
+from a5_operator.workloads.info import Ref
 
 _log = logging.getLogger(__name__)
 _BURST_SECONDS = 0.5
@@ -33,14 +35,17 @@ class QuotaCheck:
         namespace = pod["metadata"].get("namespace", "")
         if not self.quotas.limits(namespace) or not (holder := quota_claims.holder_of(pod)).removable:
             return None
-        key, now = Key(namespace, holder.table), time.monotonic()
+        ref = adapters.membership(pods.metadata_of(pod["metadata"])).ref
+        if ref.part and adapters.of(ref) is apps.DEPLOYMENT:
+            ref = ref._replace(part=apps.NEXT_REPLICA)
+        key, now = Key(namespace, adapters.table_name(ref)), time.monotonic()
         self._passed = {other: until for other, until in self._passed.items() if until > now}
         if key in self._passed:
             return None
         try:
             body = await self.client.get(kinds.RANK_TABLE, key.name, namespace)
             if body is None and workload is not None and not dry_run:
-                await self._enter_queue(key, pod, holder, workload)
+                await self._enter_queue(key, ref, holder, workload)
         except ApiError as error:
             # If the pod is too early, the leader removes it.
             return _log.warning("%s: a pod passes without regard to its turn under the quota: %s", key, error)
@@ -51,12 +56,12 @@ class QuotaCheck:
                 raise UserError(table.status.ready_message.rstrip("."))
         self._passed[key] = now + _BURST_SECONDS
 
-    async def _enter_queue(self, key: Key, pod: Json, holder: Holder, workload: Json) -> None:
+    async def _enter_queue(self, key: Key, ref: Ref, holder: Holder, workload: Json) -> None:
         """A full quota refuses even the first pod, and the leader would never hear of the gang.
 
         The RankTable has no status, so the leader is still the only writer of that.
         """
-        ref = adapters.membership(pods.metadata_of(pod["metadata"])).ref._replace(name=workload["metadata"]["name"])
+        ref = ref._replace(name=workload["metadata"]["name"])
         if (adapter := adapters.of(ref)) is None or workload["kind"] != ref.kind:
             return
         gang = spec.gang_of(adapter, workload, ref, key.name, (), None)

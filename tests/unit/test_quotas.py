@@ -1,0 +1,167 @@
+"""What a pod takes of a ResourceQuota, and whose turn it is."""
+
+import itertools
+import random
+from collections import Counter
+
+import pytest
+
+from a5_operator.api import keys
+from a5_operator.api.reasons import Reason
+from a5_operator.lifecycle import quota_claims, quota_queue
+from a5_operator.lifecycle.quota_claims import Claim, Holder
+from a5_operator.placement.queue import QueueKey
+from a5_operator.workloads import adapters, gang, quota
+from a5_operator.workloads.info import Ref
+from tests.support import manifests
+
+NPUS = f"requests.{keys.RESOURCE}"
+ONE = quota.usage_of({"containers": [manifests.container(1)]})
+GI = 2**30
+
+
+def limits(hard, **spec):
+    return quota.limits_of({"metadata": {"name": "team"}, "spec": {"hard": hard, **spec}})
+
+
+def charges(spec, *resources, **scopes):
+    found = limits(dict.fromkeys(resources, "1"), **scopes)
+    return {limit.resource: quota.charge(limit, quota.usage_of(spec)) for limit in found}
+
+
+def asking(requests=None, limits=None, **fields):
+    return {"resources": {"requests": requests, "limits": limits}, **fields}
+
+
+def test_a_pod_takes_its_peak_with_sidecars_and_overhead():
+    spec = {
+        "initContainers": [asking({"cpu": "1"}, restartPolicy="Always"), asking({"cpu": "4"}, {"memory": "1Gi"})],
+        "containers": [asking({"cpu": "500m"}, {"cpu": "2", "memory": "3Gi", "hugepages-2Mi": "1Gi"})],
+        "overhead": {"cpu": "100m", "ephemeral-storage": "5"},
+    }
+    expected = {"cpu": 5100, "limits.cpu": 2100, "requests.memory": 3 * GI, "hugepages-2Mi": GI, "count/pods": 1}
+    expected |= {"ephemeral-storage": 5, "limits.ephemeral-storage": 0}
+    assert charges(spec, *expected) == expected
+
+
+def test_the_pods_own_resources_replace_its_containers():
+    spec = {"containers": [asking({"cpu": "1"})], "resources": {"requests": {"cpu": "3"}, "limits": {"cpu": "6"}}}
+    assert charges(spec, "cpu", "limits.cpu") == {"cpu": 3000, "limits.cpu": 6000}
+
+
+def test_lines_that_no_pod_counts_against_are_left_out():
+    assert limits(dict.fromkeys(("services", "requests.storage", f"limits.{keys.RESOURCE}", keys.RESOURCE), "1")) == ()
+
+
+def test_the_status_counts_while_it_lags_behind_the_spec():
+    body = {"metadata": {"name": "q"}, "spec": {"hard": {"cpu": "9"}}, "status": {"hard": {"cpu": "1500m"}}}
+    (limit,) = quota.limits_of(body)
+    assert (limit.hard, limit.text(limit.hard), limit.text(2000)) == (1500, "1500m", "2")
+
+
+_ELSEWHERE = {"preferredDuringSchedulingIgnoredDuringExecution": [{"podAffinityTerm": {"namespaceSelector": {}}}]}
+
+
+@pytest.mark.parametrize(
+    ("term", "inside", "outside"),
+    [
+        (("Terminating", "Exists"), {"activeDeadlineSeconds": 5}, {}),
+        (("NotTerminating", "Exists"), {}, {"activeDeadlineSeconds": 5}),
+        (("BestEffort", "Exists"), {}, {"initContainers": [asking({"memory": "1"})]}),
+        (("NotBestEffort", "Exists"), {"initContainers": [asking(limits={"cpu": "1"})]}, {}),
+        (("PriorityClass", "In", ["high"]), {"priorityClassName": "high"}, {"priorityClassName": "low"}),
+        (("PriorityClass", "NotIn", ["high"]), {}, {"priorityClassName": "high"}),
+        (("PriorityClass", "DoesNotExist"), {}, {"priorityClassName": "high"}),
+        (("CrossNamespacePodAffinity", "Exists"), {"affinity": {"podAntiAffinity": _ELSEWHERE}}, {}),
+    ],
+)
+def test_scopes(term, inside, outside):
+    forms = [
+        {"scopeSelector": {"matchExpressions": [dict(zip(("scopeName", "operator", "values"), term, strict=False))]}}
+    ]
+    forms += [{"scopes": [term[0]]}] if term[1] == "Exists" else []
+    for form, (fields, expected) in itertools.product(forms, ((inside, 1), (outside, 0))):
+        assert charges({"containers": [manifests.container(1)], **fields}, "pods", **form) == {"pods": expected}
+
+
+def test_what_admission_adds_is_remembered_until_the_template_changes():
+    def cpu(npus, holders, known):
+        job = manifests.job(containers=[manifests.container(npus)])
+        demand = quota_claims.demand_of(gang.of(adapters.of_manifest(job), job), holders, known)
+        return demand, demand.pod_sets[0].usage.get("requests.cpu")
+
+    admitted = Holder(quota.usage_of({"containers": [asking({"cpu": "2"})]}), gated=True)
+    known, first = cpu(8, [admitted], None)
+    assert (first, cpu(8, [], known)[1]) == (2000, 2000)
+    assert cpu(4, [admitted._replace(gated=False)], known)[1] is None
+
+
+def claim(name, pods, kind="Job", **fields):
+    return Claim(QueueKey(0, "", "team", name), name, Ref("batch/v1", kind, name), ((ONE, pods),), **fields)
+
+
+def gated(count):
+    return {Holder(ONE, gated=True, removable=True): count}
+
+
+def decide(claims, holders, now=0, turns=None, hard=None):
+    return quota_queue.decide(limits(hard or {NPUS: "8"}), claims, holders, turns or {}, now)
+
+
+def test_the_gangs_that_may_go_fit_together_and_the_first_that_fits_is_among_them():
+    generator = random.Random(1)
+    for _ in range(300):
+        sizes = {name: generator.randint(1, 10) for name in "abcde"}
+        left, holders = 8, {}
+        for name in generator.sample(sorted(sizes), 5):
+            if count := generator.randint(0, min(left, sizes[name])):
+                holders[name], left = gated(count), left - count
+        answer = decide(itertools.starmap(claim, sizes.items()), holders)
+        assert sum(sizes[name] for name in answer.turns) <= 8
+        fitting = [name for name in sizes if sizes[name] <= 8]
+        assert sorted(answer.turns) == fitting[: max(len(answer.turns), 1)]
+        too_large = {name for name, wait in answer.waits.items() if wait.reason is Reason.EXCEEDS_QUOTA}
+        assert too_large == sizes.keys() - fitting
+
+
+def test_pods_that_are_being_removed_do_not_cost_the_first_gang_its_turn():
+    body = manifests.pod_of(manifests.job("b", containers=[manifests.container(1)]))
+    body["metadata"]["deletionTimestamp"] = "2030-01-01T00:00:00Z"
+    holders = {"a": gated(4), "b": {quota_claims.holder_of(body): 4}}
+    assert decide([claim("a", 8), claim("b", 8)], holders).waits.keys() == {"b"}
+
+
+def test_a_restarting_gang_counts_its_terminating_pods_once_and_keeps_its_turn_while_they_last():
+    claims, holders = [claim("a", 2), claim("z", 8, started=True)], {"z": {Holder(ONE, gone_at=5000): 5}}
+    answer = decide(claims, holders)
+    for now in (4000, 4001):
+        answer = decide(claims, holders, now, answer.turns)
+        assert answer.waits.keys() == {"a"}
+
+
+def test_a_started_gang_whose_pods_stay_away_lends_its_quota_but_not_to_a_server():
+    claims = [claim("a", 8, "StatefulSet"), claim("b", 8), claim("z", 8, started=True)]
+    for present, waiting in ((claims, {"a", "z"}), (claims[::2], {"a"})):
+        answer = decide(present, {})
+        for now in (700, 701):
+            answer = decide(present, {}, now, answer.turns)
+        assert answer.waits.keys() == waiting
+
+
+def test_a_whole_gang_keeps_its_pods_when_the_quota_is_lowered():
+    assert not decide([claim("a", 12)], {"a": gated(12)}).waits
+
+
+def test_reservations_lapse_together_and_ever_less_often():
+    claims, holders = [claim("a", 8), claim("b", 8, since=700), claim("c", 2)], {"": {Holder(ONE): 4}}
+    lapses = [now for now in range(0, 15_000, 300) if "c" not in decide(claims, holders, now).waits]
+    assert lapses == [1800, 3600, 7200, 14_400]
+
+
+def test_finished_pods_hold_only_the_object_count():
+    holders = {"old": Counter({Holder(ONE, ended="Succeeded"): 8})}
+    assert not decide([claim("a", 8)], holders, hard={NPUS: "8", "pods": "8"}).waits
+    assert decide([claim("a", 8)], holders, hard={"count/pods": "10"}).waits["a"].message == (
+        "The gang of 8 pods needs 8 of count/pods, and ResourceQuota team has 2 of 10 free for it. It is taken by "
+        "old (8). count/pods also counts pods that have ended. Delete finished jobs, or raise the quota."
+    )
