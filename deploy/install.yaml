@@ -879,6 +879,46 @@ spec:
                 type: string
                 description: When the workload, or a group's first pod, was created. Among equal priorities, the
                   oldest job goes first.
+              quota:
+                description: Absent unless the namespace has a ResourceQuota, and the workload wants pods.
+                properties:
+                  priority:
+                    description: The pods' priority.
+                    type: integer
+                  podSets:
+                    description: The gang's pods.
+                    items:
+                      description: Pods of one role, as a ResourceQuota counts them.
+                      properties:
+                        name:
+                          description: The role, or main for a workload that has none.
+                          type: string
+                        count:
+                          description: How many pods.
+                          minimum: 0
+                          type: integer
+                        usage:
+                          additionalProperties:
+                            type: integer
+                          description: What each pod takes, by a ResourceQuota's names, with cpu in millicores.
+                          type: object
+                        scopes:
+                          additionalProperties:
+                            type: string
+                          description: The quota scopes that the pods are in. PriorityClass has the class's name
+                            as its value.
+                          type: object
+                        template:
+                          description: A digest of what the template asks for. The figures, which are an admitted
+                            pod's, last while it stays.
+                          type: string
+                      required:
+                      - name
+                      - count
+                      type: object
+                    maxItems: 64
+                    type: array
+                type: object
               scaleOut:
                 enum:
                 - auto
@@ -2277,6 +2317,10 @@ rules:
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get, list, watch]}
   - {apiGroups: [kubeflow.org], resources: [pytorchjobs, mpijobs], verbs: [get, list, watch]}
   - {apiGroups: [mindxdl.gitee.com], resources: [ascendjobs], verbs: [get, list, watch]}
+  # Gangs take turns under a quota. A patch of the status ends a controller's backoff, and a policy allows nothing else.
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [replicasets/status, statefulsets/status], verbs: [patch]}
+  - {apiGroups: [kubeflow.org], resources: [pytorchjobs/status], verbs: [patch]}
   - apiGroups: [a5-operator.io]
     resources: [npunodes, networkfaults, supervisorreports]
     verbs: [list, watch]
@@ -2682,7 +2726,7 @@ webhooks:
     reinvocationPolicy: IfNeeded
     rules:
       - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
-    sideEffects: None
+    sideEffects: NoneOnDryRun
     admissionReviewVersions: [v1]
     clientConfig:
       service:
@@ -3058,6 +3102,37 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
+  name: a5-operator-wakeups
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {operations: [UPDATE], apiGroups: [apps], apiVersions: [v1], resources: [replicasets/status, statefulsets/status]}
+      - {operations: [UPDATE], apiGroups: [kubeflow.org], apiVersions: [v1], resources: [pytorchjobs/status]}
+  matchConditions:
+    - {name: operator, expression: "request.userInfo.username == 'system:serviceaccount:a5-operator:a5-operator'"}
+  validations:
+    - expression: >-
+        object.metadata.?labels == oldObject.metadata.?labels &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        [object, oldObject].all(side,
+          side.metadata.?annotations.orValue({}).all(key, key == 'a5-operator.io/quota-turn' ||
+            object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key]) &&
+          dyn(side).?status.orValue({}).all(field, field == 'lastReconcileTime' ||
+            dyn(object).?status[?field] == dyn(oldObject).?status[?field]))
+      reason: Forbidden
+      message: the operator may change only the annotation a5-operator.io/quota-turn, or status.lastReconcileTime
+---
+# Source: a5-operator/templates/policies-ours.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
   name: a5-operator-images
   labels:
     app.kubernetes.io/name: a5-operator
@@ -3372,6 +3447,20 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   policyName: a5-operator-pod-status
+  validationActions: [Deny]
+---
+# Source: a5-operator/templates/policies-ours.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: a5-operator-wakeups
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: a5-operator-wakeups
   validationActions: [Deny]
 ---
 # Source: a5-operator/templates/policies-ours.yaml

@@ -133,7 +133,7 @@ namespaceSelector: {{ $all | empty | ternary dict (dict "matchExpressions" $all)
 
 {{/* The operator adds the caBundle. */}}
 {{- define "a5.webhookClient" -}}
-sideEffects: None
+sideEffects: {{ eq .path "/gate" | ternary "NoneOnDryRun" "None" }}
 admissionReviewVersions: [v1]
 clientConfig:
   service:

@@ -749,6 +749,46 @@ spec:
                 type: string
                 description: When the workload, or a group's first pod, was created. Among equal priorities, the
                   oldest job goes first.
+              quota:
+                description: Absent unless the namespace has a ResourceQuota, and the workload wants pods.
+                properties:
+                  priority:
+                    description: The pods' priority.
+                    type: integer
+                  podSets:
+                    description: The gang's pods.
+                    items:
+                      description: Pods of one role, as a ResourceQuota counts them.
+                      properties:
+                        name:
+                          description: The role, or main for a workload that has none.
+                          type: string
+                        count:
+                          description: How many pods.
+                          minimum: 0
+                          type: integer
+                        usage:
+                          additionalProperties:
+                            type: integer
+                          description: What each pod takes, by a ResourceQuota's names, with cpu in millicores.
+                          type: object
+                        scopes:
+                          additionalProperties:
+                            type: string
+                          description: The quota scopes that the pods are in. PriorityClass has the class's name
+                            as its value.
+                          type: object
+                        template:
+                          description: A digest of what the template asks for. The figures, which are an admitted
+                            pod's, last while it stays.
+                          type: string
+                      required:
+                      - name
+                      - count
+                      type: object
+                    maxItems: 64
+                    type: array
+                type: object
               scaleOut:
                 enum:
                 - auto

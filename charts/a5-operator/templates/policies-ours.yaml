@@ -102,6 +102,26 @@
       reason: Forbidden
       message: of a pod's status, the operator may change only the condition DisruptionTarget
 ---
+{{ include "a5.policy" (dict "root" . "name" "wakeups") }}
+  matchConstraints:
+    resourceRules:
+      - {operations: [UPDATE], apiGroups: [apps], apiVersions: [v1], resources: [replicasets/status, statefulsets/status]}
+      - {operations: [UPDATE], apiGroups: [kubeflow.org], apiVersions: [v1], resources: [pytorchjobs/status]}
+  matchConditions:
+    - {name: operator, expression: {{ quote $operator }}}
+  validations:
+    - expression: >-
+        object.metadata.?labels == oldObject.metadata.?labels &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        [object, oldObject].all(side,
+          side.metadata.?annotations.orValue({}).all(key, key == 'a5-operator.io/quota-turn' ||
+            object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key]) &&
+          dyn(side).?status.orValue({}).all(field, field == 'lastReconcileTime' ||
+            dyn(object).?status[?field] == dyn(oldObject).?status[?field]))
+      reason: Forbidden
+      message: the operator may change only the annotation a5-operator.io/quota-turn, or status.lastReconcileTime
+---
 {{ include "a5.policy" (dict "root" . "name" "images") }}
   matchConstraints:
     objectSelector: {matchLabels: {a5-operator.io/managed: "true"}}

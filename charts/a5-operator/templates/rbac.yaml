@@ -32,6 +32,10 @@ rules:
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get, list, watch]}
   - {apiGroups: [kubeflow.org], resources: [pytorchjobs, mpijobs], verbs: [get, list, watch]}
   - {apiGroups: [mindxdl.gitee.com], resources: [ascendjobs], verbs: [get, list, watch]}
+  # Gangs take turns under a quota. A patch of the status ends a controller's backoff, and a policy allows nothing else.
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [replicasets/status, statefulsets/status], verbs: [patch]}
+  - {apiGroups: [kubeflow.org], resources: [pytorchjobs/status], verbs: [patch]}
   {{- if .Values.operator.preemption }}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   {{- end }}

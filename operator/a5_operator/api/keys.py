@@ -67,6 +67,10 @@ RESTARTING = f"{GROUP}/restarting"
 # On the Job of an MPIJob's launcher.
 STOPPED = f"{GROUP}/stopped"
 
+# On a Job, ReplicaSet or StatefulSet.
+QUOTA_TURN = f"{GROUP}/quota-turn"
+"""When its controller was last woken to make the pods that a ResourceQuota now has room for."""
+
 # On a RankTable.
 EPOCH = f"{GROUP}/epoch"
 

@@ -12,6 +12,7 @@ from a5_operator.api import meta
 from a5_operator.api.meta import Condition, Digest, Metadata, Model, Name, Uid
 from a5_operator.api.needs import PodNeeds
 from a5_operator.api.preemption import Preempted, Preempting
+from a5_operator.api.quota import QuotaDemand
 from a5_operator.api.restarts import MAX_INTERRUPTIONS, MAX_STUCK_PODS, Attempt, Interruption, NPUSeconds, StuckPod
 from a5_operator.api.settings import CHECKPOINT_SECONDS, MAX_RESTARTS, Placement, Restart, ScaleOut, Settings
 from a5_operator.errors import counted
@@ -75,6 +76,8 @@ class RankTableSpec(Model):
     """The gang's pods. Their needs are those of the admitted pods, or of the template until a role has a pod."""
     submitted: str | None = None
     """When the workload, or a group's first pod, was created. Among equal priorities, the oldest job goes first."""
+    quota: QuotaDemand | None = None
+    """Absent unless the namespace has a ResourceQuota, and the workload wants pods."""
     scale_out: ScaleOut = ScaleOut.AUTO
     """The scale-out level to add. auto takes the first that links every pair."""
     placement: Placement = Placement.REQUIRED

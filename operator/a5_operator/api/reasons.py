@@ -6,6 +6,7 @@ from enum import StrEnum
 class Reason(StrEnum):
     # A RankTable's Ready condition.
     WAITING_FOR_PODS = "WaitingForPods"
+    WAITING_FOR_QUOTA = "WaitingForQuota"
     WAITING_FOR_GATES = "WaitingForGates"
     WAITING_FOR_VOLUMES = "WaitingForVolumes"
     WAITING_FOR_CAPACITY = "WaitingForCapacity"
@@ -19,6 +20,7 @@ class Reason(StrEnum):
     INVALID_WORKLOAD = "InvalidWorkload"
     INVALID_INDEX = "InvalidIndex"
     ROLLOUT_STALLED = "RolloutStalled"
+    EXCEEDS_QUOTA = "ExceedsQuota"
     PODS_STALE = "PodsStale"
     BLOCKS_BROKEN = "BlocksBroken"
     NODE_NOT_READY = "NodeNotReady"

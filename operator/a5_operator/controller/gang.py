@@ -210,6 +210,7 @@ class Reconciler:
             preemption=self.preemption.state_of(job),
             leading_since=self._leading_since,
             outage=self.cache.outage,
+            quota_wait=job.quota_wait,
             lacks_chunks=self.chunks.are_missing(job.table),
             reports=self.cache.reports_on(status.pods) if status.attempt or any(p.supervised for p in job.pods) else {},
         )

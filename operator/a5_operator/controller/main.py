@@ -47,7 +47,7 @@ async def run(client: Client, listener: Listener, options: Options, replica: Rep
     if replica:
         lease = Lease(client, replica.namespace, keys.OPERATOR, replica.pod, replica.lease_seconds)
         rotator = CertRotator(client, replica.namespace, listener.certificates, replica.certificate_life)
-    hooks = PodHooks(client, manager.workloads, options.replace_volcano)
+    hooks = PodHooks(client, manager.workloads, manager.quotas, options.replace_volcano)
     webhook = server.Server(listener.address, listener.webhook_port, rotator or listener.certificates, hooks)
     metrics.REGISTRY.register(metrics.Gauges(lambda: manager.cache, lambda: rotator.serving if rotator else None))
 

@@ -15,6 +15,7 @@ from a5_operator.controller.gang import Reconciler
 from a5_operator.controller.jobs import Jobs
 from a5_operator.controller.mindcluster import ascendjobs
 from a5_operator.controller.preemption import Preemption
+from a5_operator.controller.quotas import QuotaQueues, ResourceQuotas
 from a5_operator.controller.ranktables import RankTableClient
 from a5_operator.controller.scheduler import Scheduler
 from a5_operator.controller.services import Services
@@ -51,6 +52,7 @@ class Manager:
     def __init__(self, client: Client, options: Options) -> None:
         self.workloads = Workloads(client)
         """Every replica has these, because the webhook reads them too."""
+        self.quotas = ResourceQuotas()
         self.cache: Cache | None = None
         """None unless this replica leads."""
         self._client = client
@@ -60,6 +62,7 @@ class Manager:
         """Without a Lease, this replica must be the only one."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.workloads.run())
+            tasks.create_task(self.quotas.informer.run(self._client))
             await (self._compete(lease) if lease else self._run_alone())
 
     async def _compete(self, lease: Lease) -> None:
@@ -97,11 +100,12 @@ class Manager:
         tables = RankTableClient(client, cache.tables, term)
         preemption = Preemption(cache, tables, options.preemption)
         cache.on_table = [metrics.NPU_TIME.on_table, preemption.on_table]
+        quotas = QuotaQueues(client, cache, self.quotas)
         reconciler = Reconciler(
             client,
             cache,
             queue,
-            Jobs(cache, self.workloads, tables, events, queue.add, options.limits),
+            Jobs(cache, self.workloads, tables, events, queue.add, options.limits, quotas),
             Scheduler(client, cache, options.spare_nodes, options.limits.reservation_seconds, preemption),
             preemption,
             Chunks(client, cache.enqueue),
@@ -130,6 +134,7 @@ class Manager:
                     tasks.create_task(ascendjobs.run(client, events, cache.tables))
                 if options.probe_seconds:
                     tasks.create_task(network.run(client, events, cache.npu_nodes, cache.nodes, options.probe_seconds))
+                tasks.create_task(quotas.run())
                 await _refill_queue(reconciler)
                 tasks.create_task(reconciler.scheduler.run())
                 tasks.create_task(queue.run(reconciler.reconcile, _WORKERS))
@@ -137,6 +142,7 @@ class Manager:
             self.cache = None
             metrics.NPU_TIME.stop()
             self.workloads.forget_all()
+            quotas.stop()
 
     async def _await_operators_without_lease(self, namespace: str) -> None:
         """Releases before the Lease ran one replica, which writes until an upgrade has ended its pod."""

@@ -40,9 +40,7 @@ class RankTableClient:
         await parallel.run(self._take_over(key, deadline) for key in list(self.informer))
 
     async def create(self, key: Key, spec: RankTableSpec, owners: list[Json]) -> RankTableInfo:
-        metadata = {"namespace": key.namespace, "name": key.name, "ownerReferences": owners}
-        body = {"apiVersion": keys.API_VERSION, "kind": "RankTable", "metadata": metadata, "spec": spec.json_object()}
-        return self._cached(await self.client.create(kinds.RANK_TABLE, self._with_epoch(body)))
+        return self._cached(await self.client.create(kinds.RANK_TABLE, self._with_epoch(new_body(key, spec, owners))))
 
     async def update(self, table: RankTableInfo, spec: RankTableSpec, owners: list[Json]) -> RankTableInfo:
         """Writes only if something differs."""
@@ -94,6 +92,11 @@ class RankTableClient:
     def _cached(self, body: Json) -> RankTableInfo:
         self.informer.put(body)
         return self.informer.get(Key.of(body)) or occupancy.parse_table(body)
+
+
+def new_body(key: Key, spec: RankTableSpec, owners: list[Json]) -> Json:
+    metadata = {"namespace": key.namespace, "name": key.name, "ownerReferences": owners}
+    return {"apiVersion": keys.API_VERSION, "kind": "RankTable", "metadata": metadata, "spec": spec.json_object()}
 
 
 def as_stored(table: RankTableInfo, status: RankTableStatus) -> RankTableStatus:

@@ -13,6 +13,7 @@ from a5_operator.controller.jobs import Job
 from a5_operator.kube.client import ApiError
 from a5_operator.kube.events import Recorder
 from a5_operator.kube.informer import Key
+from a5_operator.lifecycle import quota_queue
 from a5_operator.placement.occupancy import RankTableInfo
 
 _log = logging.getLogger(__name__)
@@ -22,6 +23,7 @@ _URGENT = (Reason.RESTARTING, Reason.REPAIRING, Reason.HARDWARE_FAULT)
 _SETBACKS = (Reason.REPLANNING, Reason.REPAIRING, Reason.PREEMPTED)
 _EVENT_DELAYS: dict[str, float] = {
     Reason.WAITING_FOR_PODS: 0,
+    Reason.WAITING_FOR_QUOTA: 0,
     Reason.WAITING_FOR_GATES: 0,
     Reason.WAITING_FOR_VOLUMES: 0,
     Reason.WAITING_FOR_CAPACITY: 0,
@@ -67,6 +69,8 @@ class StatusWriter:
 
     def _seconds_to_hold_back(self, old: RankTableStatus, new: RankTableStatus) -> float:
         is_urgent = any(each.reason in _URGENT for each in new.conditions if each not in old.conditions)
+        # The webhook refuses pods by these reasons.
+        is_urgent |= old.has_reason(*quota_queue.REASONS) != new.has_reason(*quota_queue.REASONS)
         words = {"conditions": old.conditions, "reason": old.reason, "summary": old.summary}
         # A new job's time starts with its first status, and is no reason to write one.
         only_words = new != old and new.model_copy(update=words | ({} if old.ready else {"npu_seconds": None})) == old

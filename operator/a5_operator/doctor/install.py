@@ -24,6 +24,7 @@ POLICIES = tuple(
         "ca-bundle",
         "pod-writes",
         "pod-status",
+        "wakeups",
         "images",
         "stamps",
         "leader",

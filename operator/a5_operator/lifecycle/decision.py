@@ -19,6 +19,7 @@ from a5_operator.lifecycle import (
     membership,
     planning,
     preemption,
+    quota_wait,
     restarts,
     size_limit,
     terminating,
@@ -69,6 +70,8 @@ def _next_step(state: State, found: list[JobFault], build: Builder) -> Decision:
         or lost_ranks.step(state)
     ):
         return restarting
+    if waiting := quota_wait.step(state):
+        return waiting
     try:
         members = membership.whole_gang(gang, state.pods, old.pods)
         ranked = {rank: member for rank, member in enumerate(members) if isinstance(member, Pod)}

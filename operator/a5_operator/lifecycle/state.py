@@ -10,6 +10,7 @@ from a5_operator.api.ranktable import Phase, RankTableStatus
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import Restart
 from a5_operator.api.supervisors import PodReport
+from a5_operator.lifecycle.quota_queue import Wait
 from a5_operator.lifecycle.standing import PreemptionState
 from a5_operator.placement import reservations
 from a5_operator.placement.nodeinfo import Node
@@ -23,6 +24,7 @@ from a5_operator.workloads.volumes import Resolved
 
 _WAITS = (
     Reason.WAITING_FOR_PODS,
+    Reason.WAITING_FOR_QUOTA,
     Reason.WAITING_FOR_GATES,
     Reason.WAITING_FOR_VOLUMES,
     Reason.WAITING_FOR_CAPACITY,
@@ -85,6 +87,8 @@ class State:
     """By pod UID, what the supervisors of the table's pods have said."""
     volumes: Resolved = field(default_factory=dict)
     preemption: PreemptionState = field(default_factory=PreemptionState)
+    quota_wait: Wait | None = None
+    """Why a ResourceQuota has no room for the gang now."""
     leading_since: int = 0
     """While no operator answered, kubelets and agents may have gone unheard too, so no deadline counts that time."""
 

@@ -212,6 +212,8 @@ class _PodSpec(Part):
     resources: _Resources | None = None
     overhead: dict[str, Quantity] | None = None
     host_network: bool = False
+    priority_class_name: str | None = None
+    active_deadline_seconds: int | None = None
     volumes: tuple[_Volume, ...] = ()
 
 

@@ -173,7 +173,9 @@ class ApiServer:
             if (status := (body if subresource else old).get("status")) is not None:
                 new["status"] = copied(status)
         metadata = new["metadata"]
-        if subresource and kind == kinds.POD:  # Only a custom resource's status keeps all of the old metadata.
+        if subresource and not resources.is_custom(
+            kind
+        ):  # Only a custom resource's status keeps all of the old metadata.
             metadata |= {
                 field: copied(body["metadata"].get(field)) for field in ("labels", "annotations", "finalizers")
             }

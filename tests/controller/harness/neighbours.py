@@ -28,7 +28,7 @@ class Neighbour:
         missing = [pod for pod in self.children if pod["kind"] == "Pod"]
         missing = [pod for pod in missing if not self._cluster.get(kinds.POD, pod["metadata"]["name"])]
         for pod in missing:
-            with ignoring(500):  # The webhook is away.
+            with ignoring(400, 403, 500):  # The webhook or a quota refuses it, or the webhook is away.
                 await self._cluster.create_pod(copied(pod))
         return bool(missing)
 

@@ -20,7 +20,7 @@ def assemble(client, lease, changes):
     """The only code of this tier that knows the operator's parts. Returns its pod webhook and its main coroutine."""
     options = Options(Limits(), 0, probe_seconds=0, mindcluster=False, replace_volcano=False, ascend_job=False)
     manager = Manager(client, dataclasses.replace(options, **changes))
-    return PodHooks(client, manager.workloads, options.replace_volcano), manager.run(lease)
+    return PodHooks(client, manager.workloads, manager.quotas, options.replace_volcano), manager.run(lease)
 
 
 def task_factory(loop, coroutine, **options):

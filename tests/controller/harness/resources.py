@@ -33,6 +33,7 @@ SERVED = {
     kinds.CLAIM: Resource("PersistentVolumeClaim"),
     kinds.VOLUME: Resource("PersistentVolume", namespaced=False),
     kinds.STORAGE_CLASS: Resource("StorageClass", namespaced=False, has_status=False),
+    kinds.RESOURCE_QUOTA: Resource("ResourceQuota"),
     kinds.JOB: Resource("Job"),
     kinds.DISRUPTION_BUDGET: Resource("PodDisruptionBudget"),
     kinds.LEASE: Resource("Lease", has_status=False),

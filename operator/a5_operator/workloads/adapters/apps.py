@@ -8,6 +8,8 @@ from a5_operator.api.meta import Json
 from a5_operator.workloads.info import Adapter, Membership, OwnerKind, PodMetadata, PodSet, Ref, WorkloadInfo, number
 from a5_operator.workloads.manifest import Count, Metadata, Part, Pod, one_of
 
+NEXT_REPLICA = "next"
+"""A Deployment's replicas have random names, so under a ResourceQuota this part waits for those that it lacks."""
 _POD_INDEX = "apps.kubernetes.io/pod-index"
 _REPLICA_SET = OwnerKind("apps/v1", "ReplicaSet", "replicasets")
 
@@ -23,9 +25,14 @@ class _Spec(Part):
     pod_management_policy: Annotated[str, one_of("OrderedReady", "Parallel")] = "OrderedReady"
 
 
+class _Status(Part):
+    replicas: Count = 0
+
+
 class _Workload(Part):
     metadata: Metadata = Metadata()
     spec: _Spec
+    status: _Status = _Status()
 
     def is_gang(self, part: str | None) -> bool:
         if part is not None:
@@ -87,7 +94,8 @@ def _deployment(body: Json, part: str | None) -> WorkloadInfo:
     workload = documents.validate(_Workload, body)
     template = workload.spec.template.json_object()
     if not workload.is_gang(part):
-        return WorkloadInfo((PodSet("", 1, template),), lasting=False, gangs=workload.spec.replicas)
+        lasting = part == NEXT_REPLICA and workload.status.replicas < workload.spec.replicas
+        return WorkloadInfo((PodSet("", 1, template),), lasting=lasting, gangs=workload.spec.replicas)
     advice = "Set spec.strategy to {type: Recreate}, or undo the rollout."
     return WorkloadInfo((PodSet("", workload.spec.replicas, template),), rollout_advice=advice)
 
