@@ -5,7 +5,7 @@ PROTOCOL := a5_operator/agent/deviceplugin/protocol
 # pip compiles nothing here, and without a cache every a5ctl that a test starts would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-local test-sandbox test-nodes lint generate bench soak
+.PHONY: demo test test-local test-sandbox test-nodes lint generate bench soak differential
 
 demo: .venv/.sandbox
 	@$(BIN)/a5ctl demo
@@ -52,6 +52,10 @@ bench: .venv/.dev
 # make soak SEED=2 FAULTS=200 WITHOUT=hold
 soak: .venv/.sandbox
 	$(BIN)/python -m tests.soak $(SEED:%=--seed=%) $(FAULTS:%=--faults=%) $(WITHOUT:%=--without=%)
+
+# make differential SEEDS=1000, or SEEDS=17,40-49
+differential: .venv/.dev
+	A5_SEEDS=$(or $(SEEDS),300) $(BIN)/pytest --capture=no tests/cluster/test_differential.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: pass PYTHON=python3.11")'

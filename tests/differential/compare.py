@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
+from a5_operator.errors import UserError
 from tests.differential import scenario as scenarios
 
 _PATIENCE_SECONDS = 3
@@ -30,12 +31,12 @@ _ALSO_WITHOUT_NPUS = ("taint", "node selector or affinity", "NPUs")
 
 @dataclass(frozen=True)
 class Disagreement:
-    scenario: scenarios.Scenario
+    seed: int
     kind: str
     detail: str
 
     def __str__(self):
-        return f"Seed {self.scenario.seed}: {self.kind}. {self.detail}"
+        return f"Seed {self.seed}: {self.kind}. {self.detail}"
 
 
 @dataclass
@@ -63,35 +64,42 @@ class Report:
 
 async def run(stage, seed, report):
     scenario = scenarios.of(seed)
+    try:
+        problem = await _compare(stage, scenario, report)
+    except (AssertionError, UserError) as error:
+        problem = "no answer", str(error)
+    if problem:
+        report.disagreements.append(found := Disagreement(seed, *problem))
+        print(f"{found}\n{scenario.manifest()}", flush=True)
+
+
+async def _compare(stage, scenario, report):
+    """Returns the kind of disagreement and its details, or None."""
+    problem = None
     async with stage.showing(scenario):
         messages = [await stage.survey(scenario)]
         answer = await stage.submit(scenario)
-        if answer.pins is None:
+        if answer.pins:
+            problem = await _check_placed(stage, scenario, answer)
+        else:
             nodes, refusal = await _schedule_twins(stage, scenario)
             messages.append(refusal or "")
-        else:
-            problem = await _check_placed(stage, scenario, answer)
-    if answer.pins is None and refusal is None:
+    if not answer.pins and not refusal:
         # The operator's first word may be from before its watches had brought everything.
-        scenario = scenarios.of(seed, attempt=1)
-        async with stage.showing(scenario):
-            await stage.survey(scenario)
-            answer = await stage.submit(scenario, _PATIENCE_SECONDS)
-            if answer.pins is None:
-                problem = "refused, but the twins bind", f"They went to {nodes}. {answer.message}"
-                scenario = scenarios.of(seed)
+        again = scenarios.of(scenario.seed, attempt=1)
+        async with stage.showing(again):
+            await stage.survey(again)
+            answer = await stage.submit(again, _PATIENCE_SECONDS)
+            if answer.pins:
+                report.late.append(scenario.seed)
+                problem = await _check_placed(stage, again, answer)
             else:
-                report.late.append(seed)
-                problem = await _check_placed(stage, scenario, answer)
-    elif answer.pins is None:
-        problem = None
+                problem = "refused, but the twins bind", f"They went to {nodes}. {answer.message}"
 
-    outcome = "refused" if answer.pins is None else "placed"
+    outcome = "placed" if answer.pins else "refused"
     report.outcomes["gang" if len(scenario.twins) > 1 else "pod", outcome] += 1
     report.decided.update((name, outcome) for name in _filters(messages, stage.nodes_without_npus(scenario)))
-    if problem:
-        report.disagreements.append(found := Disagreement(scenario, *problem))
-        print(f"{found}\n{scenario.manifest()}", flush=True)
+    return problem
 
 
 async def _schedule_twins(stage, scenario):

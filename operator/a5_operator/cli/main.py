@@ -18,6 +18,7 @@ from a5_operator.cli import (
     plan,
     preflight,
     processes,
+    queue,
     ranktable,
     simulate,
     topology,
@@ -34,6 +35,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(simulate.simulate)
 app.command()(plan.plan)
+app.command()(queue.queue)
 app.command()(topology.topology)
 app.add_typer(ranktable.app, name="ranktable")
 app.add_typer(network.app, name="network")
