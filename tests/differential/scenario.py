@@ -1,14 +1,16 @@
 """Makes a small cluster and a gang with mixed constraints from a seed, as plain manifests."""
 
 import copy
+import functools
 import random
 from dataclasses import dataclass
 
+import orjson
 import yaml
 
 from a5_operator.api import keys, snapshot
 from a5_operator.fabric.products import Product
-from a5_operator.fabric.simulation import MAX_NODES, SimulatedNode
+from a5_operator.fabric.simulation import SimulatedNode
 
 HOME = "differential-a"
 NAMESPACES = {HOME: {"team": "red"}, "differential-b": {"team": "red"}, "differential-c": {"team": "blue"}}
@@ -23,7 +25,6 @@ _APPS = ("train", "cache", "web")
 _CORDON = "node.kubernetes.io/unschedulable"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
-_MOST_NODES = 8
 _GRACE_SECONDS = 3600
 
 
@@ -93,6 +94,18 @@ def of(seed, attempt=0):
     return _Maker(seed, attempt).scenario()
 
 
+def _simulated(name, index, rack_nodes):
+    """A Node and its NPUNode. Inventing hardware is slow, so seeds use the same under other names."""
+    usual_name, text = _hardware(index, rack_nodes)
+    return orjson.loads(text.replace(usual_name, name))
+
+
+@functools.cache
+def _hardware(index, rack_nodes):
+    node = SimulatedNode(product=Product.POD_950, index=index, rack_nodes=rack_nodes)
+    return node.name, orjson.dumps(snapshot.simulated(node)).decode()
+
+
 def _object(kind, name, namespace=None, labels=None, api_version="v1", **fields):
     metadata = {"name": name, "labels": dict(labels or {})} | ({"namespace": namespace} if namespace else {})
     return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **fields}
@@ -108,13 +121,8 @@ class _Maker:
         self.pick = self.random.choice
         self.seed, self.name = seed, f"seed-{seed}{'-again' * attempt}"
         self.size = self.pick((2, 2, 3, 4)) if seed % 3 == 2 else 1
-        first = (2 * seed + attempt) * _MOST_NODES % MAX_NODES
-        count, rack_nodes = self.random.randint(2, 4) + self.size // 2, self.pick((1, 2, 2))
-        self.hardware = [
-            SimulatedNode(product=Product.POD_950, index=first + offset, rack_nodes=rack_nodes)
-            for offset in range(count)
-        ]
-        self.names = [node.name for node in self.hardware]
+        count, self.rack_nodes = self.random.randint(2, 4) + self.size // 2, self.pick((1, 2, 2))
+        self.names = [f"{self.name}-node-{index}" for index in range(count)]
         self.storage = []
         # With every kind of constraint at once nearly all gangs would be refused, so a seed has a few.
         kinds = ["nodes", "taints", "resources", "ports", "affinity", "anti-affinity", "repelled", "spread", "volumes"]
@@ -127,8 +135,8 @@ class _Maker:
         return [make() for _ in range(self.pick(counts))]
 
     def scenario(self):
-        simulated = [snapshot.simulated(node) for node in self.hardware]
-        plain = [snapshot.bare_node(f"cpu-{name}") for name in self.names[: self.pick((0, 1, 1, 2))]]
+        simulated = [_simulated(name, index, self.rack_nodes) for index, name in enumerate(self.names)]
+        plain = [snapshot.bare_node(f"{self.name}-cpu-{index}") for index in range(self.pick((0, 1, 1, 2)))]
         nodes = [self.node(body) for body in (*(node for node, _ in simulated), *plain)]
         npu_nodes = [body for _, body in simulated]
         for body in (*nodes, *npu_nodes):

@@ -177,6 +177,9 @@ class Stage:
             return not all(map(_is_gated, pods()))
 
         def has_ended():
+            # Only in a gang can a pod that the scheduler has refused still bind, once another has.
+            if len(gang) == 1 and _scheduled(pods()[0]).get("reason") == "Unschedulable":
+                return True
             return all(pod["spec"].get("nodeName") for pod in pods()) or ready().get("reason") == "PodsStale"
 
         for created in await asyncio.gather(*(self._client.create(kinds.POD, pod) for pod in gang)):
