@@ -22,6 +22,9 @@ _ROW, _DISK, _GENERATION = "example.com/row", "example.com/disk", "example.com/g
 _NODE_LABELS = {_ZONE: ("z0", "z1", "z2"), _ROW: ("r0", "r1"), _DISK: ("ssd", "hdd"), _GENERATION: ("2", "9", "10")}
 _TOPOLOGY_KEYS = (_HOSTNAME, _ZONE, _ROW, keys.RACK_LABEL)
 _APPS = ("train", "cache", "web")
+_KINDS = {"nodes": 2, "taints": 2, "resources": 2, "ports": 2, "volumes": 3}
+_KINDS |= {"affinity": 3, "anti-affinity": 3, "others' anti-affinity": 3, "spread": 6}
+"""The kinds of constraint, with their weights."""
 _CORDON = "node.kubernetes.io/unschedulable"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
@@ -125,8 +128,7 @@ class _Maker:
         self.names = [f"{self.name}-node-{index}" for index in range(count)]
         self.storage = []
         # With every kind of constraint at once nearly all gangs would be refused, so a seed has a few.
-        kinds = ["nodes", "taints", "resources", "ports", "affinity", "anti-affinity", "repelled", "spread", "volumes"]
-        self.kinds = set(self.random.sample([*kinds, "spread", "affinity", "volumes"], self.pick((1, 2, 2, 3, 4))))
+        self.kinds = set(self.random.choices(list(_KINDS), _KINDS.values(), k=self.pick((1, 2, 2, 3, 4))))
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -233,13 +235,13 @@ class _Maker:
         for number in range(self.pick(counts)):
             npus = min(self.pick((0, 0, 0, 1, 2, 4)), free) if has_npus else 0
             free -= npus
-            namespace = self.pick((HOME, HOME, *NAMESPACES))
-            pod = self.pod(f"on-{node}-{number}", namespace, self.pick((*_APPS, "train")), npus)
+            namespace = self.pick((HOME, HOME, HOME, *NAMESPACES))
+            pod = self.pod(f"on-{node}-{number}", namespace, self.pick((*_APPS, "train", "train")), npus)
             spec = pod["spec"]
             spec["nodeName"] = node
             if has_npus:
                 self.add_containers(spec)
-            if "repelled" in self.kinds and self.chance(0.5):
+            if "others' anti-affinity" in self.kinds and self.chance(0.5):
                 spec["affinity"] = {"podAntiAffinity": {_REQUIRED: self.some(self.pod_term, 1, 1, 2)}}
             elif self.chance(0.1):  # The scheduler only scores these.
                 soft = {"podAntiAffinity": {_PREFERRED: [self.weighted_term()]}}
@@ -252,7 +254,7 @@ class _Maker:
         if self.chance(0.06):
             return self.pick(({}, {"labelSelector": {}}))
         if self.chance(0.65):
-            return {"labelSelector": {"matchLabels": {"app": self.pick((*_APPS, "train", "train"))}}}
+            return {"labelSelector": {"matchLabels": {"app": self.pick((*_APPS, *["train"] * 4))}}}
         operator = self.pick(("In", "In", "NotIn", "Exists", "DoesNotExist"))
         values = self.random.sample(_APPS, 2) if operator.endswith("In") else ()
         key = "app" if values or operator == "Exists" else "tier"

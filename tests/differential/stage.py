@@ -24,6 +24,7 @@ _NO_DEVICE = "differential-no-device"
 _ON_ITS_WAY = (None, "WaitingForPods", "WaitingForGates", "WaitingForScheduler", "WaitingForNPUs", "Published")
 _SECONDS = 60
 _BIND_SECONDS = 15
+_NUDGE_SECONDS = 0.3
 
 
 class Answer(NamedTuple):
@@ -128,16 +129,22 @@ class Stage:
         )
         await self._create(_CLASS, classes)
         await self._create(_VOLUME, volumes)
-        # The volume controller would look at a claim that is ahead of its volume again only after 15 s.
         await self._until_phase(self._volumes, volumes, "Available")
         await self._create(_CLAIM, claims)
         await self._until_phase(self._claims, [body for body in claims if "volumeName" in body["spec"]], "Bound")
 
     async def _until_phase(self, known, bodies, phase):
-        def reached():
-            return all(known.get(Key.of(body), {}).get("status", {}).get("phase") == phase for body in bodies)
+        def behind():
+            return [key for key in map(Key.of, bodies) if known.get(key, {}).get("status", {}).get("phase") != phase]
 
-        assert await self._until(reached, _SECONDS), f"The volumes or claims did not become {phase}."
+        for attempt in range(int(_SECONDS / _NUDGE_SECONDS)):
+            if await self._until(lambda: not behind(), _NUDGE_SECONDS):
+                return
+            # After a conflict, the volume controller looks at an object again only when it changes, or after 15 s.
+            for key in behind():
+                nudge = {"metadata": {"annotations": {"differential.test/nudge": str(attempt)}}}
+                await self._client.patch(known.query.kind.path(*key), nudge)
+        raise AssertionError(f"{behind()[0]} did not become {phase}.")
 
     async def _create(self, kind, bodies):
         async def create(body):
