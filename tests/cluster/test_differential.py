@@ -20,7 +20,7 @@ def parse_seeds(text):
     return [seed for first, _, last in spans for seed in range(int(first), int(last or first) + 1)]
 
 
-SEEDS = parse_seeds(os.environ.get("A5_SEEDS", "30"))
+SEEDS = parse_seeds(os.environ.get("A5_SEEDS", "24"))
 
 
 @pytest.mark.timeout(300 + 10 * len(SEEDS))

@@ -22,7 +22,7 @@ _ROW, _DISK, _GENERATION = "example.com/row", "example.com/disk", "example.com/g
 _NODE_LABELS = {_ZONE: ("z0", "z1", "z2"), _ROW: ("r0", "r1"), _DISK: ("ssd", "hdd"), _GENERATION: ("2", "9", "10")}
 _TOPOLOGY_KEYS = (_HOSTNAME, _ZONE, _ROW, keys.RACK_LABEL)
 _APPS = ("train", "cache", "web")
-_KINDS = {"nodes": 2, "taints": 2, "resources": 2, "ports": 2, "volumes": 3}
+_KINDS = {"nodes": 2, "taints": 2, "resources": 2, "ports": 2, "volumes": 5}
 _KINDS |= {"affinity": 3, "anti-affinity": 3, "others' anti-affinity": 3, "spread": 6}
 """The kinds of constraint, with their weights."""
 _CORDON = "node.kubernetes.io/unschedulable"
@@ -123,12 +123,13 @@ class _Maker:
         self.random = random.Random(seed)
         self.pick = self.random.choice
         self.seed, self.name = seed, f"seed-{seed}{'-again' * attempt}"
-        self.size = self.pick((2, 2, 3, 4)) if seed % 3 == 2 else 1
+        self.size = self.pick((2, 2, 3, 4)) if seed % 2 else 1
         count, self.rack_nodes = self.random.randint(2, 4) + self.size // 2, self.pick((1, 2, 2))
         self.names = [f"{self.name}-node-{index}" for index in range(count)]
         self.storage = []
         # With every kind of constraint at once nearly all gangs would be refused, so a seed has a few.
-        self.kinds = set(self.random.choices(list(_KINDS), _KINDS.values(), k=self.pick((1, 2, 2, 3, 4))))
+        count = self.pick((1, 2, 2, 3, 4) if self.size == 1 else (1, 1, 2))
+        self.kinds = set(self.random.choices(list(_KINDS), _KINDS.values(), k=count))
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -286,7 +287,7 @@ class _Maker:
         return constraint
 
     def role(self):
-        npus = self.pick((1, 2, 4, 4, 8))
+        npus = self.pick((1, 2, 2, 4, 4, 8))
         pod = self.pod("", HOME, self.pick(("train", "train", "train", "cache")), npus)
         spec, affinity = pod["spec"], {"nodeAffinity": {}, "podAffinity": {}, "podAntiAffinity": {}}
         self.add_containers(spec)
@@ -316,12 +317,12 @@ class _Maker:
 
     def twins(self):
         first = self.role()
-        other = self.role() if self.size > 1 and self.chance(0.3) else first
+        other = self.role() if self.size > 1 and self.chance(0.4) else first
         pods = [copy.deepcopy(role) for role in (first, *[other] * (self.size - 1))]
         for index, pod in enumerate(pods):
             pod["metadata"]["name"] = f"{self.name}-twin-{index}"
-        for number in range(self.pick((1, 1, 2)) if "volumes" in self.kinds else 0):
-            make = self.pick((self.claim_with_affinity, self.claim_with_zone, self.unbound_claim))
+        for number in range(self.pick((1, 2)) if "volumes" in self.kinds else 0):
+            make = self.pick((self.claim_with_affinity, self.claim_with_zone, *[self.unbound_claim] * 3))
             shared = make() if self.chance(0.4) else None
             for pod in pods:
                 volume = {"name": f"data-{number}", "persistentVolumeClaim": {"claimName": shared or make()}}
