@@ -749,6 +749,9 @@ spec:
                 type: string
                 description: When the workload, or a group's first pod, was created. Among equal priorities, the
                   oldest job goes first.
+              priority:
+                type: integer
+                description: The highest priority among the gang's pods. Absent if that is 0.
               quota:
                 description: Absent unless the namespace has a ResourceQuota, and the workload wants pods.
                 properties:

@@ -76,6 +76,8 @@ class RankTableSpec(Model):
     """The gang's pods. Their needs are those of the admitted pods, or of the template until a role has a pod."""
     submitted: str | None = None
     """When the workload, or a group's first pod, was created. Among equal priorities, the oldest job goes first."""
+    priority: int | None = None
+    """The highest priority among the gang's pods. Absent if that is 0."""
     quota: QuotaDemand | None = None
     """Absent unless the namespace has a ResourceQuota, and the workload wants pods."""
     scale_out: ScaleOut = ScaleOut.AUTO

@@ -11,7 +11,7 @@ from a5_operator.api.settings import Settings
 from a5_operator.lifecycle import planning, quota_queue
 from a5_operator.lifecycle.state import Limits
 from a5_operator.placement.occupancy import RankTableInfo
-from a5_operator.workloads import adapters, gang, podsets
+from a5_operator.workloads import adapters, gang, podsets, ranks
 from a5_operator.workloads.adapters.group import POD_GROUP
 from a5_operator.workloads.gang import Gang
 from a5_operator.workloads.info import Adapter, Ref
@@ -28,13 +28,20 @@ def gang_of(
     adapter: Adapter, workload: Json, ref: Ref, table_name: str, pods: Sequence[Pod], table: RankTableInfo | None
 ) -> Gang:
     """What the workload asks for, completed from its stored RankTable."""
-    stored = table and table.spec
+    stored = table.spec if table else None
     found = gang.of(adapter, workload, ref, table_name, pods, last_good_settings(table) if table else None)
     # A group's oldest pod stands for its workload, and may be replaced.
     created = stored.submitted if stored and stored.submitted and ref.is_pods else found.created
-    return dataclasses.replace(
-        found, created=created, pod_sets=podsets.of(found, pods, stored.pod_sets if stored else ())
-    )
+    pod_sets = podsets.of(found, pods, stored.pod_sets if stored else ())
+    return dataclasses.replace(found, created=created, pod_sets=pod_sets, priority=_priority(found, pods, stored))
+
+
+def _priority(found: Gang, pods: Sequence[Pod], stored: RankTableSpec | None) -> int:
+    """Only pods have the number, since admission looks it up. The stored one stays while there are none."""
+    priorities = {pod.priority for pod in pods}
+    if len(priorities) > 1:  # Those of an earlier revision do not count.
+        priorities = {pod.priority for pod in ranks.assign_ranks(found, pods).ranked.values()}
+    return max(priorities, default=(stored and stored.priority) or 0)
 
 
 def last_good_settings(table: RankTableInfo) -> Settings | None:
@@ -51,6 +58,7 @@ def of(found: Gang, ref: Ref, table: RankTableInfo | None = None, quota: QuotaDe
         pods=found.size,
         pod_sets=found.pod_sets,
         submitted=found.created or None,
+        priority=found.priority or None,
         quota=quota,
         **dataclasses.asdict(found.settings),
     )

@@ -34,6 +34,8 @@ class Gang:
     """As its RankTable stores them. `podsets.of` works them out."""
     role_blocks: Mapping[str, BlockSizes] = field(default_factory=dict)
     """By role, where the roles differ in their block sizes. The settings then have none."""
+    priority: int = 0
+    """As its RankTable stores it."""
 
     @property
     def suspended(self) -> bool:
