@@ -5,7 +5,7 @@ import pytest
 from a5_operator.api import keys
 from a5_operator.ascendjob import validation
 from a5_operator.errors import UserError
-from a5_operator.workloads import admission, pods
+from a5_operator.workloads import admission, kueue, pods
 from tests.support import ascendjobs, examples, manifests
 from tests.support.manifests import container
 
@@ -120,7 +120,7 @@ def test_settings_on_the_workload_reach_the_pod():
 
 
 def test_a_pod_stays_kueues_to_place_after_its_topology_gate_has_gone():
-    original = manifests.pod_of(manifests.job(pod_spec={"schedulingGates": [{"name": pods.KUEUE_TOPOLOGY_GATE}]}))
+    original = manifests.pod_of(manifests.job(pod_spec={"schedulingGates": [{"name": kueue.TOPOLOGY_GATE}]}))
     pod = admission.admit(original).pod
     pod["spec"]["schedulingGates"] = [{"name": keys.GATE}]
     assert pods.parse(admission.admit(pod).pod).placed_by_another

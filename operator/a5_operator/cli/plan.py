@@ -105,7 +105,7 @@ def plan(
         workloads = [_with_volumes(workload, found) for workload in workloads]
         if workloads[1:] or unanswered:
             with _about_all(files):
-                _answer_for_several(list(rehearsal.place(found.node_infos, workloads, spare_nodes)), unanswered, output)
+                _answer_for_several(list(rehearsal.place(found.snapshot, workloads, spare_nodes)), unanswered, output)
             return
         request = workloads[0].request
         if (gangs := workloads[0].gangs) > 1:

@@ -25,6 +25,7 @@ from a5_operator.placement.occupancy import RankTableInfo
 from a5_operator.placement.preemption import Claim, Facts, Holder, Obstacle, Outcome
 from a5_operator.placement.queue import PendingGang, QueueKey
 from a5_operator.placement.request import Refusal
+from a5_operator.workloads import kueue
 from a5_operator.workloads.pods import Pod
 
 _WARM_UP_SECONDS = 30
@@ -32,7 +33,6 @@ _WARM_UP_SECONDS = 30
 _OBEY_SECONDS = 60
 _PAUSE_SECONDS = 60
 _MAX_PAUSE_SECONDS = 1800
-_KUEUE_LABELS = tuple(f"kueue.x-k8s.io/{name}" for name in ("queue-name", "managed", "podset"))
 
 
 class _Stored(NamedTuple):
@@ -73,7 +73,7 @@ class Preemption:
 
     def state_of(self, job: Job) -> PreemptionState:
         labels = [job.workload["metadata"].get("labels") or {}, *(pod.labels for pod in job.pods[:1])]
-        is_kueues = any(label in each for each in labels for label in _KUEUE_LABELS)
+        is_kueues = any(map(kueue.manages, labels))
         return PreemptionState(self._orders(job.key, job.table), self._outlooks.get(job.key, Outlook()), is_kueues)
 
     def report(self, key: Key, standing: Standing | None, is_pending: bool = False) -> None:

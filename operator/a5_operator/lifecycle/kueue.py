@@ -16,12 +16,11 @@ from a5_operator.api.restarts import Cause
 from a5_operator.errors import counted
 from a5_operator.lifecycle import interruptions, restarts
 from a5_operator.lifecycle.state import Decision, Requeue, State, not_ready, with_warning
+from a5_operator.placement.fit import CORDON
 from a5_operator.ranktable.build import Refused
 from a5_operator.workloads import kueue
-from a5_operator.workloads.needs import Taint
 from a5_operator.workloads.pods import Pod
 
-_CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
 _READMISSION_SECONDS = 30
 """Kueue lets the new pods of an admitted Workload through at once. If they wait this long, it has lost its quota."""
 
@@ -106,7 +105,7 @@ def _sent_to_unfit_node(state: State, pods: Sequence[Pod]) -> Requeue | None:
 
 
 def _tolerates_cordon(pod: Pod) -> bool:
-    return any(each.covers(_CORDON) for each in pod.needs.tolerations)
+    return any(each.covers(CORDON) for each in pod.needs.tolerations)
 
 
 def _stuck_after_repair(state: State, pods: Sequence[Pod]) -> Requeue | None:

@@ -20,8 +20,9 @@ from a5_operator.placement.request import PodSetRequest, Refusal, Request
 from a5_operator.ranktable.build import Refused
 from a5_operator.workloads import blocks, lifetime, podsets, settings, volumes
 from a5_operator.workloads.blocks import BlockSizes
+from a5_operator.workloads.kueue import ADMISSION_GATE, TOPOLOGY_GATE
 from a5_operator.workloads.needs import Needs
-from a5_operator.workloads.pods import KUEUE_ADMISSION_GATE, KUEUE_TOPOLOGY_GATE, Pod
+from a5_operator.workloads.pods import Pod
 from a5_operator.workloads.selectors import matches
 
 AVOID_SECONDS = 300
@@ -45,7 +46,7 @@ def step(state: State, ranked: Mapping[int, Pod]) -> Decision | None:
         reason = Reason.REPAIRING if plan and plan.state.is_repair else Reason.REPLANNING
         return Decision(not_ready(old, reason, message), restart=pinned)
     # Whoever holds another gate may still change where the pod can go, as Kueue does.
-    if held := next((pod for pod in pods if pod.other_gates - {KUEUE_TOPOLOGY_GATE}), None):
+    if held := next((pod for pod in pods if pod.other_gates - {TOPOLOGY_GATE}), None):
         message = (
             f"Pod {held.name} also has the scheduling gate {min(held.other_gates)}. "
             "a5-operator removes its gate only after all other gates are removed."
@@ -102,7 +103,7 @@ def unless_deserted(state: State) -> StoredPlan | None:
     plan = state.status.plan
     if plan is None or any(pod.pin and not pod.finished for pod in state.pods):
         return plan
-    if any(KUEUE_ADMISSION_GATE in pod.other_gates for pod in state.pods):
+    if any(ADMISSION_GATE in pod.other_gates for pod in state.pods):
         return kueue.while_unadmitted(state, plan)
     since = plan.deserted_at or state.now
     return plan.model_copy(update={"deserted_at": since}) if state.now - since < DESERTED_SECONDS else None

@@ -12,13 +12,12 @@ from a5_operator.api.ranktable import MAX_PODS, Phase
 from a5_operator.api.restarts import Activity
 from a5_operator.placement.occupancy import RankTableInfo
 from a5_operator.placement.queue import QueueKey
-from a5_operator.workloads import adapters, needs, pods, quota
+from a5_operator.workloads import adapters, kueue, needs, pods, quota
 from a5_operator.workloads.adapters.group import POD_GROUP
 from a5_operator.workloads.gang import Gang
 from a5_operator.workloads.info import Owner, Ref
 from a5_operator.workloads.quota import Usage
 
-_KUEUE_MANAGED = "kueue.x-k8s.io/managed"
 _SERVERS = ("Deployment", "StatefulSet", "LeaderWorkerSet")
 
 
@@ -63,7 +62,7 @@ class Claim(NamedTuple):
 
 def is_removable(owner: Owner | None, labels: Mapping[str, str]) -> bool:
     """Whether a gated pod would be made again. Kueue keeps the pods that it manages with a finalizer."""
-    return owner is not None and _KUEUE_MANAGED not in labels
+    return owner is not None and kueue.MANAGED not in labels
 
 
 def holder_of(body: Json) -> Holder:

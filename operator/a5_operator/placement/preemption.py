@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from a5_operator.api import keys
 from a5_operator.api.preemption import Holding
-from a5_operator.placement import planner, repair, victims
+from a5_operator.placement import planner, victims
 from a5_operator.placement.nodeinfo import NodeInfo, PodUsage, Unfit
 from a5_operator.placement.occupancy import LEAVING
 from a5_operator.placement.queue import PendingGang, QueueKey
@@ -183,7 +183,7 @@ class _Round:
             return
         answer = answers[gang.key]
         if isinstance(answer, Plan) and not self._still_fits(gang, answer):
-            answer = answers[gang.key] = self._plan(self._seen_by(gang), gang)
+            answer = answers[gang.key] = gang.plan(self._seen_by(gang), self._spares)
         if isinstance(answer, Plan):
             self._give(gang, answer)
         elif not self._make_room(gang) and answer.reserved:
@@ -338,16 +338,11 @@ class _Round:
         )
         return gang.key if is_unique else gang.request, without
 
-    def _plan(self, snapshot: Snapshot, gang: PendingGang) -> Plan | Refusal:
-        if gang.previous:
-            return repair.plan(snapshot, gang.request, gang.previous)
-        return planner.plan(snapshot, gang.request, self._spares)
-
     def _fit(self, snapshot: Snapshot, gang: PendingGang) -> Plan | None:
         """On a full cluster, counting answers most questions, and costs far less than the planner."""
         if gang.previous is None and sum(shard.cached(_free_npus) for shard in snapshot.shards) < gang.request.npus:
             return None
-        return answer if isinstance(answer := self._plan(snapshot, gang), Plan) else None
+        return answer if isinstance(answer := gang.plan(snapshot, self._spares), Plan) else None
 
     def _without(self, snapshot: Snapshot, jobs: Keys) -> Snapshot:
         stuck = self._facts.stuck

@@ -36,6 +36,11 @@ class PendingGang:
     waiting_since: int = 0
     """The Unix time at which the last of its pods was created."""
 
+    def plan(self, snapshot: Snapshot, spares: int) -> Plan | Refusal:
+        if self.previous:
+            return repair.plan(snapshot, self.request, self.previous)
+        return planner.plan(snapshot, self.request, spares)
+
     def end_if_started(self, now: int) -> int | None:
         """Returns the Unix time by which it will have ended if it starts now, or None if it has no deadline."""
         ends = (self.ends_at, None if self.run_seconds is None else now + self.run_seconds)
@@ -64,7 +69,7 @@ def schedule(
         if gang.key in with_plans or (gang.previous and gang.previous.has_pods):
             available = _without_plan(snapshot, gang)
             refusals.clear()
-        plan = functools.partial(_plan, gang=gang, spares=spares)
+        plan = functools.partial(gang.plan, spares=spares)
         known = None if gang.previous else refusals.get(gang.request)
         unreserved = available if known else _without_nodes(available, reserved.values())
         answer = known or plan(unreserved)
@@ -105,12 +110,6 @@ def still_fit(snapshot: Snapshot, pending: Iterable[PendingGang], answers: Mappi
                 return False
             snapshot = _with_plan(snapshot, gang, plan, now=0)
     return True
-
-
-def _plan(snapshot: Snapshot, gang: PendingGang, spares: int) -> Plan | Refusal:
-    if gang.previous:
-        return repair.plan(snapshot, gang.request, gang.previous)
-    return planner.plan(snapshot, gang.request, spares)
 
 
 def _backfill(

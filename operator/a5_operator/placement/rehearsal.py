@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from a5_operator.errors import UserError, counted
 from a5_operator.placement import queue
+from a5_operator.placement.capacity import IdleCluster
 from a5_operator.placement.manifests import Workload
-from a5_operator.placement.nodeinfo import NodeInfo, PodUsage
+from a5_operator.placement.nodeinfo import NodeInfo
 from a5_operator.placement.request import Plan, Refusal
 from a5_operator.placement.snapshot import Snapshot
 
@@ -38,7 +39,7 @@ def joined(plans: Sequence[Plan]) -> Plan:
     return Plan(assignments, tuple(dict.fromkeys(constraint for plan in plans for constraint in plan.relaxed)))
 
 
-def place(node_infos: Sequence[NodeInfo], workloads: Sequence[Workload], spares: int) -> Iterator[Outcome]:
+def place(snapshot: Snapshot, workloads: Sequence[Workload], spares: int) -> Iterator[Outcome]:
     """A workload that does not fit takes no nodes, and later ones may still be placed."""
     if (total := sum(workload.gangs for workload in workloads)) > MAX_GANGS:
         raise UserError(
@@ -49,14 +50,15 @@ def place(node_infos: Sequence[NodeInfo], workloads: Sequence[Workload], spares:
         queue.PendingGang(queue.QueueKey(0, _AFTER_EVERY_JOB, "", f"{position:09}"), request)
         for position, request in enumerate(each.request for each in workloads for _ in range(each.gangs))
     ]
-    scheduled = queue.schedule(Snapshot(node_infos), pending, spares, reservation_seconds=0)
+    scheduled = queue.schedule(snapshot, pending, spares, reservation_seconds=0)
     answers = (scheduled[gang.key] for gang in pending)
-    cluster = {info.node.name: info for info in node_infos}
+    cluster, idle = dict(snapshot), IdleCluster(snapshot, spares)
     for workload in workloads:
         own = list(itertools.islice(answers, workload.gangs))
         plans = [answer for answer in own if isinstance(answer, Plan)]
-        refusal = next((answer for answer in own if isinstance(answer, Refusal)), None)
+        refusal = next((idle.explained(answer) for answer in own if isinstance(answer, Refusal)), None)
         yield Outcome(workload, plans, refusal, list(cluster.values()))
-        for assigned in joined(plans).assignments:
-            info = cluster[assigned.node]
-            cluster[assigned.node] = info.with_pods((*info.pods, PodUsage(workload.request.needs)))
+        for plan in plans:
+            for assigned, pod in zip(plan.assignments, workload.request.usages(None), strict=True):
+                info = cluster[assigned.node]
+                cluster[assigned.node] = info.with_pods((*info.pods, pod))

@@ -14,6 +14,8 @@ _PREFIX = "kueue.x-k8s.io/"
 ADMISSION_GATE = f"{_PREFIX}admission"
 TOPOLOGY_GATE = f"{_PREFIX}topology"
 QUEUE = f"{_PREFIX}queue-name"
+MANAGED = f"{_PREFIX}managed"
+"""The label of a pod that Kueue holds by gates, and keeps with a finalizer."""
 WORKLOAD = f"{_PREFIX}workload"
 GROUP = f"{_PREFIX}pod-group-name"
 GROUP_COUNT = f"{_PREFIX}pod-group-total-count"
@@ -74,6 +76,11 @@ def of_pod(pod: PodMetadata, spec: Json, gates: Collection[str]) -> PodInfo | No
         # The pods of a StatefulSet or LeaderWorkerSet get their group only after they have been created.
         is_admitted_alone=ROLE_HASH in notes and not pod.text(GROUP) and notes.get(PARENT) in (None, "deployment"),
     )
+
+
+def manages(labels: Mapping[str, str]) -> bool:
+    """Takes the labels of a workload or of a pod."""
+    return any(key in labels for key in (QUEUE, MANAGED, f"{_PREFIX}podset"))
 
 
 def has_topology(gates: Collection[str]) -> bool:

@@ -14,8 +14,6 @@ from a5_operator.workloads.kueue import PodInfo
 from a5_operator.workloads.needs import Needs
 
 STOCK_SCHEDULER = "default-scheduler"
-KUEUE_ADMISSION_GATE = kueue.ADMISSION_GATE
-KUEUE_TOPOLOGY_GATE = kueue.TOPOLOGY_GATE
 RANK_ANNOTATIONS = (keys.POD_RANK, keys.FIRST_RANK, keys.RANK_COUNT)
 _DEFAULT_GRACE_SECONDS = 30
 _TABLE_ANNOTATIONS = (keys.TABLE, keys.TABLE_UID, *RANK_ANNOTATIONS)
