@@ -43,6 +43,7 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python benchmarks/planning_speed.py
 	$(BIN)/python benchmarks/placement.py
+	$(BIN)/python -m benchmarks.preemption
 	$(BIN)/python benchmarks/repair.py
 	$(BIN)/python -m benchmarks.in_place
 	$(BIN)/python benchmarks/diagnose.py

@@ -104,6 +104,13 @@ def test_workloads_that_fit_only_alone_do_not_fit_together(ask):
     assert answer["reason"].startswith("There is room for 2 of 3 workloads") and "Job 'second'" in answer["reason"]
 
 
+def test_only_the_workload_that_could_never_fit_says_so(ask):
+    _, answer, _ = ask(job("first", 3), job("later", 3), job("never", 5))
+    _, later, never = answer["workloads"]
+    assert "best_fit_when_idle" not in later and "idle cluster" not in later["reason"]
+    assert never["best_fit_when_idle"] == 4 and "even on the idle cluster" in never["reason"]
+
+
 def test_beside_other_workloads_every_replica_counts(ask):
     status, answer, _ = ask(job("train", 2), deployment("serve", 6, containers=[container(4)]))
     serve = answer["workloads"][1]

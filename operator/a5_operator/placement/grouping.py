@@ -104,15 +104,6 @@ class Group:
         """A node for each pod rank. The job must not be larger than the capacity."""
         return self._packer.pack(self._pods)
 
-    @functools.cached_property
-    def spread(self) -> tuple[int, int, int, list[str]]:
-        """The assignment's super pods, racks and nodes. A node in no super pod, or in no rack, counts as one."""
-        names = [info.node.name for info in self.assignment]
-        used = {info.node.name: info.hardware for info in self.assignment}
-        super_pods = {name if place.super_pod is None else place.super_pod for name, place in used.items()}
-        racks = {name if place.rack is None else (place.super_pod, place.rack) for name, place in used.items()}
-        return len(super_pods), len(racks), len(used), names
-
 
 def groups(node_sets: Sequence[NodeSet], request: Request, one_memory_domain: bool) -> Iterator[Group]:
     """Groups may overlap. No super pod may be in more than one of the node sets."""

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from a5_operator.placement import filtering, fit, grouping, interpod, preferences, search
 from a5_operator.placement.constraints import Constraints, allowed
 from a5_operator.placement.nodeinfo import NodeInfo
-from a5_operator.placement.request import Assignment, Plan, Refusal, Request
+from a5_operator.placement.request import Assignment, Plan, Refusal, Request, extent
 from a5_operator.placement.snapshot import Snapshot
 
 
@@ -56,9 +56,13 @@ def _attempt(snapshot: Snapshot, request: Request, constraints: Constraints, spa
     node_sets = [result.feasible for result in results if result.total_slots]
     groups = list(grouping.groups(node_sets, request, constraints.one_memory_domain))
     if large_enough := [group for group in groups if group.capacity >= request.pods]:
-        best = min(large_enough, key=lambda group: group.spread) if large_enough[1:] else large_enough[0]
+        best = min(large_enough, key=_extent) if large_enough[1:] else large_enough[0]
         return Plan(tuple(map(Assignment.of, best.assignment)), constraints.relaxed)
     on_one_node = max([result.most_slots for result in results], default=0)
     best_fit = max([on_one_node - on_one_node % constraints.blocks.super_pod, *(group.capacity for group in groups)])
     excluded = filtering.excluded(result.exclusions for result in results)
     return Refusal(request, best_fit, sum([result.total_slots for result in results]), excluded)
+
+
+def _extent(group: grouping.Group) -> tuple[int, int, int, list[str]]:
+    return extent(map(Assignment.of, group.assignment))

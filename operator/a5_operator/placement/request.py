@@ -2,7 +2,7 @@
 
 import datetime
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -120,6 +120,15 @@ class Assignment(NamedTuple):
     @classmethod
     def of(cls, info: NodeInfo) -> "Assignment":
         return cls(info.node.name, info.hardware.super_pod, info.hardware.rack)
+
+
+def extent(assignments: Iterable[Assignment]) -> tuple[int, int, int, list[str]]:
+    """Sorts plans by their super pods, racks and nodes. A node in no super pod, or in no rack, counts as one."""
+    ranked = list(assignments)
+    super_pods = {each.node if each.super_pod is None else each.super_pod for each in ranked}
+    racks = {each.node if each.rack is None else (each.super_pod, each.rack) for each in ranked}
+    names = [each.node for each in ranked]
+    return len(super_pods), len(racks), len(set(names)), names
 
 
 @dataclass(frozen=True)

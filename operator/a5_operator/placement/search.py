@@ -19,7 +19,7 @@ from a5_operator.placement.interpod import Rules
 from a5_operator.placement.nodeinfo import NodeInfo, Unfit
 from a5_operator.placement.packing import FeasibleNode, Packer
 from a5_operator.placement.parts import Alike, Domain, Part, Together, rack_of, super_pod_of
-from a5_operator.placement.request import Assignment, Plan, Refusal, Request
+from a5_operator.placement.request import Assignment, Plan, Refusal, Request, extent
 from a5_operator.placement.snapshot import Snapshot
 from a5_operator.workloads.selectors import HOSTNAME
 from a5_operator.workloads.terms import SpreadConstraint
@@ -72,7 +72,7 @@ class Search:
                 refusals.append(answer)
             self._pop_to(start)
         if plans:
-            return min(plans, key=_spread)
+            return min(plans, key=lambda plan: extent(plan.assignments))
         return max(refusals, key=lambda refusal: refusal.best_fit)
 
     # The sets of nodes to try
@@ -332,11 +332,3 @@ def _pack(nodes: Sequence[FeasibleNode], pods: int, blocks: Blocks) -> list[Node
 
 def _name_of(info: NodeInfo) -> Hashable:
     return info.node.name
-
-
-def _spread(plan: Plan) -> tuple[int, int, int, list[str]]:
-    """A node in no super pod, or in no rack, counts as one."""
-    names = [assigned.node for assigned in plan.assignments]
-    super_pods = {each.node if each.super_pod is None else each.super_pod for each in plan.assignments}
-    racks = {each.node if each.rack is None else (each.super_pod, each.rack) for each in plan.assignments}
-    return len(super_pods), len(racks), len(set(names)), names
