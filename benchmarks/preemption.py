@@ -63,9 +63,10 @@ def main() -> None:
         snapshot, facts = full_cluster()
         in_queue, times, outcomes = zip(*rounds(snapshot, pending, replace(facts, enabled=enabled)), strict=True)
         print(
-            f"{title}, over {len(facts.holders):,} gangs: {len(outcomes[-1].claims)} get nodes in {len(times) - 1} "
-            f"rounds. The first takes {times[0] * 1000:.0f} ms, the slowest {max(times) * 1000:.0f} ms, and a later "
-            f"one {times[-1] * 1000:.0f} ms. The queue itself takes up to {max(in_queue) * 1000:.0f} ms."
+            f"{title}, over {len(facts.holders):,} gangs: {len(outcomes[-1].nominations)} get nodes in "
+            f"{len(times) - 1} rounds. The first takes {times[0] * 1000:.0f} ms, the slowest "
+            f"{max(times) * 1000:.0f} ms, and a later one {times[-1] * 1000:.0f} ms. "
+            f"The queue itself takes up to {max(in_queue) * 1000:.0f} ms."
         )
     for gangs in (10, 13):
         ratios, missed = [], 0

@@ -11,7 +11,7 @@ from a5_operator.controller.workloads import Workloads
 from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds
 from a5_operator.kube.client import STRATEGIC_PATCH, ApiError, Query
-from a5_operator.workloads import kueue, needs
+from a5_operator.workloads import kueue
 from tests.support import examples, manifests
 from tests.support.examples import LWS, load
 from tests.support.side_by_side import side_by_side
@@ -332,11 +332,19 @@ async def test_kueue_and_other_schedulers_choose_for_themselves(lab):
 async def test_a_replica_that_cannot_bind_is_followed_by_one_on_another_node(lab):
     await lab.nodes(Product.POD_950, 2)
     first, second = lab.hardware
-    await lab.plain_pod("cache", second, manifests.container(0, command=["sleep", "infinity"]), labels={"app": "cache"})
+    # The planner does not know that another driver has its device on the second node, and chooses the first.
+    name, driver = lab.namespace, f"{lab.namespace}.example.com"
+    pool = {"name": name, "generation": 1, "resourceSliceCount": 1}
+    selector = {"cel": {"expression": f"device.driver == '{driver}'"}}
+    for plural, namespace, spec in (
+        ("resourceslices", None, {"driver": driver, "nodeName": second, "pool": pool, "devices": [{"name": "nic"}]}),
+        ("deviceclasses", None, {"selectors": [selector]}),
+        ("resourceclaims", name, {"devices": {"requests": [{"name": "nic", "exactly": {"deviceClassName": name}}]}}),
+    ):
+        metadata = {"name": name} | ({"namespace": namespace} if namespace else {})
+        await lab.client.create(kinds.Kind("resource.k8s.io/v1", plural), {"metadata": metadata, "spec": spec})
     workload = load("deployment", replicas=1)
-    # The planner does not know of pod affinity, and chooses the first node.
-    near = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": "cache"}}}
-    workload["spec"]["template"]["spec"]["affinity"] = {"podAffinity": {needs.REQUIRED: [near]}}
+    workload["spec"]["template"]["spec"]["resourceClaims"] = [{"name": "nic", "resourceClaimName": name}]
     await lab.apply(workload)
     ((pod, _),) = await lab.reports(1, None)
     assert pod.node == second

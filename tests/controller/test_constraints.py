@@ -2,6 +2,7 @@
 
 from a5_operator.api import keys
 from a5_operator.kube import kinds
+from a5_operator.placement import planner
 from a5_operator.workloads.terms import REQUIRED
 from tests.controller.harness.cluster import are_gated, nodes_of
 from tests.support import manifests, storage
@@ -86,3 +87,17 @@ def test_a_job_that_is_too_large_reserves_nothing_and_starts_when_the_cluster_gr
     assert are_gated(cluster.pods("train"))
     cluster.add_nodes(2)
     cluster.until_running(count=3)
+
+
+def test_a_job_on_which_the_planner_fails_holds_up_no_other(cluster, monkeypatch, caplog):
+    def plan(nodes, request, spares, real=planner.plan):
+        return 1 / 0 if request.pods == 2 else real(nodes, request, spares)
+
+    monkeypatch.setattr(planner, "plan", plan)
+    cluster.add_nodes(3)
+    cluster.submit("odd", 2)
+    cluster.submit("sound", 1)
+    cluster.until_running("sound", 1)
+    assert "failed with an internal error" in cluster.condition("odd")["message"]
+    assert "ZeroDivisionError" in caplog.text
+    caplog.clear()

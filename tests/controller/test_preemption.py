@@ -514,3 +514,22 @@ def test_a_random_mix_settles_with_no_job_waiting_behind_lower_ones(on, seed):
     waiting = [size for name, size in jobs.items() if on.status(name)["phase"] != "Ready"]
     pods, priority = max(waiting, key=lambda size: size[1])
     assert pods > 6 - sum(count for count, other in ready if other >= priority)
+
+
+def test_a_preemption_elsewhere_does_not_stop_backfill(on):
+    names = on.add_nodes(3)
+    for name, pool in zip(names, "aab", strict=True):
+        on.api.patch(kinds.NODE, name, None, {"metadata": {"labels": {"pool": pool}}})
+    here, elsewhere = ({"nodeSelector": {"pool": pool}} for pool in "ab")
+    submit(on, "big", 2, **here)
+    on.api.change(on.get(kinds.JOB, "big"), {"spec": {"suspend": True}})
+    on.run(2)
+    run(on, "timed", 1, activeDeadlineSeconds=5000, **here)
+    run(on, "low", 1, terminationGracePeriodSeconds=300, **elsewhere)
+    on.api.change(on.get(kinds.JOB, "big"), {"spec": {"suspend": False}})
+    on.nodes.slow_to_stop.add(names[2])
+    submit(on, "high", 1, 5, **elsewhere)
+    on.run(5)
+    assert "nodes reserved" in on.condition("big")["message"] and on.status("high")["preempting"]
+    submit(on, "short", 1, activeDeadlineSeconds=60, **here)
+    on.until_running("short", 1, seconds=20)

@@ -30,9 +30,13 @@ def one_round(snapshot, pending, facts):
 
 def next_facts(facts, outcome):
     """What the next round knows if no victim has moved yet."""
-    chosen = {job: facts.preemptors.get(job, frozenset()).union(each.victims) for job, each in outcome.claims.items()}
+    chosen = {
+        job: facts.preemptors.get(job, frozenset()).union(each.victims) for job, each in outcome.nominations.items()
+    }
     preemptors = {job: victims for job, victims in chosen.items() if victims}
-    return replace(facts, preemptors=preemptors, claims=outcome.claims, explained=facts.explained | outcome.explained)
+    return replace(
+        facts, preemptors=preemptors, nominations=outcome.nominations, explained=facts.explained | outcome.explained
+    )
 
 
 @dataclass
@@ -45,7 +49,7 @@ class Case:
     def chosen(self):
         """The victims, or None."""
         outcome = one_round(Snapshot(self.nodes.values()), [PendingGang(key("high", 5), self.request)], self.facts)
-        return next((set(claim.victims) for claim in outcome.claims.values()), None)
+        return next((set(nomination.victims) for nomination in outcome.nominations.values()), None)
 
     def suffices(self, victims):
         nodes = [info.with_pods(pod for pod in info.pods if pod.job not in victims) for info in self.nodes.values()]

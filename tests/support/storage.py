@@ -14,8 +14,8 @@ def volume(name, node=None, size="1Gi", labels=None):
     return {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec}
 
 
-def claim(name, volume_name=""):
-    spec = _ALIKE | {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": volume_name}
+def claim(name, volume_name="", size="1Gi"):
+    spec = _ALIKE | {"resources": {"requests": {"storage": size}}, "volumeName": volume_name}
     return {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": spec}
 
 

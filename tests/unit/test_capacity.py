@@ -49,6 +49,14 @@ def test_a_node_that_is_busy_or_out_of_service_still_exists(change):
     assert "the best fit is 3 pods. Excluded nodes: 1 " in message(change, pods=4)
 
 
+def test_a_node_whose_agent_has_not_reported_counts_as_the_largest_product():
+    def unreadable(_, status):
+        status.update(npus=[{}])
+
+    assert NEVER not in message(unreadable, pods=5)
+    assert NEVER in message(unreadable, pods=6)
+
+
 def test_a_pod_that_the_job_must_be_near_may_yet_come():
     terms = [{"topologyKey": keys.RACK_LABEL, "labelSelector": {"matchLabels": {"app": "cache"}}}]
     affinity = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}}

@@ -31,7 +31,7 @@ def filled(racks, gangs):
 
 
 def victims_of(outcome, job=HIGH):
-    return sorted(victim.name for victim in outcome.claims[job].victims)
+    return sorted(victim.name for victim in outcome.nominations[job].victims)
 
 
 @pytest.mark.parametrize("gangs", [3, 7, victims.EXACT_CANDIDATES])
@@ -77,7 +77,7 @@ def test_a_second_preemptor_uses_what_is_left_of_the_firsts_victim():
     pending = [PendingGang(key(name, 5), request(1)) for name in "xyz"]
     outcome = one_round(snapshot, pending, facts)
     assert [victims_of(outcome, gang.key) for gang in pending] == [["b"], [], ["a"]]
-    assert len({claim.nodes for claim in outcome.claims.values()}) == 3
+    assert len({nomination.nodes for nomination in outcome.nominations.values()}) == 3
 
 
 def test_the_idle_nodes_that_a_preemptor_counts_on_go_to_no_later_job():
@@ -86,7 +86,7 @@ def test_the_idle_nodes_that_a_preemptor_counts_on_go_to_no_later_job():
     planned = {HIGH: planner.plan(snapshot, request(2)), small: planner.plan(snapshot, request(1))}
     assert isinstance(planned[small], Plan)
     outcome = preemption.amend(snapshot, pending, planned, facts)
-    assert isinstance(outcome.answers[small], Refusal) and small not in outcome.claims
+    assert isinstance(outcome.answers[small], Refusal) and small not in outcome.nominations
     assert "2 kept for a job that waits for pods to end there" in str(outcome.answers[small])
 
 
@@ -95,7 +95,7 @@ def test_no_job_preempts_on_nodes_that_are_reserved_for_one_ahead_of_it():
     patient = PendingGang(key("patient", 9), request(2))
     facts = replace(facts, barred={patient.key: Obstacle.NEVER})
     outcome = one_round(snapshot, [patient, PendingGang(HIGH, request(1))], facts)
-    assert (outcome.claims, outcome.obstacles) == ({}, {patient.key: Obstacle.NEVER})
+    assert (outcome.nominations, outcome.obstacles) == ({}, {patient.key: Obstacle.NEVER})
 
 
 def test_a_reservation_does_not_take_what_a_preemptor_is_already_clearing():
@@ -103,7 +103,9 @@ def test_a_reservation_does_not_take_what_a_preemptor_is_already_clearing():
     patient, high = PendingGang(key("patient", 9), request(2)), PendingGang(HIGH, request(1))
     first = one_round(snapshot, [high], facts)
     facts = replace(next_facts(facts, first), barred={patient.key: Obstacle.NEVER})
-    assert one_round(snapshot, [patient, high], facts).claims == {HIGH: first.claims[HIGH]._replace(victims={})}
+    assert one_round(snapshot, [patient, high], facts).nominations == {
+        HIGH: first.nominations[HIGH]._replace(victims={})
+    }
 
 
 def test_preemptors_that_wait_together_choose_no_further_victims():
@@ -118,15 +120,19 @@ def test_preemptors_that_wait_together_choose_no_further_victims():
             with_gang(case.nodes, gang.key, nodes, gang.request.npus // gang.request.pods)
             pending.remove(gang)
         second = one_round(Snapshot(case.nodes.values()), pending, next_facts(case.facts, first))
-        assert not any(second.claims[job].victims for job in first.claims), seed
-        several += len(first.claims) > 1
+        assert not any(second.nominations[job].victims for job in first.nominations), seed
+        several += len(first.nominations) > 1
     assert several > 20
 
 
 def test_a_round_gives_new_victims_to_few_gangs_and_leaves_the_rest_for_the_next():
     snapshot, facts = filled([12], [(key(f"low{index}"), 1) for index in range(12)])
     outcome = one_round(snapshot, [PendingGang(key(f"high{index:02}", 5), request(1)) for index in range(12)], facts)
-    assert len(outcome.claims) == 8 and min(outcome.postponed) > max(outcome.claims) and len(outcome.postponed) == 4
+    assert (
+        len(outcome.nominations) == 8
+        and min(outcome.postponed) > max(outcome.nominations)
+        and len(outcome.postponed) == 4
+    )
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 from a5_operator.api import keys
 from a5_operator.api.settings import Placement, Settings
 from a5_operator.errors import UserError
-from a5_operator.placement import planner, repair, request
+from a5_operator.placement import interpod, planner, repair, request
 from a5_operator.placement.nodeinfo import PodUsage, Unfit
 from a5_operator.placement.request import Plan, PodSetRequest, Refusal
 from a5_operator.placement.snapshot import Snapshot
@@ -199,6 +199,36 @@ def test_exclusive_groups_get_a_rack_each_although_their_leaders_differ():
 # Preferences
 
 
+def test_another_pods_anti_affinity_may_match_only_some_of_the_pods_that_are_alike():
+    infos = with_pod(cluster([1, 1]), "s0-r0-n0", "shy", **apart(term(HOSTNAME, "worker")))
+    asked = gang(role(1, 2, "leader"), role(1, 2, "worker"))
+    assert not asked.pod_sets
+    assert names(planner.plan(infos, asked))[1] == "s0-r1-n0"
+    assert isinstance(planner.plan(infos[:1], asked), Refusal)
+    assert not planner.still_fits(Snapshot(infos), asked, planner.plan(cluster([1]), asked))
+
+
+def test_equal_pods_are_placed_together_wherever_their_ranks_are():
+    asked = gang(*(role(1, **in_racks(rack)) for rack in ["0-0", "0-1"] * 3))
+    infos = cluster([3, 3])
+    assert [each.pods for each in interpod.pod_sets(Snapshot(infos), asked).sets] == [3, 3]
+    assert [each.rack for each in planner.plan(infos, asked).assignments] == [0, 1] * 3
+
+
+def counting(app, key=RACK):
+    return {"topologySpreadConstraints": [term(key, app, maxSkew=1, whenUnsatisfiable="DoNotSchedule")]}
+
+
+def test_a_plan_holds_in_whatever_order_its_roles_bind():
+    infos, asked = cluster([3, 3]), gang(role(1, app="a", **in_racks("0-0"), **counting("b")), role(2, app="b"))
+    assert planner.still_fits(Snapshot(infos), asked, planner.plan(infos, asked))
+
+
+def test_a_plan_that_holds_only_in_one_order_is_better_than_none():
+    follower = role(2, app="b", **near(term(RACK, "a")))
+    assert planner.plan(cluster([3, 3]), gang(role(1, app="a", **counting("b")), follower)).racks == 1
+
+
 def preferring(kind, preferred_term, weight=1):
     field = "preference" if kind == "nodeAffinity" else "podAffinityTerm"
     return {"affinity": {kind: {PREFERRED: [{"weight": weight, field: preferred_term}]}}}
@@ -325,3 +355,19 @@ def test_every_plan_is_valid_and_every_place_is_found():
             missed.append(seed)
     assert possible > 150
     assert missed == []
+
+
+def test_roles_with_volumes_get_an_answer_that_takes_no_volume_twice():
+    placed = 0
+    for seed in range(300):
+        rng, infos = random.Random(seed), cluster([2, 2])
+        hosts = [info.node.name for info in infos]
+        roles = [role(rng.randint(1, 2), rng.choice([2, 4, 8]), app) for app in "abc"]
+        for index in range(2):
+            free = needs.VolumeAffinity({host: frozenset([host]) for host in rng.sample(hosts, rng.randint(2, 4))})
+            roles[index] = replace(roles[index], needs=replace(roles[index].needs, volumes=(free,)))
+        if isinstance(answer := planner.plan(infos, gang(*roles)), Plan):
+            with_volumes = names(answer)[: -roles[2].pods]
+            assert len(set(with_volumes)) == len(with_volumes), seed
+            placed += 1
+    assert placed > 50

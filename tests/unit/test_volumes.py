@@ -70,3 +70,12 @@ def test_claims_that_wait_for_their_pods_take_one_free_volume_each():
 def test_a_class_provisions_only_in_its_topologies():
     allowed = [{"matchLabelExpressions": [{"key": ZONE, "values": ["b"]}]}]
     assert answer([claim("x"), storage_class(provisioner="example.com/disk", allowedTopologies=allowed)], ["x"]) == [2]
+
+
+def test_claims_of_different_sizes_compete_for_the_same_volumes():
+    items = [storage_class(), claim("small", size="1Gi"), claim("large", size="9Gi"), volume("a", "node-0000", "9Gi")]
+    assert "1 with too few free local volumes" in answer(items, ["small", "large"])
+    assert "the best fit is 1 pod" in answer(items, ["small"], ["large"])
+    items.append(volume("b", "node-0000", "1Gi"))
+    assert answer(items, ["small", "large"]) == answer(items, ["large", "small"]) == [0]
+    assert answer(items, ["small"], ["large"], ["small"]) == [0, 0, 0]

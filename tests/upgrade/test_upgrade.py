@@ -53,7 +53,9 @@ async def snapshot(lab, job):
     assert starts == [1, 1]
     assert {"sha256:" + hashlib.sha256(data).hexdigest() for data in files} == {status.digest}
     (service,) = await lab.client.items(Query(kinds.SERVICE, lab.namespace))
-    return [pod.uid for pod, _ in started], status.generation, status.digest, status.plan, service["spec"]["clusterIP"]
+    # The released CRD has no field for the time of a plan.
+    plan = status.plan.model_copy(update={"planned_at": None})
+    return [pod.uid for pod, _ in started], status.generation, status.digest, plan, service["spec"]["clusterIP"]
 
 
 async def finish(lab, job, directory):

@@ -22,7 +22,7 @@ from a5_operator.lifecycle.standing import Order, Outlook, PreemptionState, Stan
 from a5_operator.lifecycle.terminating import STUCK_SECONDS
 from a5_operator.placement import budgets
 from a5_operator.placement.occupancy import RankTableInfo
-from a5_operator.placement.preemption import Claim, Facts, Holder, Obstacle, Outcome
+from a5_operator.placement.preemption import Facts, Holder, Nomination, Obstacle, Outcome
 from a5_operator.placement.queue import PendingGang, QueueKey
 from a5_operator.placement.request import Refusal
 from a5_operator.workloads import kueue
@@ -61,7 +61,7 @@ class Preemption:
         self._priorities = Counter[int]()
         self._outlooks: dict[Key, Outlook] = {}
         self._explained: frozenset[QueueKey] = frozenset()
-        self._claimed: Mapping[QueueKey, Claim] = {}
+        self._nominations: Mapping[QueueKey, Nomination] = {}
         self._unheard: set[Key] = set()
         self._warm_at: float | None = None
         self._unresponsive: set[str] = set()
@@ -142,8 +142,8 @@ class Preemption:
         if outcome.postponed or outcome.unexplained - self._explained:
             self.on_change()
         self._explained = (self._explained & outcome.unexplained) | outcome.explained
-        self._claimed = outcome.claims
-        if not (self._outlooks or outcome.claims or outcome.obstacles):
+        self._nominations = outcome.nominations
+        if not (self._outlooks or outcome.nominations or outcome.obstacles):
             return
         for gang in gangs:
             key = _key_of(gang.key)
@@ -151,8 +151,8 @@ class Preemption:
             if gang.key in outcome.postponed:
                 continue
             new = Outlook(obstacle=old.obstacle if gang.key in outcome.unexplained else outcome.obstacles.get(gang.key))
-            if claim := outcome.claims.get(gang.key):
-                new = self._outlook(gang.key, old, claim.victims)
+            if nomination := outcome.nominations.get(gang.key):
+                new = self._outlook(gang.key, old, nomination.victims)
             elif isinstance(outcome.answers.get(gang.key), Refusal):
                 self._pause_if_in_vain(key, old)
             self._outlooks.pop(key, None)
@@ -161,7 +161,7 @@ class Preemption:
                 self._cache.enqueue(key)
 
     def _has_work(self) -> bool:
-        return len(self._priorities) > 1 or bool(self._outlooks or self._claimed)
+        return len(self._priorities) > 1 or bool(self._outlooks or self._nominations)
 
     def _on_budget(self) -> None:
         if any(outlook.obstacle is Obstacle.BUDGET for outlook in self._outlooks.values()):
@@ -234,7 +234,7 @@ class Preemption:
             barred,
             allowed,
             self._explained,
-            self._claimed,
+            self._nominations,
         )
 
     def _holders(self, by_namespace: Mapping[str, list[budgets.Budget]]) -> dict[QueueKey, Holder]:

@@ -116,7 +116,7 @@ class Scheduler:
             return
         self._refused_on = self._nodes.snapshot()  # A change of the queue meanwhile takes this back.
         try:
-            outcome = await self._plan([entry.pending for entry in waiting.values()], started)
+            outcome = await self._plan_despite_errors([entry.pending for entry in waiting.values()], started)
         except BaseException:
             self._refused_on = None
             raise
@@ -126,6 +126,21 @@ class Scheduler:
         for position, (key, entry) in enumerate(sorted(waiting.items(), key=lambda item: item[1].pending.key)):
             if self._queue.get(key) is entry and (answer := outcome.answers.get(entry.pending.key)):
                 self._answer(key, entry, answer, position)
+
+    async def _plan_despite_errors(self, pending: list[PendingGang], started: float) -> Outcome:
+        """A gang on which the planner fails is refused, and holds up no other."""
+        failed: set[QueueKey] = set()
+        while True:
+            try:
+                outcome = await self._plan([gang for gang in pending if gang.key not in failed], started)
+            except queue.PlanningError as error:
+                _log.exception("%s", error)
+                failed.add(error.key)
+                continue
+            for gang in pending:
+                if gang.key in failed:
+                    outcome.answers[gang.key] = Refusal(gang.request, 0, 0, {}, has_failed=True)
+            return outcome
 
     async def _plan(self, pending: list[PendingGang], started: float) -> Outcome:
         """Plans, lists the unlabelled pods on the chosen nodes, and plans again if those leave too little there."""
@@ -174,8 +189,11 @@ def _answers(
 ) -> Mapping[QueueKey, Plan | Refusal]:
     answers = queue.schedule(snapshot, pending, spares, int(time.time()), reservation_seconds)
     idle = IdleCluster(snapshot, spares)
-    return {key: idle.explained(answer) for key, answer in answers.items()}
+    for key, answer in answers.items():
+        with queue.planning_of(key):
+            answers[key] = idle.explained(answer)
+    return answers
 
 
 def _gist(refusal: Refusal) -> object:
-    return refusal.best_fit, refusal.on_idle_cluster is None, refusal.reserved
+    return refusal.best_fit, refusal.on_idle_cluster is None, refusal.reserved, refusal.has_failed

@@ -2,16 +2,16 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from a5_operator.placement import filtering, fit
+from a5_operator.placement import filtering, fit, local_volumes
 from a5_operator.placement.constraints import Blocks, Constraints
 from a5_operator.placement.filtering import Exclusion, FilterResult
-from a5_operator.placement.nodeinfo import Node, NodeInfo
+from a5_operator.placement.nodeinfo import Node, NodeInfo, Unfit
 from a5_operator.placement.packing import FeasibleNode
 from a5_operator.placement.parts import Domain, super_pod_of
-from a5_operator.placement.request import Request
+from a5_operator.placement.request import PodSetRequest, Request
 from a5_operator.placement.snapshot import Snapshot
 from a5_operator.workloads.needs import Needs
 from a5_operator.workloads.selectors import HOSTNAME, NodeTerm
@@ -36,15 +36,17 @@ class DomainInfo(NamedTuple):
 class Candidates:
     """Pod sets that differ only in their terms or their volumes share the work of filtering."""
 
-    def __init__(self, snapshot: Snapshot, request: Request, constraints: Constraints, spares: int) -> None:
-        self._snapshot, self._request, self._spares = snapshot, request, spares
+    def __init__(
+        self, snapshot: Snapshot, request: Request, sets: Sequence[PodSetRequest], constraints: Constraints, spares: int
+    ) -> None:
+        self._snapshot, self._request, self._sets, self._spares = snapshot, request, sets, spares
         self._constraints = constraints._replace(blocks=Blocks(1, 1), relaxed=())
         self._filtered: dict[Needs, tuple[list[FilterResult], Nodes]] = {}
         self._by_host: dict[str, list[str]] = defaultdict(list)
         self._slots: dict[int, int] = {}
         self._by_domain: dict[Domain, dict[Hashable, list[FeasibleNode]]] = {}
         self._domains: dict[Hashable, tuple[Scope, list[DomainInfo]]] = {}
-        self._of_set = [self._narrow(each.needs) for each in request.sets]
+        self._of_set = [self._narrow(each.needs) for each in sets]
 
     def __getitem__(self, pod_set: int) -> Nodes:
         return self._of_set[pod_set]
@@ -92,13 +94,11 @@ class Candidates:
         return self._domains[key][1]
 
     def exclusions(self, pod_set: int) -> list[Mapping[str, Exclusion]]:
-        needs = self._request.sets[pod_set].needs
+        needs = self._sets[pod_set].needs
         results, nodes = self._filter(needs)
         request, dropped = self._request.alike(needs), nodes.keys() - self[pod_set].keys()
-        infos = (nodes[name].info for name in dropped)
-        unfit = (
-            (info.node.name, fit.filter_node(info.node, info.hardware, request) or fit.NOT_SELECTED) for info in infos
-        )
+        outcomes = ((name, fit.slots(nodes[name].info, request, self._constraints.whole_meshes)) for name in dropped)
+        unfit = ((name, each if isinstance(each, Unfit) else fit.NOT_SELECTED) for name, each in outcomes)
         return [*(result.exclusions for result in results), filtering.by_reason(unfit)]
 
     def _filter(self, needs: Needs) -> tuple[list[FilterResult], Nodes]:
@@ -118,10 +118,10 @@ class Candidates:
         local = next((volume for volume in needs.volumes if not volume.terms), None)
         found = {}
         for name in self._names(local.hosts) if local else nodes:
-            if (node := nodes.get(name)) and _is_preferred(node.info.node, needs):
-                most = min([node.slots, *(volume.most_pods(name, node.info.node.labels) for volume in needs.volumes)])
-                if most:
-                    found[name] = node._replace(slots=int(most))
+            if (node := nodes.get(name)) is None or not _allows(node.info.node, needs):
+                continue
+            if most := local_volumes.most_pods(node.info, needs, node.slots):
+                found[name] = node._replace(slots=most)
         return found
 
     def _names(self, hosts: Iterable[str]) -> list[str]:
@@ -144,7 +144,10 @@ def _divided(nodes: Iterable[FeasibleNode], domain: Domain) -> dict[Hashable, li
     return found
 
 
-def _is_preferred(node: Node, needs: Needs) -> bool:
+def _allows(node: Node, needs: Needs) -> bool:
+    """Checks the volumes, and the preferences that this attempt treats as required."""
+    if not all(volume.reaches(node.name, node.labels) for volume in needs.volumes):
+        return False
     return not any(
         needs.untolerated(node.soft_taints)
         if rule is None

@@ -9,6 +9,7 @@ from typing import TypeVar
 from a5_operator.api import keys
 from a5_operator.errors import counted
 from a5_operator.fabric.ids import PhysicalId
+from a5_operator.fabric.products import Product
 from a5_operator.placement import nodeinfo, planner
 from a5_operator.placement.nodeinfo import NodeInfo
 from a5_operator.placement.request import Plan, Refusal, Request
@@ -16,6 +17,7 @@ from a5_operator.placement.snapshot import Shard, Snapshot
 from a5_operator.workloads.needs import Needs, labels_read
 
 _CONDITION_TAINTS = "node.kubernetes.io/"
+_LARGEST_NODE = max(product.npus for product in Product)
 
 Answer = TypeVar("Answer", bound=Plan | Refusal)
 
@@ -37,8 +39,7 @@ class IdleCluster:
             answer = planner.plan(self._snapshot, replace(_alone(request), avoid=frozenset()), self._spares)
             self._refusals[key] = answer if isinstance(answer, Refusal) else None
         idle = self._refusals[key]
-        # A node whose agent has not reported may have any number of NPUs.
-        if idle is None or self._has_unknown_nodes:
+        if idle is None or self._may_fit_on_unknown_nodes(request):
             return refusal
         return replace(refusal, on_idle_cluster=idle, cluster_size=self._size)
 
@@ -46,9 +47,14 @@ class IdleCluster:
     def _snapshot(self) -> Snapshot:
         return self._busy.map_shards(lambda shard: shard.cached(_idle))
 
+    def _may_fit_on_unknown_nodes(self, request: Request) -> bool:
+        """A node whose agent has not reported may be of any product, and stand in any rack."""
+        sizes = self._node_sizes
+        return 0 in sizes and request.npus <= sum((npus or _LARGEST_NODE) * count for npus, count in sizes.items())
+
     @functools.cached_property
-    def _has_unknown_nodes(self) -> bool:
-        return any(info.has_npus and not info.hardware.npus for info in self._snapshot.values())
+    def _node_sizes(self) -> Counter[int]:
+        return Counter(info.hardware.npus for info in self._snapshot.values() if info.has_npus)
 
     @functools.cached_property
     def _size(self) -> str:

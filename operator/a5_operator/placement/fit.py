@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from a5_operator.api import keys
 from a5_operator.api.settings import ScaleOut
+from a5_operator.placement import local_volumes
 from a5_operator.placement.nodeinfo import CORDONED, Hardware, Node, NodeInfo, PodUsage, Unfit
 from a5_operator.placement.request import Request
 from a5_operator.workloads import ports
@@ -16,6 +17,7 @@ CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
 NOT_SELECTED = Unfit("not matching the node selector or affinity")
 _TOO_FEW_NPUS = Unfit("with too few free NPUs")
 _AGENT_DISCONNECTED = Unfit("whose agent is silent")
+_NO_FREE_VOLUME = Unfit("with too few free local volumes")
 _SPLIT = Unfit("with their free NPUs split between meshes")
 _AUTO = ScaleOut.AUTO  # Looking up an enum member is slow, and this runs for every node.
 
@@ -32,7 +34,7 @@ def filter_node(node: Node, hardware: Hardware, request: Request) -> Unfit | Non
     if node.taints and (taint := needs.untolerated(node.taints)):
         return Unfit("with an untolerated taint", taint.key)
     for volume in needs.volumes:
-        if not volume.most_pods(node.name, node.labels):
+        if not volume.reaches(node.name, node.labels):
             return Unfit("that cannot reach a volume", f"claim {volume.claim}")
     if node.name in request.avoid:
         return Unfit("on which a pod of this job could not bind, did not end, or hung")
@@ -74,8 +76,8 @@ def slots(info: NodeInfo, request: Request, whole_meshes: bool) -> int | Unfit:
             count = left // amount
     if (needs.host_ports or needs.job_ports) and (port := _port_in_use(info, needs)):
         return Unfit("with a host port in use", port)
-    for volume in needs.volumes:
-        count = int(min(count, volume.most_pods(info.node.name, info.node.labels)))
+    if needs.volumes and not (count := local_volumes.most_pods(info, needs, count)):
+        return _NO_FREE_VOLUME
     return 1 if needs.host_ports else count
 
 

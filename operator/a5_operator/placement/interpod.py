@@ -6,14 +6,14 @@ planner has to keep it.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from a5_operator.placement.nodeinfo import Node, NodeInfo, PodUsage, Unfit
 from a5_operator.placement.request import PodSetRequest, Request
 from a5_operator.placement.snapshot import Shard, Snapshot
-from a5_operator.workloads.needs import Needs
+from a5_operator.workloads.needs import Needs, labels_read
 from a5_operator.workloads.selectors import Selector, matches
 from a5_operator.workloads.terms import PodAffinityTerm, SpreadConstraint
 
@@ -121,27 +121,55 @@ class Rules(NamedTuple):
         )
 
 
+class PodSets(NamedTuple):
+    """A job's pods, by what the planner can tell apart. Those of one set need not have consecutive ranks."""
+
+    sets: Sequence[PodSetRequest]
+    set_of_rank: Sequence[int]
+
+
+def pod_sets(snapshot: Snapshot, request: Request) -> PodSets:
+    """Joins the request's equal sets, and divides those of which other pods' anti-affinity matches only some pods."""
+    read, positions = labels_read(each.needs for each in request.sets), dict[Hashable, int]()
+    equal = [
+        positions.setdefault((each.needs, each.blocks, *map(each.labels.get, read)), index)
+        for index, each in enumerate(request.sets)
+    ]
+    sets, set_of_rank = request.sets, request.set_of_rank
+    labels = request.labels_by_rank or [sets[index].labels for index in set_of_rank]
+    ranks = defaultdict(list)
+    for rank, terms in enumerate(_shunning_terms(snapshot, request.namespace, labels)):
+        ranks[equal[set_of_rank[rank]], terms].append(rank)
+    found = PodSets(
+        [replace(sets[index], pods=len(own), labels=labels[own[0]]) for (index, _), own in ranks.items()], set_of_rank
+    )
+    for position, own in enumerate(ranks.values()):
+        for rank in own:
+            set_of_rank[rank] = position
+    return found
+
+
 def matter(snapshot: Snapshot, request: Request) -> bool:
     """Whether any term, of the job or of another pod, has a say in where the job goes."""
-    return any(
-        each.needs.affinity
-        or each.needs.anti_affinity
-        or each.needs.spread
-        or each.needs.enforced
-        or any(_shunning(snapshot, request.namespace, each.labels))
-        for each in request.sets
+    labels = request.labels_by_rank or [each.labels for each in request.sets]
+    return any(has_terms(each.needs) for each in request.sets) or any(
+        _shunning_terms(snapshot, request.namespace, labels)
     )
+
+
+def has_terms(needs: Needs) -> bool:
+    return bool(needs.affinity or needs.anti_affinity or needs.spread or needs.enforced)
 
 
 def hold(snapshot: Snapshot, request: Request, nodes: Sequence[Node]) -> bool:
     """Checks a node for each pod rank. The snapshot must not have the job's own pods."""
+    if not matter(snapshot, request):
+        return True
+    sets, set_of_rank = pod_sets(snapshot, request)
     by_set = defaultdict(list)
-    for index, node in zip(request.set_of_rank, nodes, strict=True):
+    for index, node in zip(set_of_rank, nodes, strict=True):
         by_set[index].append(node)
-    placed, neighbours = (
-        [(each, by_set[index]) for index, each in enumerate(request.sets)],
-        Neighbours(snapshot, request),
-    )
+    placed, neighbours = [(each, by_set[index]) for index, each in enumerate(sets)], Neighbours(snapshot, request)
     return all(
         neighbours.rules(each, [*placed[:index], *placed[index + 1 :]]).accept(own)
         for index, (each, own) in enumerate(placed)
@@ -150,9 +178,8 @@ def hold(snapshot: Snapshot, request: Request, nodes: Sequence[Node]) -> bool:
 
 def still_allowed(snapshot: Snapshot, request: Request, by_rank: Mapping[int, NodeInfo]) -> dict[int, NodeInfo]:
     """Leaves out the pod ranks whose nodes other jobs' pods now rule out by anti-affinity."""
-    neighbours, set_of_rank = Neighbours(snapshot, request), request.set_of_rank
-    sets = [replace(each, needs=Needs(anti_affinity=each.needs.anti_affinity)) for each in request.sets]
-    rules = [neighbours.rules(each, ()) for each in sets]
+    neighbours, (sets, set_of_rank) = Neighbours(snapshot, request), pod_sets(snapshot, request)
+    rules = [neighbours.rules(replace(each, needs=Needs(anti_affinity=each.needs.anti_affinity)), ()) for each in sets]
     return {rank: info for rank, info in by_rank.items() if rules[set_of_rank[rank]].accept([info.node])}
 
 
@@ -197,6 +224,11 @@ class Neighbours:
 
     def match(self, terms: Iterable[PodAffinityTerm], pod_set: PodSetRequest) -> bool:
         return all(term.applies(self._namespace, pod_set.labels, self._snapshot.namespaces) for term in terms)
+
+    def counts(self, needs: Needs, pod_set: PodSetRequest) -> bool:
+        """Whether the required affinity or spread of one pod depends on where the pods of this set are."""
+        is_spread = any(matches(constraint.selector, pod_set.labels) for constraint in needs.spread)
+        return is_spread or (bool(needs.affinity) and self.match(needs.affinity, pod_set))
 
     def _pods(self, selector: Selector) -> list[tuple[Node, PodUsage]]:
         if selector not in self._selected:
@@ -284,3 +316,18 @@ def _shunning(snapshot: Snapshot, namespace: str, labels: Mapping[str, str]) -> 
         for term, domains in shard.anti_affinity.items():
             if term.applies(namespace, labels, snapshot.namespaces):
                 yield term.topology_key, domains
+
+
+def _shunning_terms(
+    snapshot: Snapshot, namespace: str, pods: Sequence[Mapping[str, str]]
+) -> list[frozenset[PodAffinityTerm]]:
+    """Returns, for the labels of each pod, the anti-affinity terms of other pods that match it."""
+    if not (terms := {term for shard in snapshot.shards for term in shard.anti_affinity}):
+        return [frozenset()] * len(pods)
+    read = {requirement.key for term in terms for requirement in term.selector}
+    values = [tuple(map(labels.get, read)) for labels in pods]
+    matching = {
+        key: frozenset(term for term in terms if term.applies(namespace, labels, snapshot.namespaces))
+        for key, labels in dict(zip(values, pods, strict=True)).items()
+    }
+    return [matching[key] for key in values]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from a5_operator.placement.constraints import Blocks, Constraints, in_pods
+from a5_operator.placement.interpod import PodSets
 from a5_operator.placement.nodeinfo import NodeInfo
 from a5_operator.placement.request import Request
 from a5_operator.workloads import blocks
@@ -61,6 +62,7 @@ def block_numbers(request: Request, constraints: Constraints) -> tuple[list[int]
 
 def divide(
     request: Request,
+    pod_sets: PodSets,
     constraints: Constraints,
     staying: Mapping[int, NodeInfo],
     together: Sequence[tuple[Hashable, tuple[str, ...]]],
@@ -69,7 +71,7 @@ def divide(
 
     `together` has each pod set's affinity or claim, and the labels of which all sets that have it share a domain.
     """
-    sets, set_of_rank, numbers = request.sets, request.set_of_rank, block_numbers(request, constraints)
+    (sets, set_of_rank), numbers = pod_sets, block_numbers(request, constraints)
 
     def split(ranks: Iterable[int], level: int) -> list[Part]:
         by_block = defaultdict(list)
@@ -79,7 +81,7 @@ def divide(
         mixed: list[Part] = []
         for members in by_block.values():
             anchors = [staying[rank] for rank in members if rank in staying]
-            if not anchors and set_of_rank[members[0]] == set_of_rank[members[-1]]:
+            if not anchors and len({set_of_rank[rank] for rank in members}) == 1:
                 alike[set_of_rank[members[0]]] += members
             elif len(anchors) < len(members):
                 is_one_rack = numbers[1][members[0]] == numbers[1][members[-1]]

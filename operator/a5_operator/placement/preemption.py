@@ -8,7 +8,7 @@ a plan, so no NPU is promised twice.
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -55,7 +55,7 @@ class Holder(NamedTuple):
     """How many of its pods each disruption budget counts."""
 
 
-class Claim(NamedTuple):
+class Nomination(NamedTuple):
     """A gang that will fit once some pods have gone."""
 
     gang: PendingGang
@@ -87,7 +87,7 @@ class Facts:
     """The disruptions that each budget has left."""
     explained: Keys = frozenset()
     """The gangs whose obstacle an earlier round has looked for."""
-    claims: Mapping[QueueKey, Claim] = field(default_factory=dict)
+    nominations: Mapping[QueueKey, Nomination] = field(default_factory=dict)
     """Those of the last round. Planned afresh, one gang could split up what another has freed."""
 
 
@@ -95,7 +95,7 @@ class Facts:
 class Outcome:
     answers: dict[QueueKey, Plan | Refusal]
     """The queue's answers, amended. A victim has none, and nor has a gang that must not have the plan it was given."""
-    claims: dict[QueueKey, Claim] = field(default_factory=dict)
+    nominations: dict[QueueKey, Nomination] = field(default_factory=dict)
     obstacles: dict[QueueKey, Obstacle] = field(default_factory=dict)
     postponed: set[QueueKey] = field(default_factory=set)
     """The gangs whose search for victims is left for the next round."""
@@ -105,12 +105,14 @@ class Outcome:
 
     def takes_nodes(self, key: QueueKey) -> bool:
         """Whether this round has given the gang a plan or victims."""
-        return isinstance(self.answers.get(key), Plan) or bool(key in self.claims and self.claims[key].victims)
+        return isinstance(self.answers.get(key), Plan) or bool(
+            key in self.nominations and self.nominations[key].victims
+        )
 
     @property
     def nodes_to_clear(self) -> set[str]:
         """The nodes for which this round has chosen victims."""
-        return {node for claim in self.claims.values() if claim.victims for node in claim.nodes}
+        return {node for nomination in self.nominations.values() if nomination.victims for node in nomination.nodes}
 
 
 def amend(
@@ -124,8 +126,8 @@ def amend(
 
     def turn(gang: PendingGang) -> tuple[int, bool, bool, QueueKey]:
         is_repair = bool(gang.previous and gang.previous.reserved)
-        has_claim = gang.key in facts.preemptors or gang.key in facts.claims
-        return gang.key.minus_priority, not has_claim, not is_repair, gang.key
+        has_nomination = gang.key in facts.preemptors or gang.key in facts.nominations
+        return gang.key.minus_priority, not has_nomination, not is_repair, gang.key
 
     one_round = _Round(snapshot, facts, spares, Outcome(dict(answers)))
     for gang in sorted(pending, key=turn):
@@ -162,9 +164,11 @@ class _Round:
         self._candidates: dict[QueueKey, Candidate] = {}
         self._explained: set[Hashable] = set()
         self._has_anti_affinity = any(shard.anti_affinity for shard in snapshot.shards)
-        self._claims_on = Counter(node for claim in facts.claims.values() for node in claim.nodes)
-        self._cleared = {node for key in facts.preemptors.keys() & facts.claims for node in facts.claims[key].nodes}
-        """A reservation that the queue has made since these were claimed does not take them."""
+        self._nominations_on = Counter(node for nomination in facts.nominations.values() for node in nomination.nodes)
+        self._cleared = {
+            node for key in facts.preemptors.keys() & facts.nominations for node in facts.nominations[key].nodes
+        }
+        """A reservation that the queue has made since these were nominated does not take them."""
         self._searches = self._calls = 0
         # A victim that is chosen already must not be chosen, or charged, for another gang as well.
         for chosen in facts.preemptors.values():
@@ -179,7 +183,7 @@ class _Round:
         if gang.key in self._victims:
             del answers[gang.key]
             return
-        if self._keeps_claim(gang):
+        if self._keeps_nomination(gang):
             return
         answer = answers[gang.key]
         if isinstance(answer, Plan) and not self._still_fits(gang, answer):
@@ -191,19 +195,19 @@ class _Round:
             self._changes |= {name: self._node(name).excluded(RESERVED) for name in names}
             self._stale |= names
 
-    def _keeps_claim(self, gang: PendingGang) -> bool:
-        """Goes on with the last round's claim, unless that has failed or the gang can start on nodes of nobody's."""
-        claim, answer = self._facts.claims.get(gang.key), self.outcome.answers[gang.key]
-        if claim is None or claim.gang != gang:
+    def _keeps_nomination(self, gang: PendingGang) -> bool:
+        """Goes on with the last round's nomination, unless that has failed or the gang can start on free nodes."""
+        nomination, answer = self._facts.nominations.get(gang.key), self.outcome.answers[gang.key]
+        if nomination is None or nomination.gang != gang:
             return False
         if isinstance(answer, Plan):
-            contested = self._claims_on - Counter(claim.nodes)
+            contested = self._nominations_on - Counter(nomination.nodes)
             if _nodes_of(answer).isdisjoint(contested) and self._still_fits(gang, answer):
                 return False
-        if planner.still_fits(self._seen_by(gang), gang.request, claim.plan):
-            self._grant(gang, claim.plan)
-        elif planner.still_fits(self._seen_soon_by(gang), gang.request, claim.plan):
-            self._hold(claim._replace(victims={}))
+        if planner.still_fits(self._seen_by(gang), gang.request, nomination.plan):
+            self._grant(gang, nomination.plan)
+        elif planner.still_fits(self._seen_soon_by(gang), gang.request, nomination.plan):
+            self._hold(nomination._replace(victims={}))
             if isinstance(answer, Plan):
                 del self.outcome.answers[gang.key]
         else:
@@ -214,28 +218,36 @@ class _Round:
         self.outcome.answers[gang.key], self._has_amended = plan, True
         self._give(gang, plan)
 
-    def _hold(self, claim: Claim) -> None:
-        self.outcome.claims[claim.gang.key], self._has_amended = claim, True
-        self._victims = self._victims.union(claim.victims, self._facts.preemptors.get(claim.gang.key, ()))
-        self._give(claim.gang, claim.plan, is_claim=True)
+    def _hold(self, nomination: Nomination) -> None:
+        self.outcome.nominations[nomination.gang.key], self._has_amended = nomination, True
+        self._victims = self._victims.union(nomination.victims, self._facts.preemptors.get(nomination.gang.key, ()))
+        self._give(nomination.gang, nomination.plan, is_nomination=True)
 
     def _still_fits(self, gang: PendingGang, plan: Plan) -> bool:
         """A plan on other nodes can matter too, as by anti-affinity in a rack."""
-        return not self._has_amended or planner.still_fits(self._seen_by(gang), gang.request, plan)
+        if not self._has_amended:
+            return True
+        # The queue has heeded its own reservations. A plan that it made on reserved nodes ends before they are needed.
+        seen = self._seen_by(gang)
+        reserved = (name for name in _nodes_of(plan) if seen[name].node.unfit is RESERVED)
+        opened = {name: replace(seen[name], node=self._at_start[name].node) for name in reserved}
+        return planner.still_fits(seen.updated(opened), gang.request, plan)
 
     def _make_room(self, gang: PendingGang) -> bool:
-        """Returns whether the gang has got a plan or a claim."""
+        """Returns whether the gang has got a plan or a nomination."""
         facts, lower = self._facts, self._below(gang.key)
         barred = facts.barred.get(gang.key)
         may_stop = barred not in (Obstacle.NEVER, Obstacle.KUEUE)
         barred = barred if facts.enabled or not may_stop else Obstacle.OFF
         permitted = lower.evictable if barred is None else lower.stopped if may_stop else lower.reserved
         # A gang may also take what one of lower priority has freed for itself.
-        has_claim = any(key == gang.key or key.minus_priority > gang.key.minus_priority for key in facts.preemptors)
-        if has_claim or permitted:
+        has_nomination = any(
+            key == gang.key or key.minus_priority > gang.key.minus_priority for key in facts.preemptors
+        )
+        if has_nomination or permitted:
             question = self._question(gang, permitted)
             if question not in self._failures:
-                if self._claim(gang, permitted):
+                if self._nominate(gang, permitted):
                     return True
                 if gang.key not in self.outcome.postponed:
                     self._failures[question] = self.outcome.obstacles.get(gang.key)
@@ -259,7 +271,7 @@ class _Round:
         is_decisive = self._fits_at_start(gang, without) and not self._fits_at_start(gang, with_obstacle)
         return (barred or Obstacle.PROTECTED) if is_decisive else None
 
-    def _claim(self, gang: PendingGang, permitted: Keys) -> bool:
+    def _nominate(self, gang: PendingGang, permitted: Keys) -> bool:
         is_preemptor = gang.key in self._facts.preemptors
         if self._searches >= _SEARCHES and not is_preemptor:
             self.outcome.postponed.add(gang.key)
@@ -277,7 +289,7 @@ class _Round:
             self._grant(gang, at_once)
             return True
         added = {key: (sum(self._candidates[key].npus.values()), self._facts.holders[key].holding) for key in new}
-        self._hold(Claim(gang, plan, added))
+        self._hold(Nomination(gang, plan, added))
         return True
 
     def _search(self, gang: PendingGang, soon: Snapshot, pool: Keys) -> tuple[Keys, Plan] | None:
@@ -367,7 +379,7 @@ class _Round:
     def _node(self, name: str) -> NodeInfo:
         return self._changes.get(name) or self._snapshot[name]
 
-    def _give(self, gang: PendingGang, plan: Plan, is_claim: bool = False) -> None:
+    def _give(self, gang: PendingGang, plan: Plan, is_nomination: bool = False) -> None:
         added: dict[str, list[PodUsage]] = defaultdict(list)
         for assigned, pod in zip(plan.assignments, gang.request.usages(gang.key), strict=True):
             added[assigned.node].append(pod)
@@ -376,7 +388,7 @@ class _Round:
             info = self._node(name)
             info = info.with_pods((*(pod for pod in info.pods if not _is_own(pod, gang)), *pods))
             # The node may look idle, so the gangs that follow are told why it is not.
-            is_full = is_claim and sum(pod.needs.npus for pod in pods) >= info.hardware.npus
+            is_full = is_nomination and sum(pod.needs.npus for pod in pods) >= info.hardware.npus
             self._changes[name] = info.excluded(_HELD) if is_full else info
 
 

@@ -4,10 +4,11 @@ A job may start before an earlier job that does not fit, but not on the nodes th
 unless its deadline ends it before they are needed.
 """
 
+import contextlib
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from a5_operator.placement import planner, repair, reservations
@@ -18,6 +19,22 @@ from a5_operator.placement.reservations import QueueKey as QueueKey
 from a5_operator.placement.snapshot import Shard, Snapshot
 
 _NO_SERVERS = Unfit("in a super pod without servers")
+
+
+class PlanningError(Exception):
+    """The planner has failed on one gang. The round can be repeated without it."""
+
+    def __init__(self, key: QueueKey) -> None:
+        super().__init__(f"Planning {key.namespace}/{key.name} failed.")
+        self.key = key
+
+
+@contextlib.contextmanager
+def planning_of(key: QueueKey) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise PlanningError(key) from error
 
 
 @dataclass(frozen=True)
@@ -37,9 +54,10 @@ class PendingGang:
     """The Unix time at which the last of its pods was created."""
 
     def plan(self, snapshot: Snapshot, spares: int) -> Plan | Refusal:
-        if self.previous:
-            return repair.plan(snapshot, self.request, self.previous)
-        return planner.plan(snapshot, self.request, spares)
+        with planning_of(self.key):
+            if self.previous:
+                return repair.plan(snapshot, self.request, self.previous)
+            return planner.plan(snapshot, self.request, spares)
 
     def end_if_started(self, now: int) -> int | None:
         """Returns the Unix time by which it will have ended if it starts now, or None if it has no deadline."""

@@ -44,6 +44,8 @@ class Request:
     labels: Mapping[str, str] = field(default_factory=dict, compare=False)
     pod_sets: tuple[PodSetRequest, ...] = ()
     """In rank order. It is empty if all pods are alike."""
+    labels_by_rank: tuple[Mapping[str, str], ...] = field(default=(), compare=False)
+    """Another job's anti-affinity may tell the pods of one set apart. It is empty if the sets' labels say all."""
 
     @property
     def sets(self) -> tuple[PodSetRequest, ...]:
@@ -69,7 +71,7 @@ class Request:
 
     def alike(self, each: Needs) -> "Request":
         """Returns the request that this job would have if all its pods had these needs."""
-        return Request(self.pods, each, self.settings, self.avoid, self.namespace, self.labels)
+        return Request(self.pods, each, self.settings, self.avoid, self.namespace, self.labels, (), self.labels_by_rank)
 
     def with_needs(self, change: Callable[[Needs], Needs]) -> "Request":
         """`change` must not change any resources."""
@@ -107,9 +109,12 @@ def of(
         first, *others = alike
         sets.append(replace(first, pods=first.pods + sum(part.pods for part in others)))
     size, first = sum(each.pods for each in sets), sets[0]
+    by_rank = tuple(part.labels for part in parts for _ in range(part.pods)) if len(sets) < len(parts) else ()
     if len(sets) == 1:
-        return Request(size, first.needs, first.blocks.applied_to(settings), avoid, namespace, first.labels)
-    return Request(size, needs.covering(distinct), settings, avoid, namespace, first.labels, tuple(sets))
+        return Request(
+            size, first.needs, first.blocks.applied_to(settings), avoid, namespace, first.labels, (), by_rank
+        )
+    return Request(size, needs.covering(distinct), settings, avoid, namespace, first.labels, tuple(sets), by_rank)
 
 
 class Assignment(NamedTuple):
@@ -197,8 +202,15 @@ class Refusal:
     cluster_size: str = ""
     """The cluster's NPUs in words, for such a refusal."""
     reserved: ReservedNodes | None = None
+    has_failed: bool = False
+    """The planner has raised an error, so the counts mean nothing."""
 
     def __str__(self) -> str:
+        if self.has_failed:
+            return (
+                f"Needs {self.request}, but planning it failed with an internal error, which is in the operator's log. "
+                "It is tried again when the cluster changes. Please report this."
+            )
         text = f"Needs {self.request}; the best fit is {counted(self.best_fit, 'pod')}."
         if (idle := self.on_idle_cluster) is None:
             return (f"{text} {self.reserved}" if self.reserved else text) + self._causes()

@@ -4,6 +4,9 @@
 2. Each part takes the fewest racks that the pods before it leave, near those if it can.
 3. That is tried in ever wider sets of nodes, from one node to a whole group, and the first that holds all parts wins.
 4. If none does, the part that failed goes first, and parts keep off the nodes that later ones need.
+
+The scheduler binds a gang's pods in any order. So where one role's affinity or spread counts the pods of another, the
+plan should hold whichever binds last. One that holds only in some orders is the last resort.
 """
 
 import functools
@@ -44,8 +47,10 @@ class Search:
         staying: Mapping[int, NodeInfo] | None = None,
     ) -> None:
         """The pod ranks in `staying` keep those nodes."""
-        self._request, self._constraints, self._sets = request, constraints, request.sets
-        self._candidates = Candidates(snapshot, request, constraints, spares)
+        pod_sets = interpod.pod_sets(snapshot, request)
+        self._request, self._constraints, self._sets = request, constraints, pod_sets.sets
+        self._has_terms = any(interpod.has_terms(each.needs) for each in self._sets)
+        self._candidates = Candidates(snapshot, request, self._sets, constraints, spares)
         self._neighbours = interpod.Neighbours(snapshot, request)
         self._staying = staying or {}
         self._placed: list[tuple[int, dict[int, NodeInfo]]] = []
@@ -53,16 +58,24 @@ class Search:
         self._on_node: dict[str, list[int]] = defaultdict(list)
         self._wanted_later: Scope = ()
         by_set: dict[int, dict[int, NodeInfo]] = defaultdict(dict)
-        set_of_rank = request.set_of_rank
         for rank, info in self._staying.items():
-            by_set[set_of_rank[rank]][rank] = info
+            by_set[pod_sets.set_of_rank[rank]][rank] = info
         for index, by_rank in by_set.items():
             self._push(index, by_rank)
+        self._counted_by = self._sets_that_count()
+        self._has_depended_on_order = False
         self._depths = self._affinity_depths()
         together = list(map(self._together, range(len(self._sets))))
-        self._parts = self._ordered(parts.divide(request, constraints, self._staying, together))
+        self._parts = self._ordered(parts.divide(request, pod_sets, constraints, self._staying, together))
 
     def run(self) -> Plan | Refusal:
+        answer = self._best()
+        if isinstance(answer, Refusal) and self._has_depended_on_order:
+            self._counted_by = {}
+            return self._best()
+        return answer
+
+    def _best(self) -> Plan | Refusal:
         plans, refusals, start = [], [], len(self._placed)
         for group in self._groups():
             answer = self._in_group(group)
@@ -142,7 +155,8 @@ class Search:
             if failed is not None:
                 order = sorted(order, key=lambda part: (self._depth(part), part is not failed))
                 failed = self._place_all(order, group, considerate=True)
-        return self._plan() if failed is None else self._refusal(group)
+        self._wanted_later = ()
+        return self._plan() if failed is None else self._as_far_as_possible(group)
 
     def _place_all(self, members: Sequence[Part], scope: Scope, considerate: bool = False) -> Part | None:
         """Returns the part that does not fit, and then leaves nothing placed."""
@@ -151,10 +165,23 @@ class Search:
             if considerate:
                 later = (leaf.pod_set for leaf in parts.leaves(members[position + 1 :]))
                 self._wanted_later = self._candidates.of_sets(later)
-            if not (self._place_alike(part, scope) if isinstance(part, Alike) else self._place_together(part, scope)):
+            if isinstance(part, Alike):
+                fits = self._place_alike(part, scope) and self._others_still_hold(part.pod_set)
+            else:
+                fits = self._place_together(part, scope)
+            if not fits:
                 self._pop_to(start)
                 return part
         return None
+
+    def _others_still_hold(self, pod_set: int) -> bool:
+        """Checks the placed sets whose terms count this one, as if their pods were the last to bind."""
+        for index in self._counted_by.get(pod_set, ()):
+            own = [info.node for each, by_rank in self._placed if each == index for info in by_rank.values()]
+            if own and not self._rules(index, without=index).accept(own):
+                self._has_depended_on_order = True
+                return False
+        return True
 
     def _place_together(self, part: Together, scope: Scope) -> bool:
         if part.anchor:
@@ -169,10 +196,10 @@ class Search:
     def _place_alike(self, part: Alike, scope: Scope) -> bool:
         """Takes what it can of the nodes that it should rather have, and the rest from all."""
         start = len(self._placed)
-        racks, super_pods = (set(map(domain, self._used_nodes())) for domain in (rack_of, super_pod_of))
         rules, nodes = self._feasible(part.pod_set, len(part.ranks), scope)
         tiers = []
-        if not any(limit.follows_minimum for limit in rules.limits):
+        if nodes[1:] and not any(limit.follows_minimum for limit in rules.limits):
+            racks, super_pods = (set(map(domain, self._used_nodes())) for domain in (rack_of, super_pod_of))
             tiers = [
                 {node.name for node in nodes if self._wanted_later and node.name not in self._wanted_later},
                 {node.name for node in nodes if racks and rack_of(node.info) in racks},
@@ -225,8 +252,12 @@ class Search:
         slots = fit.slots(fit.with_own_pods(node.info, own), request, self._constraints.whole_meshes)
         return slots if isinstance(slots, Unfit) else node._replace(slots=slots, free=free)
 
-    def _rules(self, index: int) -> Rules:
-        placed = [(self._sets[each], [info.node for info in by_rank.values()]) for each, by_rank in self._placed]
+    def _rules(self, index: int, without: int | None = None) -> Rules:
+        placed = [
+            (self._sets[each], [info.node for info in by_rank.values()])
+            for each, by_rank in (self._placed if self._has_terms else ())
+            if each != without
+        ]
         return self._neighbours.rules(self._sets[index], placed)
 
     def _together(self, index: int) -> tuple[Hashable, tuple[str, ...]]:
@@ -236,6 +267,15 @@ class Search:
         return needs.affinity, self._rules(index).together if needs.affinity or needs.enforced else ()
 
     # The order of parts
+
+    def _sets_that_count(self) -> dict[int, list[int]]:
+        """Returns, for each pod set, the others whose affinity or spread counts its pods."""
+        found = defaultdict(list)
+        pairs = itertools.permutations(enumerate(self._sets), 2) if len(self._sets) <= _MAX_ORDERED_SETS else ()
+        for (index, each), (other_index, other) in pairs:
+            if self._neighbours.counts(other.needs, each):
+                found[index].append(other_index)
+        return found
 
     def _affinity_depths(self) -> list[int]:
         """A pod set is deeper than the sets that its affinity waits for."""
@@ -289,7 +329,7 @@ class Search:
         by_rank = {rank: info for _, some in self._placed for rank, info in some.items()}
         return Plan(tuple(Assignment.of(by_rank[rank]) for rank in sorted(by_rank)), self._constraints.relaxed)
 
-    def _refusal(self, group: Scope) -> Refusal:
+    def _as_far_as_possible(self, group: Scope) -> Plan | Refusal:
         """Places all that it can, and explains the first part that does not fit."""
         explained = None
         for part in self._parts:
@@ -301,7 +341,8 @@ class Search:
             self._pop_to(start)
             if isinstance(part, Alike):
                 self._take(part, *self._feasible(part.pod_set, len(part.ranks), group))
-        assert explained is not None
+        if explained is None:
+            return self._plan()
         return explained(min(len(self._used_nodes()), self._request.pods - 1))
 
     def _explain(self, leaf: Alike) -> "functools.partial[Refusal]":

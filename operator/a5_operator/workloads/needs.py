@@ -44,21 +44,21 @@ class Toleration(NamedTuple):
 class VolumeAffinity:
     """The nodes from which one of a pod's claims can be used."""
 
-    hosts: Mapping[str, int] = field(hash=False)
-    """By host name, how many volumes there are that only this node can use."""
+    hosts: Mapping[str, frozenset[str]] = field(hash=False)
+    """The host names that can use it. While the claim has no volume, each has the free ones that could serve it."""
     terms: tuple[NodeTerm, ...] = ()
     """A node that matches one of them will do as well."""
-    takes_one: bool = False
-    """Each pod uses up one of a host's volumes."""
     one_host: bool = False
     """The pods share the claim, and the first of them decides which host's volume it gets."""
     claim: str = field(default="", compare=False)
 
-    def most_pods(self, name: str, labels: Mapping[str, str]) -> float:
-        if any(term.holds(name, labels) for term in self.terms):
-            return math.inf
-        count = self.hosts.get(labels.get(HOSTNAME, ""), 0)
-        return count if self.takes_one or not count else math.inf
+    def reaches(self, name: str, labels: Mapping[str, str]) -> bool:
+        return labels.get(HOSTNAME) in self.hosts or any(term.holds(name, labels) for term in self.terms)
+
+    def choices(self, name: str, labels: Mapping[str, str]) -> frozenset[str]:
+        """Returns the free volumes of which the claim would use up one on this node. It is empty if it needs none."""
+        found = self.hosts.get(labels.get(HOSTNAME, ""))
+        return frozenset() if not found or any(term.holds(name, labels) for term in self.terms) else found
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """Finds the nodes from which a pod can use its claims, by the rules of the scheduler's volume plugins."""
 
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -143,14 +143,7 @@ def problem(pods: Iterable[Pod], resolved: Resolved) -> str | None:
 
 def needs_of(pod: Pod, resolved: Resolved) -> Needs:
     answers = (resolved.get(name, ()) for name in dict.fromkeys(pod.claims))
-    counts = Counter(each for answer in answers if not isinstance(answer, str) for each in answer)
-    # Two claims that are alike take two of a host's volumes.
-    found = tuple(
-        dataclasses.replace(each, hosts={host: volumes // count for host, volumes in each.hosts.items()})
-        if each.takes_one and count > 1
-        else each
-        for each, count in counts.items()
-    )
+    found = tuple(each for answer in answers if not isinstance(answer, str) for each in answer)
     return dataclasses.replace(pod.needs, volumes=found) if found else pod.needs
 
 
@@ -171,16 +164,15 @@ class _Resolver:
         if not claim.bound:
             found = self._unbound(name, claim)
         elif volume := self._storage.volumes.get((None, claim.volume)):
-            found = (*_affinity([volume.node_terms]), *_zones(volume))
+            found = (*_affinity({None: volume.node_terms}), *_zones(volume))
         else:
             return f"has lost its PersistentVolume {quoted(claim.volume)}."
         if isinstance(found, str):
             return found
-        if is_shared:
-            found = tuple(
-                dataclasses.replace(each, takes_one=False, one_host=each.takes_one and not each.terms) for each in found
-            )
-        return tuple(dataclasses.replace(each, claim=name) for each in found)
+        return tuple(
+            dataclasses.replace(each, claim=name, one_host=is_shared and any(each.hosts.values()) and not each.terms)
+            for each in found
+        )
 
     def _unbound(self, name: str, claim: Claim) -> tuple[VolumeAffinity, ...] | str:
         demand = claim.demand
@@ -188,33 +180,43 @@ class _Resolver:
         if claim.volume or storage_class is None or not storage_class.waits_for_pod:
             return "is not bound yet. If this lasts, see the claim's events."
         if claim.selected_node:
-            return _affinity([(NodeTerm((), (Requirement("metadata.name", "In", (claim.selected_node,)),)),)])
+            return _affinity({None: (NodeTerm((), (Requirement("metadata.name", "In", (claim.selected_node,)),)),)})
         if self._promised is None:
             self._promised = {each.claimed_by: each for each in self._storage.volumes.values() if each.claimed_by}
         if promised := self._promised.get((self._namespace, name)):
-            return _affinity([promised.node_terms])
+            return _affinity({None: promised.node_terms})
         if demand not in self._free:
-            free = (each for each in self._storage.volumes.values() if each.available and not each.claimed_by)
-            choices = [each.node_terms for each in free if each.serves(demand)]
-            choices += [storage_class.node_terms] * storage_class.provisions
-            self._free[demand] = _affinity(choices, takes_one=True) if choices else None
+            choices: dict[str | None, tuple[NodeTerm, ...] | None] = {
+                volume: each.node_terms
+                for (_, volume), each in self._storage.volumes.items()
+                if each.available and not each.claimed_by and each.serves(demand)
+            }
+            if storage_class.provisions:
+                choices[None] = storage_class.node_terms
+            self._free[demand] = _affinity(choices) if choices else None
         found = self._free[demand]
         return (
             f"no free PersistentVolume of class {quoted(demand.storage_class)} can serve." if found is None else found
         )
 
 
-def _affinity(choices: Sequence[tuple[NodeTerm, ...] | None], takes_one: bool = False) -> tuple[VolumeAffinity, ...]:
-    """A node will do if it matches one of the choices, and None matches all. The result is empty if any node will."""
-    if None in choices:
+def _affinity(choices: Mapping[str | None, tuple[NodeTerm, ...] | None]) -> tuple[VolumeAffinity, ...]:
+    """Takes the node affinity of each free volume by its name, and under None one that uses up no free volume.
+
+    The result is empty if any node will do.
+    """
+    if None in choices.values():
         return ()
-    hosts, others = Counter[str](), dict[NodeTerm, None]()
-    for term in (term for terms in choices for term in terms or ()):
-        if not term.fields and [requirement[:2] for requirement in term.labels] == [(HOSTNAME, "In")]:
-            hosts.update(term.labels[0].values)
-        else:
-            others[term] = None
-    return (VolumeAffinity(hosts, tuple(others), takes_one),)
+    hosts, others = defaultdict[str, set[str | None]](set), dict[NodeTerm, None]()
+    for volume, terms in choices.items():
+        for term in terms or ():
+            if not term.fields and [requirement[:2] for requirement in term.labels] == [(HOSTNAME, "In")]:
+                for host in term.labels[0].values:
+                    hosts[host].add(volume)
+            else:
+                others[term] = None
+    free = {host: frozenset(() if None in names else filter(None, names)) for host, names in hosts.items()}
+    return (VolumeAffinity(free, tuple(others)),)
 
 
 def _zones(volume: Volume) -> Iterator[VolumeAffinity]:
