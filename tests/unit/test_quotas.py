@@ -8,8 +8,8 @@ import pytest
 
 from a5_operator.api import keys
 from a5_operator.api.reasons import Reason
-from a5_operator.lifecycle import quota_claims, quota_queue
-from a5_operator.lifecycle.quota_claims import Claim, Holder
+from a5_operator.lifecycle import quota_queue, quota_requests
+from a5_operator.lifecycle.quota_requests import CountedPod, QuotaRequest
 from a5_operator.placement.queue import QueueKey
 from a5_operator.workloads import adapters, gang, quota
 from a5_operator.workloads.info import Ref
@@ -87,25 +87,25 @@ def test_scopes(term, inside, outside):
 def test_what_admission_adds_is_remembered_until_the_template_changes():
     def cpu(npus, holders, known):
         job = manifests.job(containers=[manifests.container(npus)])
-        demand = quota_claims.demand_of(gang.of(adapters.of_manifest(job), job), holders, known)
+        demand = quota_requests.demand_of(gang.of(adapters.of_manifest(job), job), holders, known)
         return demand, demand.pod_sets[0].usage.get("requests.cpu")
 
-    admitted = Holder(quota.usage_of({"containers": [asking({"cpu": "2"})]}), gated=True)
+    admitted = CountedPod(quota.usage_of({"containers": [asking({"cpu": "2"})]}), gated=True)
     known, first = cpu(8, [admitted], None)
     assert (first, cpu(8, [], known)[1]) == (2000, 2000)
     assert cpu(4, [admitted._replace(gated=False)], known)[1] is None
 
 
-def claim(name, pods, kind="Job", **fields):
-    return Claim(QueueKey(0, "", "team", name), name, Ref("batch/v1", kind, name), ((ONE, pods),), **fields)
+def request(name, pods, kind="Job", **fields):
+    return QuotaRequest(QueueKey(0, "", "team", name), name, Ref("batch/v1", kind, name), ((ONE, pods),), **fields)
 
 
 def gated(count):
-    return {Holder(ONE, gated=True, removable=True): count}
+    return {CountedPod(ONE, gated=True, removable=True): count}
 
 
-def decide(claims, holders, now=0, turns=None, hard=None):
-    return quota_queue.decide(limits(hard or {NPUS: "8"}), claims, holders, turns or {}, now)
+def decide(requests, holders, now=0, turns=None, hard=None):
+    return quota_queue.decide(limits(hard or {NPUS: "8"}), requests, holders, turns or {}, now)
 
 
 def test_the_gangs_that_may_go_fit_together_and_the_first_that_fits_is_among_them():
@@ -116,7 +116,7 @@ def test_the_gangs_that_may_go_fit_together_and_the_first_that_fits_is_among_the
         for name in generator.sample(sorted(sizes), 5):
             if count := generator.randint(0, min(left, sizes[name])):
                 holders[name], left = gated(count), left - count
-        answer = decide(itertools.starmap(claim, sizes.items()), holders)
+        answer = decide(itertools.starmap(request, sizes.items()), holders)
         assert sum(sizes[name] for name in answer.turns) <= 8
         fitting = [name for name in sizes if sizes[name] <= 8]
         assert sorted(answer.turns) == fitting[: max(len(answer.turns), 1)]
@@ -127,21 +127,21 @@ def test_the_gangs_that_may_go_fit_together_and_the_first_that_fits_is_among_the
 def test_pods_that_are_being_removed_do_not_cost_the_first_gang_its_turn():
     body = manifests.pod_of(manifests.job("b", containers=[manifests.container(1)]))
     body["metadata"]["deletionTimestamp"] = "2030-01-01T00:00:00Z"
-    holders = {"a": gated(4), "b": {quota_claims.holder_of(body): 4}}
-    assert decide([claim("a", 8), claim("b", 8)], holders).waits.keys() == {"b"}
+    holders = {"a": gated(4), "b": {quota_requests.parse_pod(body): 4}}
+    assert decide([request("a", 8), request("b", 8)], holders).waits.keys() == {"b"}
 
 
 def test_a_restarting_gang_counts_its_terminating_pods_once_and_keeps_its_turn_while_they_last():
-    claims, holders = [claim("a", 2), claim("z", 8, started=True)], {"z": {Holder(ONE, gone_at=5000): 5}}
-    answer = decide(claims, holders)
+    requests, holders = [request("a", 2), request("z", 8, started=True)], {"z": {CountedPod(ONE, gone_at=5000): 5}}
+    answer = decide(requests, holders)
     for now in (4000, 4001):
-        answer = decide(claims, holders, now, answer.turns)
+        answer = decide(requests, holders, now, answer.turns)
         assert answer.waits.keys() == {"a"}
 
 
 def test_a_started_gang_whose_pods_stay_away_lends_its_quota_but_not_to_a_server():
-    claims = [claim("a", 8, "StatefulSet"), claim("b", 8), claim("z", 8, started=True)]
-    for present, waiting in ((claims, {"a", "z"}), (claims[::2], {"a"})):
+    requests = [request("a", 8, "StatefulSet"), request("b", 8), request("z", 8, started=True)]
+    for present, waiting in ((requests, {"a", "z"}), (requests[::2], {"a"})):
         answer = decide(present, {})
         for now in (700, 701):
             answer = decide(present, {}, now, answer.turns)
@@ -149,19 +149,19 @@ def test_a_started_gang_whose_pods_stay_away_lends_its_quota_but_not_to_a_server
 
 
 def test_a_whole_gang_keeps_its_pods_when_the_quota_is_lowered():
-    assert not decide([claim("a", 12)], {"a": gated(12)}).waits
+    assert not decide([request("a", 12)], {"a": gated(12)}).waits
 
 
 def test_reservations_lapse_together_and_ever_less_often():
-    claims, holders = [claim("a", 8), claim("b", 8, since=700), claim("c", 2)], {"": {Holder(ONE): 4}}
-    lapses = [now for now in range(0, 15_000, 300) if "c" not in decide(claims, holders, now).waits]
+    requests, holders = [request("a", 8), request("b", 8, since=700), request("c", 2)], {"": {CountedPod(ONE): 4}}
+    lapses = [now for now in range(0, 15_000, 300) if "c" not in decide(requests, holders, now).waits]
     assert lapses == [1800, 3600, 7200, 14_400]
 
 
 def test_finished_pods_hold_only_the_object_count():
-    holders = {"old": Counter({Holder(ONE, ended="Succeeded"): 8})}
-    assert not decide([claim("a", 8)], holders, hard={NPUS: "8", "pods": "8"}).waits
-    assert decide([claim("a", 8)], holders, hard={"count/pods": "10"}).waits["a"].message == (
+    holders = {"old": Counter({CountedPod(ONE, ended="Succeeded"): 8})}
+    assert not decide([request("a", 8)], holders, hard={NPUS: "8", "pods": "8"}).waits
+    assert decide([request("a", 8)], holders, hard={"count/pods": "10"}).waits["a"].message == (
         "The gang of 8 pods needs 8 of count/pods, and ResourceQuota team has 2 of 10 free for it. It is taken by "
         "old (8). count/pods also counts pods that have ended. Delete finished jobs, or raise the quota."
     )

@@ -20,12 +20,12 @@ from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError, Client, Query
 from a5_operator.kube.informer import Informer, Key
 from a5_operator.kube.workqueue import WorkQueue
-from a5_operator.lifecycle import quota_claims, quota_queue
-from a5_operator.lifecycle.quota_claims import Claim, Holder
+from a5_operator.lifecycle import quota_queue, quota_requests
 from a5_operator.lifecycle.quota_queue import Answer, Wait
+from a5_operator.lifecycle.quota_requests import CountedPod, QuotaRequest
 from a5_operator.workloads import quota
 from a5_operator.workloads.gang import Gang
-from a5_operator.workloads.quota import Limit
+from a5_operator.workloads.quota import HardLimit
 
 _FOLD_SECONDS = 0.1
 _TICK_SECONDS = 5
@@ -39,17 +39,19 @@ class ResourceQuotas:
     def __init__(self) -> None:
         self.informer = Informer(Query(kinds.RESOURCE_QUOTA), _parse_quota, self._on_quota)
         self.on_change: Callable[[str], None] = lambda _namespace: None
-        self._limits: dict[str, dict[str, tuple[Limit, ...]]] = {}
+        self._limits: dict[str, dict[str, tuple[HardLimit, ...]]] = {}
 
     async def wait_for_list(self) -> None:
         """Where quotas cannot be read, the informer logs that, and gangs go on as if there were none."""
         with contextlib.suppress(ApiError):
             await self.informer.wait_for_list()
 
-    def limits(self, namespace: str) -> list[Limit]:
+    def limits(self, namespace: str) -> list[HardLimit]:
         return [limit for _, limits in sorted(self._limits.get(namespace, {}).items()) for limit in limits]
 
-    def _on_quota(self, old: tuple[Key, tuple[Limit, ...]] | None, new: tuple[Key, tuple[Limit, ...]] | None) -> None:
+    def _on_quota(
+        self, old: tuple[Key, tuple[HardLimit, ...]] | None, new: tuple[Key, tuple[HardLimit, ...]] | None
+    ) -> None:
         found = new or old
         assert found is not None
         namespace, name = found[0].namespace or "", found[0].name
@@ -61,16 +63,16 @@ class ResourceQuotas:
         self.on_change(namespace)
 
 
-def _parse_quota(body: Json) -> tuple[Key, tuple[Limit, ...]]:
+def _parse_quota(body: Json) -> tuple[Key, tuple[HardLimit, ...]]:
     return Key.of(body), quota.limits_of(body)
 
 
 @dataclass
 class _Namespace:
-    pods: Informer[Holder]
+    pods: Informer[CountedPod]
     watch: asyncio.Task[None]
-    holders: dict[str, Counter[Holder]]
-    claims: dict[str, Claim]
+    holders: dict[str, Counter[CountedPod]]
+    requests: dict[str, QuotaRequest]
     answer: Answer = field(default_factory=lambda: Answer({}, {}))
     is_stale: bool = True
     used_at: float = 0
@@ -101,14 +103,14 @@ class QuotaQueues:
         if gang.info.outcome or not self._quotas.limits(key.namespace or ""):
             return None
         namespace = await self._watched(key.namespace or "")
-        return quota_claims.demand_of(gang, namespace.holders.get(key.name, ()), known)
+        return quota_requests.demand_of(gang, namespace.holders.get(key.name, ()), known)
 
     async def wait_of(self, key: Key) -> Wait | None:
         """Why the gang may not have its pods now, by its RankTable as it is now stored."""
         name, table = key.namespace or "", self._cache.tables.get(key)
-        claim = table and quota_claims.claim_of(table)
+        request = table and quota_requests.request_of(table)
         await self._quotas.wait_for_list()
-        if not self._quotas.limits(name) or (claim is None and name not in self._namespaces):
+        if not self._quotas.limits(name) or (request is None and name not in self._namespaces):
             return None
         namespace = await self._watched(name)
         self.note_table(key)
@@ -127,20 +129,20 @@ class QuotaQueues:
         if (namespace := self._namespaces.get(key.namespace or "")) is None:
             return
         table = self._cache.tables.get(key)
-        claim = quota_claims.claim_of(table) if table else None
-        if claim != (old := namespace.claims.get(key.name)):
-            if claim is None or old is None or claim.table_uid != old.table_uid:
+        request = quota_requests.request_of(table) if table else None
+        if request != (old := namespace.requests.get(key.name)):
+            if request is None or old is None or request.table_uid != old.table_uid:
                 namespace.answer.turns.pop(key.name, None)
-            namespace.claims.pop(key.name, None)
-            namespace.claims |= {key.name: claim} if claim else {}
+            namespace.requests.pop(key.name, None)
+            namespace.requests |= {key.name: request} if request else {}
             self._mark_stale(key.namespace or "")
 
     async def _watched(self, name: str) -> _Namespace:
         if name not in self._namespaces:
-            pods = Informer(Query(kinds.POD, name), quota_claims.holder_of, functools.partial(self._on_pod, name))
+            pods = Informer(Query(kinds.POD, name), quota_requests.parse_pod, functools.partial(self._on_pod, name))
             tables = (table for key, table in self._cache.tables.items() if key.namespace == name)
-            claims = {claim.key.name: claim for claim in map(quota_claims.claim_of, tables) if claim}
-            self._namespaces[name] = _Namespace(pods, asyncio.create_task(pods.run(self._client)), {}, claims)
+            requests = {request.key.name: request for request in map(quota_requests.request_of, tables) if request}
+            self._namespaces[name] = _Namespace(pods, asyncio.create_task(pods.run(self._client)), {}, requests)
             self._queue.add(name, _IDLE_SECONDS)
         namespace = self._namespaces[name]
         namespace.used_at = time.monotonic()
@@ -150,7 +152,7 @@ class QuotaQueues:
     async def _review(self, name: str) -> None:
         if (namespace := self._namespaces.get(name)) is None:
             return
-        is_needed = namespace.claims and self._quotas.limits(name)
+        is_needed = namespace.requests and self._quotas.limits(name)
         if not is_needed and time.monotonic() - namespace.used_at >= _IDLE_SECONDS:
             self._namespaces.pop(name).watch.cancel()
             return
@@ -160,8 +162,8 @@ class QuotaQueues:
 
     def _decide(self, name: str, namespace: _Namespace) -> None:
         old, limits = namespace.answer, self._quotas.limits(name)
-        claims = namespace.claims.values() if limits else ()
-        new = quota_queue.decide(limits, claims, namespace.holders, old.turns, int(time.time()))
+        requests = namespace.requests.values() if limits else ()
+        new = quota_queue.decide(limits, requests, namespace.holders, old.turns, int(time.time()))
         namespace.answer, namespace.is_stale = new, False
         for table in old.waits.keys() | new.waits.keys():
             if old.waits.get(table) != new.waits.get(table):
@@ -172,7 +174,7 @@ class QuotaQueues:
             self._namespaces[name].is_stale = True
             self._queue.add(name, _FOLD_SECONDS)
 
-    def _on_pod(self, name: str, old: Holder | None, new: Holder | None) -> None:
+    def _on_pod(self, name: str, old: CountedPod | None, new: CountedPod | None) -> None:
         namespace = self._namespaces[name]
         for holder, change in ((old, -1), (new, 1)):
             if holder is not None:
@@ -182,7 +184,7 @@ class QuotaQueues:
                     del alike[holder]
                 if not alike:
                     del namespace.holders[holder.table]
-                if holder.table in namespace.claims:
+                if holder.table in namespace.requests:
                     self._cache.enqueue(Key(name, holder.table))
         self._mark_stale(name)
 

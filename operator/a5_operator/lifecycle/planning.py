@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 
 from a5_operator.api import meta
 from a5_operator.api.ranktable import PlanState, StoredPlan
@@ -18,8 +17,7 @@ from a5_operator.placement.queue import PendingGang, QueueKey
 from a5_operator.placement.repair import PreviousPlacement
 from a5_operator.placement.request import PodSetRequest, Refusal, Request
 from a5_operator.ranktable.build import Refused
-from a5_operator.workloads import blocks, lifetime, podsets, settings, volumes
-from a5_operator.workloads.blocks import BlockSizes
+from a5_operator.workloads import blocks, lifetime, podsets, volumes
 from a5_operator.workloads.kueue import ADMISSION_GATE, TOPOLOGY_GATE
 from a5_operator.workloads.needs import Needs
 from a5_operator.workloads.pods import Pod
@@ -158,22 +156,13 @@ def _without_pods(state: State) -> Request:
 def _request(state: State, pods: list[Pod]) -> Request:
     """`pods` are the whole gang, by pod rank. Raises Refused for block sizes that these pods cannot have."""
     gang = state.gang
-    parts = [
-        PodSetRequest(
-            1, volumes.needs_of(pod, state.volumes), sizes, pod.name if gang.kind == "PodGroup" else role, pod.labels
-        )
-        for pod, (role, sizes) in zip(pods, podsets.blocks_by_rank(gang), strict=True)
-    ]
     try:
-        # The gang's sizes come from its templates. A group has none, and a webhook may have changed some pods.
-        if gang.kind == "PodGroup" and any(pod.settings != pods[0].settings for pod in pods):
-            stated = [
-                part.role._replace(blocks=BlockSizes(*settings.block_sizes([pod.settings])))
-                for part, pod in zip(parts, pods, strict=True)
-            ]
-            resolved = blocks.resolve(stated, gang.settings)
-            parts = [replace(part, blocks=role.blocks) for part, role in zip(parts, resolved, strict=True)]
+        parts = [
+            PodSetRequest(1, volumes.needs_of(pod, state.volumes), role.blocks, role.name, pod.labels)
+            for pod, role in zip(pods, podsets.roles_by_rank(gang, pods), strict=True)
+        ]
         asked = request.of(parts, gang.namespace, gang.settings, _without_pods(state).avoid)
+        # The gang's sizes were checked against its templates, and a webhook may have changed some pods.
         blocks.check([each.role for each in asked.sets], gang.settings)
     except UserError as error:
         raise Refused(Reason.INVALID_WORKLOAD, f"{gang.kind} {gang.name}: {error}.") from None

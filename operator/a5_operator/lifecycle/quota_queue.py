@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from a5_operator.api.reasons import Reason
 from a5_operator.errors import counted, listed
-from a5_operator.lifecycle.quota_claims import Claim, Holder
+from a5_operator.lifecycle.quota_requests import CountedPod, QuotaRequest
 from a5_operator.placement.queue import QueueKey
 from a5_operator.workloads import quota
-from a5_operator.workloads.quota import Limit, Usage
+from a5_operator.workloads.quota import HardLimit, Usage
 
 REASONS = (Reason.WAITING_FOR_QUOTA, Reason.EXCEEDS_QUOTA)
 TURN_SECONDS = 120
@@ -32,7 +32,7 @@ _LAST_SECONDS = 300
 """A gang that has not used its turn goes last for this long."""
 RESERVE_SECONDS = 1800
 
-Amounts = Counter[Limit]
+Amounts = Counter[HardLimit]
 
 
 class Wait(NamedTuple):
@@ -58,7 +58,7 @@ class Answer(NamedTuple):
 
 @dataclass
 class _Gang:
-    claim: Claim
+    request: QuotaRequest
     runs: bool
     missing: int
     is_draining: bool
@@ -72,7 +72,7 @@ class _Gang:
 
     @property
     def name(self) -> str:
-        return self.claim.key.name
+        return self.request.key.name
 
 
 @dataclass
@@ -83,9 +83,9 @@ class _Balance:
     """What would be free once all pods that end had ended."""
     users: dict[str, Amounts] = field(default_factory=dict)
     """By RankTable, and under the empty name for all other pods."""
-    wanted: set[Limit] = field(default_factory=set)
+    wanted: set[HardLimit] = field(default_factory=set)
     """The limits of which an earlier gang still needs some."""
-    reserved: set[Limit] = field(default_factory=set)
+    reserved: set[HardLimit] = field(default_factory=set)
 
     def take(self, name: str, amounts: Amounts, endless: bool) -> None:
         self.free.subtract(amounts)
@@ -95,16 +95,16 @@ class _Balance:
 
 
 def decide(
-    limits: Sequence[Limit],
-    claims: Iterable[Claim],
-    holders: Mapping[str, Mapping[Holder, int]],
+    limits: Sequence[HardLimit],
+    requests: Iterable[QuotaRequest],
+    holders: Mapping[str, Mapping[CountedPod, int]],
     turns: Mapping[str, Turn],
     now: int,
 ) -> Answer:
     """`holders` counts all pods of the namespace, by their `table`. `turns` are those of the last answer."""
     hard = {limit: limit.hard for limit in limits}
-    balance, by_name = _Balance(Counter(hard), Counter(hard)), {claim.key.name: claim for claim in claims}
-    gangs = [_gang(limits, claim, holders.get(name, {}), now) for name, claim in by_name.items()]
+    balance, by_name = _Balance(Counter(hard), Counter(hard)), {request.key.name: request for request in requests}
+    gangs = [_gang(limits, request, holders.get(name, {}), now) for name, request in by_name.items()]
     running = {gang.name for gang in gangs if gang.runs}
     for name, found in holders.items():
         for holder, count in found.items():
@@ -120,16 +120,16 @@ def decide(
         # A gang that has all its pods gives them up only for another gang's sake.
         contested = (limit for limit in gang.need if gang.missing or limit in balance.wanted)
         if short := [limit for limit in contested if gang.need[limit] > balance.free[limit]]:
-            answer.waits[gang.name] = _with_warning(_wait(gang, short, balance), gang.claim)
+            answer.waits[gang.name] = _with_warning(_wait(gang, short, balance), gang.request)
             if all(amount <= balance.ever[limit] for limit, amount in gang.need.items()):
                 # All reservations lapse with the first, or a small gang would always be behind one of them.
-                may_reserve = not _has_lapsed(now - gang.claim.since) if may_reserve is None else may_reserve
+                may_reserve = not _has_lapsed(now - gang.request.since) if may_reserve is None else may_reserve
                 if may_reserve:
                     balance.free.subtract(gang.need)
                     balance.reserved.update(gang.need)
                     balance.wanted.update(gang.need)
         else:
-            balance.take(gang.name, gang.need, gang.claim.endless)
+            balance.take(gang.name, gang.need, gang.request.endless)
             balance.wanted.update(gang.need if gang.missing else ())
             answer.turns[gang.name] = _timed(gang, turns.get(gang.name), now)
         if gang.name in last:
@@ -139,57 +139,57 @@ def decide(
 
 def _in_order(gangs: list[_Gang], last: Container[str]) -> list[_Gang]:
     # A job that has started only lends its quota, so it lets no server go first.
-    is_lent = any(gang.claim.started and gang.name in last for gang in gangs)
+    is_lent = any(gang.request.started and gang.name in last for gang in gangs)
 
     def position(gang: _Gang) -> tuple[bool, bool, bool, QueueKey]:
-        has_started = gang.runs or gang.claim.started
-        goes_last = gang.name in last or (is_lent and gang.claim.endless and not has_started)
-        return goes_last, not gang.runs, not has_started, gang.claim.key
+        has_started = gang.runs or gang.request.started
+        goes_last = gang.name in last or (is_lent and gang.request.endless and not has_started)
+        return goes_last, not gang.runs, not has_started, gang.request.key
 
     return sorted(gangs, key=position)
 
 
-def _gang(limits: Sequence[Limit], claim: Claim, holders: Mapping[Holder, int], now: int) -> _Gang:
+def _gang(limits: Sequence[HardLimit], request: QuotaRequest, holders: Mapping[CountedPod, int], now: int) -> _Gang:
     live = {holder: count for holder, count in holders.items() if holder.is_live}
     # Once a pod has succeeded, no other is replaced.
     is_ending = any(
-        holder.ended == "Succeeded" and holder.gone_at is None and holder.table_uid == claim.table_uid
+        holder.ended == "Succeeded" and holder.gone_at is None and holder.table_uid == request.table_uid
         for holder in holders
     )
     runs = is_ending or any(not holder.gated for holder in live)
-    missing = 0 if is_ending else max(sum(count for _, count in claim.pods) - sum(live.values()), 0)
+    missing = 0 if is_ending else max(sum(count for _, count in request.pods) - sum(live.values()), 0)
     movable, kept, leaving = Amounts(), Amounts(), Amounts()
     for holder, count in holders.items():
         if holder.is_live:
             (movable if _is_movable(holder) and not runs else kept).update(_charges(limits, holder.usage, count))
         elif holder.gone_at is not None:
             leaving += _held(limits, holder, count, now)
-    whole = sum((_charges(limits, usage, count) for usage, count in claim.pods), Amounts())
+    whole = sum((_charges(limits, usage, count) for usage, count in request.pods), Amounts())
     is_draining = any((holder.gone_at or 0) > now for holder in holders)
     # Its terminating pods leave their quota to those that replace them.
-    return _Gang(claim, runs, missing, is_draining, movable, kept, whole - kept - leaving if missing else movable)
+    return _Gang(request, runs, missing, is_draining, movable, kept, whole - kept - leaving if missing else movable)
 
 
-def _is_movable(holder: Holder) -> bool:
+def _is_movable(holder: CountedPod) -> bool:
     return holder.is_live and holder.gated and holder.removable
 
 
-def _never_ends(holder: Holder, claim: Claim | None, runs: bool) -> bool:
+def _never_ends(holder: CountedPod, request: QuotaRequest | None, runs: bool) -> bool:
     if holder.gone_at is not None:
         return False
     if holder.ended or (holder.gated and not runs):
         return True
-    return claim.endless if claim else holder.endless
+    return request.endless if request else holder.endless
 
 
-def _held(limits: Sequence[Limit], holder: Holder, count: int, now: int) -> Amounts:
+def _held(limits: Sequence[HardLimit], holder: CountedPod, count: int, now: int) -> Amounts:
     if holder.gone_at == 0:
         return Counter()
     has_ended = holder.ended or (holder.gone_at is not None and now >= holder.gone_at)
     return _charges(limits, holder.usage.once_ended if has_ended else holder.usage, count)
 
 
-def _charges(limits: Sequence[Limit], usage: Usage, count: int) -> Amounts:
+def _charges(limits: Sequence[HardLimit], usage: Usage, count: int) -> Amounts:
     return Counter({limit: each * count for limit in limits if (each := quota.charge(limit, usage))})
 
 
@@ -210,15 +210,15 @@ def _timed(gang: _Gang, old: Turn | None, now: int) -> Turn:
         return Turn(now, gang.missing)
     if not gang.missing:
         seconds = _NODES_SECONDS
-    elif gang.claim.ref.api_version in _SLOW_VERSIONS:
+    elif gang.request.ref.api_version in _SLOW_VERSIONS:
         seconds = _SLOW_TURN_SECONDS
     else:
-        seconds = _RESTART_SECONDS if gang.claim.started else TURN_SECONDS
+        seconds = _RESTART_SECONDS if gang.request.started else TURN_SECONDS
     return old._replace(last_until=now + _LAST_SECONDS) if now - old.since >= seconds else old
 
 
-def _wait(gang: _Gang, short: list[Limit], balance: _Balance) -> Wait:
-    whole, pods = gang.need + gang.kept, counted(sum(count for _, count in gang.claim.pods), "pod")
+def _wait(gang: _Gang, short: list[HardLimit], balance: _Balance) -> Wait:
+    whole, pods = gang.need + gang.kept, counted(sum(count for _, count in gang.request.pods), "pod")
     if limit := next((limit for limit in short if whole[limit] > limit.hard), None):
         return Wait(
             Reason.EXCEEDS_QUOTA,
@@ -247,6 +247,6 @@ def _wait(gang: _Gang, short: list[Limit], balance: _Balance) -> Wait:
     return Wait(Reason.WAITING_FOR_QUOTA, f"{text} {cause}, or raise the quota.")
 
 
-def _with_warning(wait: Wait, claim: Claim) -> Wait:
+def _with_warning(wait: Wait, request: QuotaRequest) -> Wait:
     warning = "Volcano terminates a Job whose pods are refused for long, unless it runs with --max-requeue-num=-1."
-    return wait._replace(message=f"{wait.message} {warning}") if claim.ref.api_version == _VOLCANO else wait
+    return wait._replace(message=f"{wait.message} {warning}") if request.ref.api_version == _VOLCANO else wait

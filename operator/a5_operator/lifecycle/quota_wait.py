@@ -2,7 +2,7 @@
 
 from a5_operator.api.reasons import Reason
 from a5_operator.errors import listed
-from a5_operator.lifecycle import membership, planning, quota_claims
+from a5_operator.lifecycle import membership, planning, quota_requests
 from a5_operator.lifecycle.state import Decision, State, not_ready
 from a5_operator.ranktable.build import Refused
 
@@ -13,7 +13,7 @@ def step(state: State) -> Decision | None:
         return None
     reason, message = state.quota_wait
     gated = [] if state.running else [pod for pod in state.pods if pod.gated and not pod.deleting and not pod.finished]
-    removable = [pod for pod in gated if quota_claims.is_removable(pod.owner, pod.labels)]
+    removable = [pod for pod in gated if quota_requests.is_removable(pod.owner, pod.labels)]
     if bare := sorted(pod.name for pod in gated if pod.owner is None):
         message += (
             f" Pods without a controller hold their quota, and are not deleted for you: delete {listed(bare)}, and "

@@ -1,6 +1,5 @@
 """Checks the block sizes and the UB memory domain of a gang whose nodes someone else chooses."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from a5_operator.lifecycle.state import Decision, Event, State, with_warning
 from a5_operator.placement.grouping import RACKS_IN_MEMORY_DOMAIN
 from a5_operator.placement.nodeinfo import Hardware
 from a5_operator.ranktable.build import Refused
-from a5_operator.workloads import blocks, kueue, podsets, settings
+from a5_operator.workloads import blocks, kueue, podsets
 from a5_operator.workloads.gang import Gang
 from a5_operator.workloads.pods import Pod
 
@@ -86,15 +85,11 @@ def _rules(state: State, pods: Sequence[Pod]) -> list[_Rule]:
 
 
 def _roles(gang: Gang, pods: Sequence[Pod]) -> list[blocks.Role]:
-    """One for each pod. Those of a group have no template, and may each state their own sizes."""
-    if gang.kind == "PodGroup" and any(pod.settings != pods[0].settings for pod in pods):
-        with contextlib.suppress(UserError):
-            stated = [
-                blocks.Role(p.name, 1, p.npus, blocks.BlockSizes(*settings.block_sizes([p.settings]))) for p in pods
-            ]
-            return blocks.resolve(stated, gang.settings)
-    by_rank = zip(pods, podsets.blocks_by_rank(gang), strict=True)
-    return [blocks.Role(name, 1, pod.npus, sizes) for pod, (name, sizes) in by_rank]
+    """A group whose pods contradict each other is checked against the gang's own sizes."""
+    try:
+        return podsets.roles_by_rank(gang, pods)
+    except UserError:
+        return [blocks.Role(pod.name, 1, pod.npus, blocks.BlockSizes.of(gang.settings)) for pod in pods]
 
 
 def _super_pod(hardware: Hardware) -> Hashable:

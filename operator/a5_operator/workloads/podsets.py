@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from a5_operator.api import needs as stored
 from a5_operator.api.ranktable import MAX_POD_SETS, MAX_PODS, PodSetSpec
-from a5_operator.workloads import needs, ranks
+from a5_operator.workloads import blocks, needs, ranks, settings
 from a5_operator.workloads.blocks import BlockSizes
 from a5_operator.workloads.gang import Gang
 from a5_operator.workloads.needs import Needs
@@ -32,10 +32,10 @@ def of(gang: Gang, pods: Sequence[Pod], known: tuple[PodSetSpec, ...] = ()) -> t
     counts = Counter[tuple[str, Needs]]()
     samples: dict[str, Needs] = {}
     # While a wrong edit is ignored, the roles keep the block sizes that they had.
-    blocks = {each.name: BlockSizes(each.super_pod_block, each.rack_block) for each in known if gang.ignored_edit}
+    by_role = {each.name: BlockSizes(each.super_pod_block, each.rack_block) for each in known if gang.ignored_edit}
     for role, span in ranks.spans(gang):
         name = role.set_name or role.name or _DEFAULT_NAME
-        blocks[name] = gang.role_blocks.get(role.name) or blocks.get(name, BlockSizes())
+        by_role[name] = gang.role_blocks.get(role.name) or by_role.get(name, BlockSizes())
         present = [by_rank[rank].needs for rank in span if rank in by_rank]
         if name not in samples:
             samples[name] = present[0] if present else needs.of(role.template["spec"], gang.namespace)
@@ -57,8 +57,19 @@ def of(gang: Gang, pods: Sequence[Pod], known: tuple[PodSetSpec, ...] = ()) -> t
             name=name, count=count, needs=to_stored(each), super_pod_block=sizes.super_pod, rack_block=sizes.rack
         )
         for (name, each), count in counts.items()
-        for sizes in [blocks.get(name, BlockSizes())]
+        for sizes in [by_role.get(name, BlockSizes())]
     )
+
+
+def roles_by_rank(gang: Gang, pods: Sequence[Pod]) -> list[blocks.Role]:
+    """One for each of the whole gang's pods. Raises UserError if those of a group state sizes that cannot be had."""
+    is_group = gang.kind == "PodGroup"
+    # A group has no template, so each of its pods may state its own sizes.
+    if is_group and any(pod.settings != pods[0].settings for pod in pods):
+        stated = [blocks.Role(pod.name, 1, pod.npus, BlockSizes(*settings.block_sizes([pod.settings]))) for pod in pods]
+        return blocks.resolve(stated, gang.settings)
+    by_rank = zip(pods, blocks_by_rank(gang), strict=True)
+    return [blocks.Role(pod.name if is_group else name, 1, pod.npus, sizes) for pod, (name, sizes) in by_rank]
 
 
 def blocks_by_rank(gang: Gang) -> list[tuple[str, BlockSizes]]:

@@ -32,7 +32,7 @@ class Usage(NamedTuple):
         return Usage(((OBJECT_COUNT, 1),), self.scopes)
 
 
-class Limit(NamedTuple):
+class HardLimit(NamedTuple):
     """One line of a ResourceQuota's `hard`."""
 
     quota: str
@@ -52,13 +52,13 @@ class Limit(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def charge(limit: Limit, usage: Usage) -> int:
+def charge(limit: HardLimit, usage: Usage) -> int:
     """What one pod takes of the limit."""
     in_scope = matches(limit.scopes, dict(usage.scopes))
     return dict(usage.amounts).get(_long_name(limit.resource), 0) if in_scope else 0
 
 
-def limits_of(quota: Json) -> tuple[Limit, ...]:
+def limits_of(quota: Json) -> tuple[HardLimit, ...]:
     """Those that a pod can count against. The API server enforces the status, which follows the spec."""
     spec = quota.get("spec") or {}
     hard = (quota.get("status") or {}).get("hard") or spec.get("hard") or {}
@@ -66,7 +66,7 @@ def limits_of(quota: Json) -> tuple[Limit, ...]:
     for found in (spec.get("scopeSelector") or {}).get("matchExpressions") or ():
         scopes.append(Requirement(found["scopeName"], found["operator"], tuple(found.get("values") or ())))
     return tuple(
-        Limit(quota["metadata"]["name"], name, needs.amount(_plain_name(name), text), tuple(scopes))
+        HardLimit(quota["metadata"]["name"], name, needs.amount(_plain_name(name), text), tuple(scopes))
         for name, text in sorted(hard.items())
         if _counts_pods(_long_name(name))
     )

@@ -12,8 +12,8 @@ from a5_operator.errors import UserError
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError, Client, ignoring
 from a5_operator.kube.informer import Key
-from a5_operator.lifecycle import quota_claims, quota_queue, spec
-from a5_operator.lifecycle.quota_claims import Holder
+from a5_operator.lifecycle import quota_queue, quota_requests, spec
+from a5_operator.lifecycle.quota_requests import CountedPod
 from a5_operator.placement import occupancy
 from a5_operator.workloads import adapters, pods
 from a5_operator.workloads.adapters import apps
@@ -33,7 +33,7 @@ class QuotaCheck:
     async def check(self, pod: Json, workload: Json | None, dry_run: bool) -> None:
         """Takes a pod that has its gate. Raises UserError while its gang waits for quota."""
         namespace = pod["metadata"].get("namespace", "")
-        if not self.quotas.limits(namespace) or not (holder := quota_claims.holder_of(pod)).removable:
+        if not self.quotas.limits(namespace) or not (holder := quota_requests.parse_pod(pod)).removable:
             return None
         ref = adapters.membership(pods.metadata_of(pod["metadata"])).ref
         if ref.part and adapters.of(ref) is apps.DEPLOYMENT:
@@ -56,7 +56,7 @@ class QuotaCheck:
                 raise UserError(table.status.ready_message.rstrip("."))
         self._passed[key] = now + _BURST_SECONDS
 
-    async def _enter_queue(self, key: Key, ref: Ref, holder: Holder, workload: Json) -> None:
+    async def _enter_queue(self, key: Key, ref: Ref, holder: CountedPod, workload: Json) -> None:
         """A full quota refuses even the first pod, and the leader would never hear of the gang.
 
         The RankTable has no status, so the leader is still the only writer of that.
@@ -65,7 +65,7 @@ class QuotaCheck:
         if (adapter := adapters.of(ref)) is None or workload["kind"] != ref.kind:
             return
         gang = spec.gang_of(adapter, workload, ref, key.name, (), None)
-        demand = quota_claims.demand_of(gang, [holder], None)
+        demand = quota_requests.demand_of(gang, [holder], None)
         if demand and any(role.labelled for role in gang.roles) and "deletionTimestamp" not in workload["metadata"]:
             body = ranktables.new_body(key, spec.of(gang, ref, None, demand), [meta.owner_reference(workload)])
             with ignoring(409):

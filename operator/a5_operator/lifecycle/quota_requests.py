@@ -21,7 +21,7 @@ from a5_operator.workloads.quota import Usage
 _SERVERS = ("Deployment", "StatefulSet", "LeaderWorkerSet")
 
 
-class Holder(NamedTuple):
+class CountedPod(NamedTuple):
     """Any pod of the namespace. It has no name, so that equal pods are counted together."""
 
     usage: Usage
@@ -43,7 +43,7 @@ class Holder(NamedTuple):
         return not self.ended and self.gone_at is None
 
 
-class Claim(NamedTuple):
+class QuotaRequest(NamedTuple):
     """What one gang wants."""
 
     key: QueueKey
@@ -65,7 +65,7 @@ def is_removable(owner: Owner | None, labels: Mapping[str, str]) -> bool:
     return owner is not None and kueue.MANAGED not in labels
 
 
-def holder_of(body: Json) -> Holder:
+def parse_pod(body: Json) -> CountedPod:
     metadata, spec, phase = body["metadata"], body["spec"], (body.get("status") or {}).get("phase", "")
     own, gone_at = pods.metadata_of(metadata), None
     if deadline := metadata.get("deletionTimestamp"):
@@ -73,7 +73,7 @@ def holder_of(body: Json) -> Holder:
         gone_at = meta.unix_time(deadline) + metadata.get("deletionGracePeriodSeconds", 0)
     if (deadline or pods.Mark.of(own)) and not spec.get("nodeName"):
         gone_at = 0
-    holder = Holder(
+    holder = CountedPod(
         quota.usage_of(spec),
         endless=spec.get("restartPolicy", "Always") == "Always",
         ended=phase if phase in ("Succeeded", "Failed") else "",
@@ -92,7 +92,7 @@ def holder_of(body: Json) -> Holder:
     )
 
 
-def demand_of(gang: Gang, holders: Iterable[Holder], known: QuotaDemand | None) -> QuotaDemand | None:
+def demand_of(gang: Gang, holders: Iterable[CountedPod], known: QuotaDemand | None) -> QuotaDemand | None:
     """None for a gang that makes no pods now, and for one that ends with its only pod, as a Deployment's replica does.
 
     An admitted pod counts for its role, since a LimitRange or a webhook adds to the template. Its figures are kept
@@ -120,7 +120,9 @@ def demand_of(gang: Gang, holders: Iterable[Holder], known: QuotaDemand | None) 
     )
 
 
-def _pod_set(name: str, count: int, written: Usage, sample: Holder | None, known: QuotaPodSet | None) -> QuotaPodSet:
+def _pod_set(
+    name: str, count: int, written: Usage, sample: CountedPod | None, known: QuotaPodSet | None
+) -> QuotaPodSet:
     digest = hashlib.sha256(repr(tuple(written)).encode()).hexdigest()[:16]
     # A pod that runs may be from an earlier template.
     if sample and (sample.gated or known is None):
@@ -132,15 +134,15 @@ def _pod_set(name: str, count: int, written: Usage, sample: Holder | None, known
     return QuotaPodSet(name=name, count=count, usage=dict(usage.amounts), scopes=dict(usage.scopes), template=digest)
 
 
-def claim_of(table: RankTableInfo) -> Claim | None:
-    """The RankTable alone gives the claim, so a new leader has the whole queue before it decides anything."""
+def request_of(table: RankTableInfo) -> QuotaRequest | None:
+    """The RankTable alone gives the request, so a new leader has the whole queue before it decides anything."""
     spec, status, ref, metadata = table.spec, table.status, table.ref, table.body["metadata"]
     if spec is None or spec.quota is None or ref is None or status.phase is Phase.FINISHED:
         return None
     if "deletionTimestamp" in metadata or not (table.owner_uids or ref.is_pods):
         return None
     activity = status.npu_seconds and status.npu_seconds.activity
-    return Claim(
+    return QuotaRequest(
         QueueKey(-spec.quota.priority, spec.submitted or "", metadata["namespace"], metadata["name"]),
         table.uid,
         ref,
