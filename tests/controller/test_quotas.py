@@ -4,18 +4,20 @@ import random
 
 import pytest
 
-from a5_operator.api import keys
+from a5_operator.api import keys, meta
 from a5_operator.controller.wakeups import Wakeups
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError
 from a5_operator.kube.informer import Key
+from a5_operator.lifecycle.state import Limits
 from a5_operator.workloads import needs
 from a5_operator.workloads.info import Ref
+from a5_operator.workloads.terms import REQUIRED
 from tests.controller.harness import neighbours, resources
 from tests.controller.harness.apiserver import ApiServer
 from tests.controller.harness.client import MemoryClient
 from tests.controller.harness.cluster import are_gated, uids
-from tests.support import examples, manifests
+from tests.support import examples, manifests, storage
 
 NPUS = f"requests.{keys.RESOURCE}"
 WAITS = "WaitingForQuota"
@@ -220,10 +222,10 @@ def test_a_small_gang_waits_behind_a_large_one_until_the_reservation_expires(clu
         cluster.run(3)
     until_says(cluster, "small", "Earlier gangs wait for it too")
     with cluster.requests() as made:
-        cluster.run(900)
+        cluster.run(500)
     assert [sent for sent in made if sent.verb != "watch"] == []
     assert not cluster.pods("small")
-    cluster.until_running("small", 1, seconds=920)
+    cluster.until_running("small", 1, seconds=110)
 
 
 @pytest.mark.parametrize("gang", [True, False], ids=["a gang", "replicas"])
@@ -248,12 +250,136 @@ def test_a_gang_whose_pods_never_come_loses_its_turn(cluster):
 
 def test_a_whole_gang_that_finds_no_nodes_does_not_hold_the_quota_for_ever(cluster):
     cluster.set_quota({NPUS: "16"})
-    submit(cluster, "nowhere", pod_spec={"nodeSelector": {"pool": "absent"}})
+    for node in cluster.api.items(kinds.NODE)[1:]:
+        cluster.cordon(node["metadata"]["name"])
+    submit(cluster, "nowhere")
     cluster.run(5)
-    submit(cluster, "train")
+    submit(cluster, "train", 2)
     cluster.run(5)
     assert are_gated(cluster.pods("nowhere"))
-    cluster.until_running("train", 4, seconds=1810)
+    cluster.until_running("train", 2, seconds=1810)
+
+
+def test_no_quota_is_reserved_where_no_nodes_would_be(cluster):
+    cluster.options |= {"limits": Limits(reservation_seconds=0)}
+    cluster.restart_operator()
+    cluster.set_quota({NPUS: "16"})
+    submit(cluster, "long", 2)
+    cluster.until_running("long", 2)
+    submit(cluster, "large")
+    until_says(cluster, "large", "reserves nothing")
+    submit(cluster, "small", 1)
+    cluster.until_running("small", 1)
+
+
+@pytest.mark.parametrize("cause", ["too large", "missing claim"])
+def test_a_gang_that_cannot_start_neither_holds_nor_reserves_quota_until_it_can(cluster, cause):
+    cluster.set_quota({NPUS: "56"})
+    submit(cluster, "bad", 14, pod_spec=storage.mounting("data") if cause == "missing claim" else {})
+    if cause == "missing claim":
+        cluster.add_nodes(1)
+    words = "idle cluster" if cause == "too large" else "PersistentVolumeClaim"
+    until_says(cluster, "bad", words)
+    for name in ("first", "second"):
+        submit(cluster, name, 1)
+        cluster.until_running(name, 1, seconds=15)
+        cluster.restart_operator()
+    until_says(cluster, "bad", "The gang cannot start, so other gangs go first")
+    cluster.run(30)
+    with cluster.requests() as made:
+        cluster.run(60)
+    assert [sent for sent in made if sent.verb != "watch"] == []
+    assert words in cluster.condition("bad")["message"] and not cluster.pods("bad")
+
+    if cause == "too large":
+        cluster.add_nodes(1)
+    else:
+        cluster.api.create(kinds.VOLUME, storage.volume("disk"))
+        cluster.apply(storage.claim("data", "disk"))
+    until_says(cluster, "bad", "This gang is next", seconds=20)
+    submit(cluster, "third", 1)
+    cluster.until_reason(WAITS, "third")
+    cluster.finish("first")
+    cluster.finish("second")
+    cluster.until_running("bad", 14)
+    assert cluster.failures("bad") == 0
+
+
+def test_a_gang_that_is_too_large_for_the_cluster_reserves_nothing_although_it_never_had_a_pod(cluster):
+    cluster.set_quota({NPUS: "56"})
+    submit(cluster, "first", 12)
+    cluster.until_running("first", 12)
+    submit(cluster, "large", 14)
+    cluster.run(3)
+    submit(cluster, "small", 1)
+    cluster.until_reason("WaitingForCapacity", "small")
+
+
+def test_the_gated_pods_of_a_workload_with_a_wrong_setting_give_way(cluster):
+    cluster.set_quota({NPUS: "16"})
+    job = submit(cluster, "wrong", pod_spec={"nodeSelector": {"pool": "absent"}})
+    cluster.until_reason("WaitingForCapacity", "wrong")
+    cluster.api.change(job, {"metadata": {"annotations": {keys.RACK_BLOCK: "many"}}})
+    cluster.until_reason("InvalidWorkload", "wrong")
+    submit(cluster, "train")
+    cluster.until_running("train", 4, seconds=15)
+    until_says(cluster, "wrong", "many")
+    cluster.finish("train")
+    cluster.until_reason("InvalidWorkload", "wrong")
+    assert cluster.failures("wrong") == 0
+
+
+def test_a_gang_whose_pods_alone_show_that_it_cannot_start_soon_gives_way(cluster):
+    cluster.set_quota({NPUS: "32"})
+    term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"job-name": "apart"}}}
+    submit(cluster, "apart", 7, pod_spec={"affinity": {"podAntiAffinity": {REQUIRED: [term]}}})
+    until_says(cluster, "apart", "idle cluster")
+    submit(cluster, "first", 2)
+    cluster.until_running("first", 2, seconds=140)
+    cluster.run(400)
+    submit(cluster, "second", 2)
+    cluster.until_running("second", 2)
+
+
+def test_a_job_that_finds_no_replacement_node_gives_its_quota_to_a_higher_one(cluster):
+    cluster.set_quota({NPUS: "48"})
+    submit(cluster, "low", 12, annotations={keys.REPAIR: "true"})
+    before = cluster.until_running("low", 12)
+    cluster.set_fault(before[0]["spec"]["nodeName"])
+    until_says(cluster, "low", "No replacement node is free", 20)
+    submit(cluster, "high", 2, priority=5)
+    cluster.until_running("high", 2, seconds=30)
+    cluster.restart_operator()
+    submit(cluster, "next", 2, priority=5)
+    cluster.until_running("next", 2)
+    assert cluster.condition("low")["reason"] == WAITS and cluster.failures("low") == 0
+
+
+def test_a_preempted_job_gives_its_quota_to_a_higher_one(cluster):
+    cluster.options |= {"preemption": True}
+    cluster.restart_operator()
+    cluster.set_quota({NPUS: "64"})
+    for name, pods, priority in (("low", 12, 0), ("high", 4, 5), ("top", 2, 9)):
+        submit(cluster, name, pods, priority)
+        cluster.until_running(name, pods, seconds=30)
+        cluster.run(5)
+    assert cluster.condition("low")["reason"] == WAITS and cluster.failures("low") == 0
+
+
+def test_a_gangs_wait_for_nodes_still_counts_after_the_quota_has_taken_its_pods(cluster):
+    cluster.set_quota({NPUS: "56"})
+    submit(cluster, "first", 2)
+    cluster.until_running("first", 2)
+    submit(cluster, "large", 12)
+    before = cluster.until_created("large", 12)
+    submit(cluster, "small", 2)
+    cluster.until_running("small", 2, seconds=1820)
+    cluster.run(310)
+    cluster.finish("first")
+    until_says(cluster, "large", "reserved until")
+    assert set(uids(cluster.pods("large"))).isdisjoint(uids(before))
+    until = meta.unix_time(cluster.condition("large")["message"].partition("reserved until ")[2][:20])
+    assert until - cluster.status("small")["plan"]["plannedAt"] >= 600 + 1800 // 8
 
 
 def test_a_scoped_quota_holds_back_only_the_gangs_in_its_scope(cluster):

@@ -11,9 +11,10 @@ from a5_operator.api.reasons import Reason
 from a5_operator.lifecycle import quota_queue, quota_requests
 from a5_operator.lifecycle.quota_requests import CountedPod, QuotaRequest
 from a5_operator.placement.queue import QueueKey
+from a5_operator.placement.reservations import awaited_until
 from a5_operator.workloads import adapters, gang, quota
 from a5_operator.workloads.info import Ref
-from tests.support import manifests
+from tests.support import examples, manifests
 
 NPUS = f"requests.{keys.RESOURCE}"
 ONE = quota.usage_of({"containers": [manifests.container(1)]})
@@ -96,16 +97,18 @@ def test_what_admission_adds_is_remembered_until_the_template_changes():
     assert cpu(4, [admitted._replace(gated=False)], known)[1] is None
 
 
-def request(name, pods, kind="Job", **fields):
-    return QuotaRequest(QueueKey(0, "", "team", name), name, Ref("batch/v1", kind, name), ((ONE, pods),), **fields)
+def request(name, pods, priority=0, **fields):
+    return QuotaRequest(
+        QueueKey(-priority, "", "team", name), name, Ref("batch/v1", "Job", name), ((ONE, pods),), **fields
+    )
 
 
 def gated(count):
     return {CountedPod(ONE, gated=True, removable=True): count}
 
 
-def decide(requests, holders, now=0, turns=None, hard=None):
-    return quota_queue.decide(limits(hard or {NPUS: "8"}), requests, holders, turns or {}, now)
+def decide(requests, holders, now=0, turns=None, hard=None, seconds=600):
+    return quota_queue.decide(limits(hard or {NPUS: "8"}), requests, holders, turns or {}, now, seconds)
 
 
 def test_the_gangs_that_may_go_fit_together_and_the_first_that_fits_is_among_them():
@@ -140,7 +143,7 @@ def test_a_restarting_gang_counts_its_terminating_pods_once_and_keeps_its_turn_w
 
 
 def test_a_started_gang_whose_pods_stay_away_lends_its_quota_but_not_to_a_server():
-    requests = [request("a", 8, "StatefulSet"), request("b", 8), request("z", 8, started=True)]
+    requests = [request("a", 8, endless=True), request("b", 8), request("z", 8, started=True)]
     for present, waiting in ((requests, {"a", "z"}), (requests[::2], {"a"})):
         answer = decide(present, {})
         for now in (700, 701):
@@ -152,10 +155,55 @@ def test_a_whole_gang_keeps_its_pods_when_the_quota_is_lowered():
     assert not decide([request("a", 12)], {"a": gated(12)}).waits
 
 
-def test_reservations_lapse_together_and_ever_less_often():
-    requests, holders = [request("a", 8), request("b", 8, since=700), request("c", 2)], {"": {CountedPod(ONE): 4}}
-    lapses = [now for now in range(0, 15_000, 300) if "c" not in decide(requests, holders, now).waits]
-    assert lapses == [1800, 3600, 7200, 14_400]
+@pytest.mark.parametrize("planned_at", [1, 5000, 8 * 3600, 36 * 3600])
+def test_quota_is_reserved_behind_a_job_for_as_long_as_nodes_would_be(planned_at):
+    requests = [request("a", 8, since=100), request("b", 2), request("z", 4, planned_at=planned_at)]
+    holders, until = {"z": {CountedPod(ONE, created=planned_at + 50): 4}}, awaited_until(planned_at, 100, 600)
+    assert decide(requests, holders, until - 1).waits.keys() == {"a", "b"}
+    for now in (until, 100 * until):
+        (wait,) = decide(requests, holders, now).waits.values()
+        assert "This gang is next, but reserves nothing" in wait.message
+    assert decide(requests, holders, planned_at, seconds=0).waits.keys() == {"a"}
+
+
+def test_a_job_that_has_run_too_long_does_not_end_a_reservation_that_can_do_without_it():
+    requests = [request("a", 6), request("b", 1), request("y", 2, planned_at=1), request("z", 4, planned_at=5000)]
+    holders = {"y": {CountedPod(ONE): 2}, "z": {CountedPod(ONE): 4}}
+    assert decide(requests, holders, 5001).waits.keys() == {"a", "b"}
+
+
+def test_new_pods_that_take_no_turn_do_not_prolong_a_reservation():
+    requests = [request("a", 8, since=1000), request("b", 2)]
+    for now, waiting in ((1599, {"a", "b"}), (1600, {"a"})):
+        assert decide(requests, {"": {CountedPod(ONE, created=now): 4}}, now).waits.keys() == waiting
+
+
+@pytest.mark.parametrize(
+    ("no_nodes_since", "priority", "waiting"), [(None, 5, "a"), (995, 5, "a"), (990, 5, "z"), (0, 5, "z"), (0, 0, "a")]
+)
+def test_a_started_gang_gives_way_only_once_it_has_stopped_and_only_to_a_higher_one(no_nodes_since, priority, waiting):
+    requests = [request("a", 8, priority), request("z", 8, started=True, no_nodes_since=no_nodes_since)]
+    assert decide(requests, {"z": gated(8)}, 1000).waits.keys() == {waiting}
+
+
+def test_a_gang_has_its_place_back_as_soon_as_its_obstacle_is_gone():
+    stuck, turns = request("a", 8, obstacle="It needs a claim.", is_stuck=True), {}
+    for now in (0, 200, 201):
+        turns = decide([stuck], {"a": gated(8)}, now, turns).turns
+    assert decide([stuck, request("b", 8)], {}, 202, turns).waits.keys() == {"a"}
+    assert decide([request("a", 8), request("b", 8)], {}, 202, turns).waits.keys() == {"b"}
+
+
+def test_a_gang_is_a_server_by_its_pods_and_deadline_and_stays_one_without_pods():
+    def demand(workload, always_restarts, known=None):
+        found = gang.of(adapters.of_manifest(workload), workload)
+        pods = [CountedPod(ONE, gated=True, always_restarts=each) for each in always_restarts]
+        return quota_requests.demand_of(found, pods, known)
+
+    job = manifests.job()
+    assert demand(examples.load("statefulset"), []).endless and not demand(job, []).endless
+    assert demand(job, [], demand(job, [True])).endless
+    assert not demand(manifests.job(activeDeadlineSeconds=60), [True]).endless
 
 
 def test_finished_pods_hold_only_the_object_count():

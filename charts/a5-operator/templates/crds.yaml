@@ -791,6 +791,14 @@ spec:
                       type: object
                     maxItems: 64
                     type: array
+                  endless:
+                    type: boolean
+                    description: True if the pods are servers, behind which no quota is reserved.
+                  obstacle:
+                    maxLength: 4096
+                    type: string
+                    description: Why the gang could not start even with its quota. It then goes last, and reserves
+                      nothing.
                 type: object
               scaleOut:
                 enum:
@@ -1234,6 +1242,12 @@ spec:
                 description: Nodes on which a pod did not bind in time, and the Unix time until which plans leave
                   them out.
                 type: object
+              exceedsCluster:
+                type: boolean
+                description: True while the job waits for nodes, and would not fit even on the idle cluster.
+              noNodesSince:
+                type: integer
+                description: The Unix time since which a job that had started has found no nodes to go on with.
               faults:
                 description: The faults of the job's hardware now, or those that it is being repaired for.
                 items:

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from a5_operator.api.meta import Model
+from a5_operator.api.meta import MAX_MESSAGE, Model
 
 MAX_QUOTA_POD_SETS = 64
 
@@ -29,3 +29,7 @@ class QuotaDemand(Model):
     """The pods' priority."""
     pod_sets: tuple[QuotaPodSet, ...] = Field((), max_length=MAX_QUOTA_POD_SETS)
     """The gang's pods."""
+    endless: bool | None = None
+    """True if the pods are servers, behind which no quota is reserved."""
+    obstacle: str | None = Field(None, max_length=MAX_MESSAGE)
+    """Why the gang could not start even with its quota. It then goes last, and reserves nothing."""

@@ -13,7 +13,15 @@ from a5_operator.api.meta import Condition, Digest, Metadata, Model, Name, Uid
 from a5_operator.api.needs import PodNeeds
 from a5_operator.api.preemption import Preempted, Preempting
 from a5_operator.api.quota import QuotaDemand
-from a5_operator.api.restarts import MAX_INTERRUPTIONS, MAX_STUCK_PODS, Attempt, Interruption, NPUSeconds, StuckPod
+from a5_operator.api.restarts import (
+    MAX_INTERRUPTIONS,
+    MAX_STUCK_PODS,
+    Activity,
+    Attempt,
+    Interruption,
+    NPUSeconds,
+    StuckPod,
+)
 from a5_operator.api.settings import CHECKPOINT_SECONDS, MAX_RESTARTS, Placement, Restart, ScaleOut, Settings
 from a5_operator.errors import counted
 from a5_operator.fabric.ids import MAX_RANKS, PhysicalId
@@ -338,6 +346,10 @@ class RankTableStatus(Model):
     """After several such plans, the Unix time before which there is no next one."""
     avoided: dict[str, int] = Field(default_factory=dict)
     """Nodes on which a pod did not bind in time, and the Unix time until which plans leave them out."""
+    exceeds_cluster: bool | None = None
+    """True while the job waits for nodes, and would not fit even on the idle cluster."""
+    no_nodes_since: int | None = None
+    """The Unix time since which a job that had started has found no nodes to go on with."""
     faults: tuple[JobFault, ...] = Field((), max_length=MAX_FAULTS)
     """The faults of the job's hardware now, or those that it is being repaired for."""
     repairs: int = 0
@@ -386,6 +398,12 @@ class RankTableStatus(Model):
     @property
     def ready(self) -> Condition | None:
         return meta.find(self.conditions, READY)
+
+    @property
+    def waiting_since(self) -> int | None:
+        """The Unix time at which the job was submitted, resumed or interrupted, unless it has started since."""
+        spent = self.npu_seconds
+        return spent.since if spent and spent.activity in (Activity.QUEUED, Activity.RECOVERING) else None
 
     @property
     def pod_uids(self) -> set[str]:

@@ -16,6 +16,7 @@ from a5_operator.api.ranktable import Phase, RankTableStatus
 from a5_operator.api.reasons import Reason
 from a5_operator.controller import kueue, launchers, ranktables, workloads
 from a5_operator.controller.cache import Cache
+from a5_operator.controller.quota_obstacles import RECHECK_SECONDS
 from a5_operator.controller.quotas import QuotaQueues
 from a5_operator.controller.wakeups import Wakeups
 from a5_operator.kube import kinds, parallel
@@ -83,6 +84,8 @@ class Jobs:
             self._wakeups.forget(key)
             return None
         wait = await self.quotas.wait_of(key)
+        if wait or (job.table.spec and job.table.spec.quota and job.table.spec.quota.obstacle):
+            self.enqueue(key, RECHECK_SECONDS)
         is_refused = job.table.status.has_reason(*quota_queue.REASONS)
         await self._wakeups.step(key, job.ref, job.workload, is_refused, self.quotas.missing_pods(key))
         return job._replace(quota_wait=wait)
@@ -163,8 +166,7 @@ class Jobs:
         self, key: Key, ref: Ref, workload: Json, gang: Gang, table: RankTableInfo | None, is_left_over: bool
     ) -> RankTableInfo | None:
         owners = [] if ref.is_pods else [meta.owner_reference(workload)]
-        known = table.spec.quota if table and table.spec and not is_left_over else None
-        quota = await self.quotas.demand(key, gang, known)
+        quota = await self.quotas.demand(key, gang, None if is_left_over else table)
         if table is None:
             return await self.tables.create(key, spec.of(gang, ref, None, quota), owners)
         # A table that has lost its owner may be the first sign of the workload's deletion.

@@ -15,6 +15,7 @@ from a5_operator.controller.gang import Reconciler
 from a5_operator.controller.jobs import Jobs
 from a5_operator.controller.mindcluster import ascendjobs
 from a5_operator.controller.preemption import Preemption
+from a5_operator.controller.quota_obstacles import Obstacles
 from a5_operator.controller.quotas import QuotaQueues, ResourceQuotas
 from a5_operator.controller.ranktables import RankTableClient
 from a5_operator.controller.scheduler import Scheduler
@@ -100,7 +101,9 @@ class Manager:
         tables = RankTableClient(client, cache.tables, term)
         preemption = Preemption(cache, tables, options.preemption)
         cache.on_table = [metrics.NPU_TIME.on_table, preemption.on_table]
-        quotas = QuotaQueues(client, cache, self.quotas)
+        volumes = Volumes(cache.enqueue)
+        obstacles = Obstacles(cache, volumes, options.spare_nodes)
+        quotas = QuotaQueues(client, cache, self.quotas, obstacles, options.limits.reservation_seconds)
         reconciler = Reconciler(
             client,
             cache,
@@ -110,7 +113,7 @@ class Manager:
             preemption,
             Chunks(client, cache.enqueue),
             Services(client, events, cache.enqueue),
-            Volumes(cache.enqueue),
+            volumes,
             Diagnoser(client, queue.add),
             events,
             options.limits,

@@ -16,6 +16,7 @@ from a5_operator.api.meta import Json
 from a5_operator.api.quota import QuotaDemand
 from a5_operator.api.ranktable import Phase
 from a5_operator.controller.cache import Cache
+from a5_operator.controller.quota_obstacles import Obstacles
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError, Client, Query
 from a5_operator.kube.informer import Informer, Key
@@ -23,6 +24,7 @@ from a5_operator.kube.workqueue import WorkQueue
 from a5_operator.lifecycle import quota_queue, quota_requests
 from a5_operator.lifecycle.quota_queue import Answer, Wait
 from a5_operator.lifecycle.quota_requests import CountedPod, QuotaRequest
+from a5_operator.placement.occupancy import RankTableInfo
 from a5_operator.workloads import quota
 from a5_operator.workloads.gang import Gang
 from a5_operator.workloads.quota import HardLimit
@@ -81,10 +83,14 @@ class _Namespace:
 class QuotaQueues:
     """The leader's."""
 
-    def __init__(self, client: Client, cache: Cache, quotas: ResourceQuotas) -> None:
+    def __init__(
+        self, client: Client, cache: Cache, quotas: ResourceQuotas, obstacles: Obstacles, reservation_seconds: int
+    ) -> None:
         self._client = client
         self._cache = cache
         self._quotas = quotas
+        self._obstacles = obstacles
+        self._reservation_seconds = reservation_seconds
         self._namespaces: dict[str, _Namespace] = {}
         self._queue = WorkQueue[str]()
         quotas.on_change = self._on_quota
@@ -97,13 +103,18 @@ class QuotaQueues:
         for name in list(self._namespaces):
             self._namespaces.pop(name).watch.cancel()
 
-    async def demand(self, key: Key, gang: Gang, known: QuotaDemand | None) -> QuotaDemand | None:
+    async def demand(self, key: Key, gang: Gang, table: RankTableInfo | None) -> QuotaDemand | None:
         """What the gang's RankTable is to store. None in a namespace without a quota."""
         await self._quotas.wait_for_list()
         if gang.info.outcome or not self._quotas.limits(key.namespace or ""):
             return None
         namespace = await self._watched(key.namespace or "")
-        return quota_requests.demand_of(gang, namespace.holders.get(key.name, ()), known)
+        holders, known = list(namespace.holders.get(key.name, ())), table.spec.quota if table and table.spec else None
+        demand = quota_requests.demand_of(gang, holders, known)
+        has_nodes = (table and table.status.plan) or any(holder.runs for holder in holders)
+        if demand is None or demand.obstacle or has_nodes:
+            return demand
+        return demand.model_copy(update={"obstacle": await self._obstacles.of(gang)})
 
     async def wait_of(self, key: Key) -> Wait | None:
         """Why the gang may not have its pods now, by its RankTable as it is now stored."""
@@ -163,7 +174,9 @@ class QuotaQueues:
     def _decide(self, name: str, namespace: _Namespace) -> None:
         old, limits = namespace.answer, self._quotas.limits(name)
         requests = namespace.requests.values() if limits else ()
-        new = quota_queue.decide(limits, requests, namespace.holders, old.turns, int(time.time()))
+        new = quota_queue.decide(
+            limits, requests, namespace.holders, old.turns, int(time.time()), self._reservation_seconds
+        )
         namespace.answer, namespace.is_stale = new, False
         for table in old.waits.keys() | new.waits.keys():
             if old.waits.get(table) != new.waits.get(table):

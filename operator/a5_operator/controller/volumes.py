@@ -35,15 +35,24 @@ class Volumes:
         self.forget(key)
         if not any(pod.claims for pod in pods):
             return {}
-        self._is_needed.set()
-        for informer in self._informers:
-            await informer.wait_for_list()
+        await self._wait_for_lists()
         if any(pod.claims and pod.node is None for pod in pods):
             self._waiting.add(key)
         return volumes.resolve(pods, self._storage)
 
+    async def problem_of_claims(self, namespace: str, names: Sequence[str]) -> str | None:
+        """Raises ApiError while the objects cannot be listed."""
+        if names:
+            await self._wait_for_lists()
+        return volumes.problem_of_claims(names, namespace, self._storage)
+
     def forget(self, key: Key) -> None:
         self._waiting.discard(key)
+
+    async def _wait_for_lists(self) -> None:
+        self._is_needed.set()
+        for informer in self._informers:
+            await informer.wait_for_list()
 
     def _on_change(self, _old: object, _new: object) -> None:
         for key in self._waiting:

@@ -42,6 +42,7 @@ def decide(state: State, build: Builder) -> Decision:
     decided = attempts.start(state, restarts.made_safe(state, _next_step(state, found, build)))
     decided = terminating.add_to(faults.add_to(preemption.add_to(decided, state), state, found), state)
     status = interruptions.with_time(state, _with_ignored_edit(state, decided.status))
+    status = planning.with_lack_of_nodes(state, status)
     return dataclasses.replace(
         decided, status=status, events=(*events, *decided.events), requeue_at=deadlines.earliest(state, status)
     )

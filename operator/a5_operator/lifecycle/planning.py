@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 
 from a5_operator.api import meta
-from a5_operator.api.ranktable import PlanState, StoredPlan
+from a5_operator.api.ranktable import PlanState, RankTableStatus, StoredPlan
 from a5_operator.api.reasons import Reason
+from a5_operator.api.restarts import Activity
 from a5_operator.api.settings import Placement
 from a5_operator.errors import UserError, counted, listed
 from a5_operator.lifecycle import kueue, terminating
@@ -178,14 +179,15 @@ def _await_volumes(state: State, pods: list[Pod]) -> Decision | None:
 
 
 def _ask(state: State, pods: list[Pod]) -> Decision:
-    gang, old = state.gang, state.status
+    gang, old, created = state.gang, state.status, lifetime.created_at(pods)
     pending = PendingGang(
         QueueKey(-max(pod.priority for pod in pods), gang.created, gang.namespace, gang.table),
         _request(state, pods),
         pods[0].member.revision,
         _before(state, pods),
         *lifetime.of(gang.info, pods),
-        lifetime.created_at(pods),
+        # The status outlasts pods that are made again, but a new job has none yet.
+        min(created, old.waiting_since or created),
     )
     if state.scheduling is None or state.scheduling.pending != pending:
         return Decision(old, pending=pending)
@@ -214,6 +216,21 @@ def _ask(state: State, pods: list[Pod]) -> Decision:
         # The job is no younger for a repair, so the jobs ahead of it do not wait for it afresh.
         plan = plan.model_copy(update={"summary": summary, "planned_at": old.plan and old.plan.planned_at})
     return Decision(not_ready(old, Reason.WAITING_FOR_SCHEDULER, f"Planned {plan.summary}", plan=plan))
+
+
+def with_lack_of_nodes(state: State, status: RankTableStatus) -> RankTableStatus:
+    """Records what the queue for a quota must know of the scheduler's answer. `status` has just been decided."""
+    is_refused, exceeds, since = status.has_reason(Reason.WAITING_FOR_CAPACITY), None, None
+    if is_refused:
+        answer = state.scheduling.answer if state.scheduling else None
+        exceeds = (bool(answer.on_idle_cluster) or None) if isinstance(answer, Refusal) else status.exceeds_cluster
+    is_recovering = status.npu_seconds is not None and status.npu_seconds.activity is Activity.RECOVERING
+    has_nodes = status.plan is not None and status.plan.state is PlanState.ACTIVE
+    if (is_recovering or status.plan) and not has_nodes:
+        since = status.no_nodes_since or (state.now if is_refused else None)
+    if (exceeds, since) == (status.exceeds_cluster, status.no_nodes_since):
+        return status
+    return status.model_copy(update={"exceeds_cluster": exceeds, "no_nodes_since": since})
 
 
 def _before(state: State, pods: list[Pod]) -> PreviousPlacement | None:

@@ -1,11 +1,12 @@
 """Decides which of a namespace's gangs may have their pods, so that its ResourceQuotas never hold parts of several.
 
 A gated pod counts against a quota, so the quota is handed out anew each time, as if no gated pod existed. Gangs that
-have started come first, and the others by priority and age. One that does not fit reserves what it needs, unless only
-pods that never end could give it that.
+have started come first, those that cannot start come last, and the others go by priority and age. One that does not fit
+reserves what it needs for as long as it would reserve nodes behind the same jobs.
 """
 
-from collections import Counter
+import bisect
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from typing import NamedTuple
 from a5_operator.api.reasons import Reason
 from a5_operator.errors import counted, listed
 from a5_operator.lifecycle.quota_requests import CountedPod, QuotaRequest
+from a5_operator.placement import reservations
 from a5_operator.placement.queue import QueueKey
 from a5_operator.workloads import quota
 from a5_operator.workloads.quota import HardLimit, Usage
@@ -30,7 +32,10 @@ _NODES_SECONDS = 1800
 """A whole gang keeps its quota this long while it finds no nodes."""
 _LAST_SECONDS = 300
 """A gang that has not used its turn goes last for this long."""
-RESERVE_SECONDS = 1800
+_STUCK_SECONDS = 1800
+"""It does so for this long if its pods showed that it cannot start, since each new try holds up the others."""
+_REPLAN_SECONDS = 10
+"""A job that restarts may be refused for a moment, while the nodes still list its old pods."""
 
 Amounts = Counter[HardLimit]
 
@@ -75,6 +80,13 @@ class _Gang:
         return self.request.key.name
 
 
+class _Start(NamedTuple):
+    """When pods that will end began to hold their quota."""
+
+    at: int
+    takes_turns: bool = True
+
+
 @dataclass
 class _Balance:
     free: Amounts
@@ -85,13 +97,33 @@ class _Balance:
     """By RankTable, and under the empty name for all other pods."""
     wanted: set[HardLimit] = field(default_factory=set)
     """The limits of which an earlier gang still needs some."""
-    reserved: set[HardLimit] = field(default_factory=set)
+    queued: set[HardLimit] = field(default_factory=set)
+    """The limits for which an earlier gang waits."""
+    ending: dict[HardLimit, Counter[_Start]] = field(default_factory=lambda: defaultdict(Counter))
 
-    def take(self, name: str, amounts: Amounts, endless: bool) -> None:
+    def take(self, name: str, amounts: Amounts, start: _Start | None) -> None:
+        """`start` is None for pods that never end."""
         self.free.subtract(amounts)
         self.users.setdefault(name, Counter()).update(amounts)
-        if endless:
-            self.ever.subtract(amounts)
+        if start is None:
+            return self.ever.subtract(amounts)
+        for limit, amount in amounts.items():
+            self.ending[limit][start] += amount
+
+    def may_reserve(self, gang: _Gang, now: int, seconds: int) -> bool:
+        """Whether the gang would fit without the pods that it still waits for."""
+        since = gang.request.since
+        # A later start is awaited for longer, so one search serves all of them.
+        oldest = bisect.bisect_right(range(now), now, key=lambda at: reservations.awaited_until(at, since, seconds))
+
+        def overdue(limit: HardLimit) -> int:
+            # No reservation holds back pods that take no turn, so new ones must not prolong it.
+            starts = self.ending[limit].items()
+            return sum(
+                amount for (at, takes_turns), amount in starts if (at if takes_turns else min(at, since)) < oldest
+            )
+
+        return seconds > 0 and all(amount <= self.ever[limit] - overdue(limit) for limit, amount in gang.need.items())
 
 
 def decide(
@@ -100,6 +132,7 @@ def decide(
     holders: Mapping[str, Mapping[CountedPod, int]],
     turns: Mapping[str, Turn],
     now: int,
+    reservation_seconds: int = reservations.DEFAULT_SECONDS,
 ) -> Answer:
     """`holders` counts all pods of the namespace, by their `table`. `turns` are those of the last answer."""
     hard = {limit: limit.hard for limit in limits}
@@ -109,42 +142,49 @@ def decide(
     for name, found in holders.items():
         for holder, count in found.items():
             if name in running or name not in by_name or not _is_movable(holder):
-                endless = _never_ends(holder, by_name.get(name), name in running)
-                balance.take(name, _held(limits, holder, count, now), endless)
+                start = _start(holder, by_name.get(name), name in running)
+                balance.take(name, _held(limits, holder, count, now), start)
 
+    # A gang with an obstacle uses up no turn, so it has its place back as soon as the obstacle is gone.
+    turns = {name: turn for name, turn in turns.items() if name in by_name and not by_name[name].obstacle}
     last = {name: turn for name, turn in turns.items() if now < turn.last_until}
-    answer, may_reserve = Answer({}, {}), None
-    for gang in _in_order(gangs, last):
+    answer = Answer({}, {})
+    for gang in _in_order(gangs, last, now):
         if gang.runs and not gang.missing:
             continue
+        request = gang.request
         # A gang that has all its pods gives them up only for another gang's sake.
         contested = (limit for limit in gang.need if gang.missing or limit in balance.wanted)
         if short := [limit for limit in contested if gang.need[limit] > balance.free[limit]]:
-            answer.waits[gang.name] = _with_warning(_wait(gang, short, balance), gang.request)
-            if all(amount <= balance.ever[limit] for limit, amount in gang.need.items()):
-                # All reservations lapse with the first, or a small gang would always be behind one of them.
-                may_reserve = not _has_lapsed(now - gang.request.since) if may_reserve is None else may_reserve
-                if may_reserve:
-                    balance.free.subtract(gang.need)
-                    balance.reserved.update(gang.need)
-                    balance.wanted.update(gang.need)
+            could_fit = not request.obstacle and all(gang.need[limit] <= balance.ever[limit] for limit in gang.need)
+            reserves = could_fit and balance.may_reserve(gang, now, reservation_seconds)
+            answer.waits[gang.name] = _with_warning(_wait(gang, short, balance, reserves), request)
+            balance.queued.update(gang.need if could_fit else ())
+            if reserves:
+                balance.free.subtract(gang.need)
+                balance.wanted.update(gang.need)
         else:
-            balance.take(gang.name, gang.need, gang.request.endless)
+            turn = answer.turns[gang.name] = _timed(gang, turns.get(gang.name), now)
+            balance.take(gang.name, gang.need, None if request.endless else _Start(request.planned_at or turn.since))
             balance.wanted.update(gang.need if gang.missing else ())
-            answer.turns[gang.name] = _timed(gang, turns.get(gang.name), now)
         if gang.name in last:
             answer.turns[gang.name] = last[gang.name]._replace(missing=gang.missing)
     return answer
 
 
-def _in_order(gangs: list[_Gang], last: Container[str]) -> list[_Gang]:
+def _in_order(gangs: list[_Gang], last: Container[str], now: int) -> list[_Gang]:
     # A job that has started only lends its quota, so it lets no server go first.
     is_lent = any(gang.request.started and gang.name in last for gang in gangs)
 
-    def position(gang: _Gang) -> tuple[bool, bool, bool, QueueKey]:
-        has_started = gang.runs or gang.request.started
-        goes_last = gang.name in last or (is_lent and gang.request.endless and not has_started)
-        return goes_last, not gang.runs, not has_started, gang.request.key
+    def position(gang: _Gang) -> tuple[bool | int | QueueKey, ...]:
+        request = gang.request
+        has_started = gang.runs or request.started
+        goes_last = gang.name in last or (is_lent and request.endless and not has_started)
+        # A job that has stopped gives way to a higher priority, as it does with its nodes.
+        has_stopped = request.no_nodes_since is not None and now - request.no_nodes_since >= _REPLAN_SECONDS
+        goes_on = gang.runs or (request.started and not has_stopped)
+        standing = bool(request.obstacle), goes_last, not gang.runs, not goes_on
+        return *standing, request.key.minus_priority, not has_started, request.key
 
     return sorted(gangs, key=position)
 
@@ -174,12 +214,15 @@ def _is_movable(holder: CountedPod) -> bool:
     return holder.is_live and holder.gated and holder.removable
 
 
-def _never_ends(holder: CountedPod, request: QuotaRequest | None, runs: bool) -> bool:
+def _start(holder: CountedPod, request: QuotaRequest | None, runs: bool) -> _Start | None:
+    """None for a pod that never ends."""
     if holder.gone_at is not None:
-        return False
+        return _Start(holder.gone_at)
     if holder.ended or (holder.gated and not runs):
-        return True
-    return request.endless if request else holder.endless
+        return None
+    if request is None:
+        return None if holder.always_restarts else _Start(holder.created, takes_turns=False)
+    return None if request.endless else _Start(request.planned_at or holder.created)
 
 
 def _held(limits: Sequence[HardLimit], holder: CountedPod, count: int, now: int) -> Amounts:
@@ -193,12 +236,6 @@ def _charges(limits: Sequence[HardLimit], usage: Usage, count: int) -> Amounts:
     return Counter({limit: each * count for limit in limits if (each := quota.charge(limit, usage))})
 
 
-def _has_lapsed(waited: int) -> bool:
-    """Each reservation lasts twice as long as the one before, so one of them outlasts the jobs that it waits for."""
-    periods = max(waited, 0) // RESERVE_SECONDS
-    return periods > 0 and waited - (RESERVE_SECONDS << periods.bit_length() - 1) < TURN_SECONDS
-
-
 def _timed(gang: _Gang, old: Turn | None, now: int) -> Turn:
     if (
         old is None
@@ -208,16 +245,19 @@ def _timed(gang: _Gang, old: Turn | None, now: int) -> Turn:
         or gang.missing > old.missing == 0
     ):
         return Turn(now, gang.missing)
-    if not gang.missing:
+    pause = _LAST_SECONDS
+    if gang.request.is_stuck and not gang.runs:
+        seconds, pause = TURN_SECONDS, _STUCK_SECONDS
+    elif not gang.missing:
         seconds = _NODES_SECONDS
     elif gang.request.ref.api_version in _SLOW_VERSIONS:
         seconds = _SLOW_TURN_SECONDS
     else:
         seconds = _RESTART_SECONDS if gang.request.started else TURN_SECONDS
-    return old._replace(last_until=now + _LAST_SECONDS) if now - old.since >= seconds else old
+    return old._replace(last_until=now + pause) if now - old.since >= seconds else old
 
 
-def _wait(gang: _Gang, short: list[HardLimit], balance: _Balance) -> Wait:
+def _wait(gang: _Gang, short: list[HardLimit], balance: _Balance, reserves: bool) -> Wait:
     whole, pods = gang.need + gang.kept, counted(sum(count for _, count in gang.request.pods), "pod")
     if limit := next((limit for limit in short if whole[limit] > limit.hard), None):
         return Wait(
@@ -232,14 +272,19 @@ def _wait(gang: _Gang, short: list[HardLimit], balance: _Balance) -> Wait:
         f"{limit.resource}, and ResourceQuota {limit.quota} has {limit.text(max(balance.free[limit], 0))} of "
         f"{limit.text(limit.hard)} free for it."
     )
+    if obstacle := gang.request.obstacle:
+        return Wait(Reason.WAITING_FOR_QUOTA, f"The gang cannot start, so other gangs go first. {obstacle} {text}")
     # These words stay the same while the queue moves, so a long queue costs no writes.
-    if not never and limit in balance.reserved:
+    if not never and limit in balance.queued:
         return Wait(Reason.WAITING_FOR_QUOTA, f"{text} Earlier gangs wait for it too. Wait, or raise the quota.")
     users = sorted(((used[limit], name) for name, used in balance.users.items() if name != gang.name), reverse=True)
     named = [f"{name or 'other pods'} ({limit.text(amount)})" for amount, name in users if amount]
     text += f" It is taken by {listed(named, 3)}." if named else ""
     if not never:
-        return Wait(Reason.WAITING_FOR_QUOTA, f"{text} This gang is next. Wait, or raise the quota.")
+        place = (
+            "This gang is next" if reserves else "This gang is next, but reserves nothing, so smaller ones may go first"
+        )
+        return Wait(Reason.WAITING_FOR_QUOTA, f"{text} {place}. Wait, or raise the quota.")
     lasting = limit.text(limit.hard - balance.ever[limit])
     cause = f"Pods that do not end by themselves hold {lasting}, so smaller gangs may go first. Remove some"
     if limit.resource == quota.OBJECT_COUNT:

@@ -9,16 +9,20 @@ from a5_operator.api import keys, meta
 from a5_operator.api.meta import Json
 from a5_operator.api.quota import MAX_QUOTA_POD_SETS, QuotaDemand, QuotaPodSet
 from a5_operator.api.ranktable import MAX_PODS, Phase
+from a5_operator.api.reasons import Reason
 from a5_operator.api.restarts import Activity
+from a5_operator.api.settings import Placement
+from a5_operator.errors import UserError
+from a5_operator.placement import request
 from a5_operator.placement.occupancy import RankTableInfo
 from a5_operator.placement.queue import QueueKey
-from a5_operator.workloads import adapters, kueue, needs, pods, quota
+from a5_operator.placement.request import PodSetRequest, Request
+from a5_operator.workloads import adapters, blocks, kueue, lifetime, needs, pods, podsets, quota
 from a5_operator.workloads.adapters.group import POD_GROUP
+from a5_operator.workloads.blocks import BlockSizes
 from a5_operator.workloads.gang import Gang
 from a5_operator.workloads.info import Owner, Ref
 from a5_operator.workloads.quota import Usage
-
-_SERVERS = ("Deployment", "StatefulSet", "LeaderWorkerSet")
 
 
 class CountedPod(NamedTuple):
@@ -32,7 +36,8 @@ class CountedPod(NamedTuple):
     priority: int = 0
     gated: bool = False
     removable: bool = False
-    endless: bool = False
+    always_restarts: bool = False
+    created: int = 0
     ended: str = ""
     """Succeeded or Failed, once it is."""
     gone_at: int | None = None
@@ -41,6 +46,10 @@ class CountedPod(NamedTuple):
     @property
     def is_live(self) -> bool:
         return not self.ended and self.gone_at is None
+
+    @property
+    def runs(self) -> bool:
+        return self.is_live and not self.gated
 
 
 class QuotaRequest(NamedTuple):
@@ -53,11 +62,15 @@ class QuotaRequest(NamedTuple):
     started: bool = False
     """It has been given nodes, so it keeps its quota through a restart."""
     since: int = 0
-    """The Unix time since which it has not been Ready."""
-
-    @property
-    def endless(self) -> bool:
-        return self.ref.kind in _SERVERS
+    """The Unix time since which it has waited."""
+    planned_at: int | None = None
+    no_nodes_since: int | None = None
+    """The Unix time since which it has found no nodes to go on with. 0 if it was preempted."""
+    endless: bool = False
+    obstacle: str | None = None
+    """Why it could not start even with its quota. This is known with or without pods."""
+    is_stuck: bool = False
+    """Its pods show that it cannot start. Once they are gone, nothing shows whether it still cannot."""
 
 
 def is_removable(owner: Owner | None, labels: Mapping[str, str]) -> bool:
@@ -75,7 +88,8 @@ def parse_pod(body: Json) -> CountedPod:
         gone_at = 0
     holder = CountedPod(
         quota.usage_of(spec),
-        endless=spec.get("restartPolicy", "Always") == "Always",
+        always_restarts=lifetime.always_restarts(spec),
+        created=meta.unix_time(metadata.get("creationTimestamp")),
         ended=phase if phase in ("Succeeded", "Failed") else "",
         gone_at=gone_at,
     )
@@ -99,9 +113,12 @@ def demand_of(gang: Gang, holders: Iterable[CountedPod], known: QuotaDemand | No
     while the role has no pod, until the template changes.
     """
     can_wait = gang.info.lasting or gang.kind == POD_GROUP.kind
-    if not can_wait or gang.suspended or gang.problem or gang.info.outcome or gang.size > MAX_PODS:
+    if not can_wait or gang.suspended or gang.info.outcome or gang.size > MAX_PODS:
         return None
     live = sorted((holder for holder in holders if holder.is_live), key=lambda each: (each.gated, each.usage))
+    # A wrong workload stays in the queue only so that its gated pods give way.
+    if gang.problem and (not (live or known) or any(holder.runs for holder in live)):
+        return None
     names = {role.name: role.set_name or role.name or "main" for role in gang.roles}
     samples = {names[holder.role]: holder for holder in live if holder.role in names}
     stored = {each.name: each for each in known.pod_sets} if known else {}
@@ -111,7 +128,13 @@ def demand_of(gang: Gang, holders: Iterable[CountedPod], known: QuotaDemand | No
         templates[names[role.name]] = role.template["spec"]
     if len(counts) > MAX_QUOTA_POD_SETS:
         return None
+    endless = bool(known and known.endless)
+    if live or known is None:
+        restarts = [holder.always_restarts for holder in live] or map(lifetime.always_restarts, templates.values())
+        endless = lifetime.is_server(gang.info, all(restarts))
     return QuotaDemand(
+        endless=endless or None,
+        obstacle=gang.problem and f"{gang.kind} {gang.name}: {gang.problem}"[: meta.MAX_MESSAGE],
         priority=max((holder.priority for holder in live), default=known.priority if known else 0),
         pod_sets=tuple(
             _pod_set(name, count, quota.usage_of(templates[name]), samples.get(name), stored.get(name))
@@ -134,6 +157,27 @@ def _pod_set(
     return QuotaPodSet(name=name, count=count, usage=dict(usage.amounts), scopes=dict(usage.scopes), template=digest)
 
 
+def nodes_needed(gang: Gang) -> Request | None:
+    """What the gang asks of the nodes, as far as its pod sets say. None if no plan would be made for it."""
+    if not gang.pod_sets or gang.settings.placement is Placement.OFF:
+        return None
+    common = BlockSizes.of(gang.settings)
+    parts = [
+        PodSetRequest(
+            each.count,
+            podsets.needs_of(each.needs),
+            common if any(common) else BlockSizes(each.super_pod_block, each.rack_block),
+            each.name,
+        )
+        for each in gang.pod_sets
+    ]
+    try:
+        blocks.check([part.role for part in parts], gang.settings)
+    except UserError:
+        return None
+    return request.of(parts, gang.namespace, gang.settings)
+
+
 def request_of(table: RankTableInfo) -> QuotaRequest | None:
     """The RankTable alone gives the request, so a new leader has the whole queue before it decides anything."""
     spec, status, ref, metadata = table.spec, table.status, table.ref, table.body["metadata"]
@@ -142,6 +186,7 @@ def request_of(table: RankTableInfo) -> QuotaRequest | None:
     if "deletionTimestamp" in metadata or not (table.owner_uids or ref.is_pods):
         return None
     activity = status.npu_seconds and status.npu_seconds.activity
+    is_blocked = status.phase is Phase.BLOCKED and not status.has_reason(Reason.EXCEEDS_QUOTA)
     return QuotaRequest(
         QueueKey(-spec.quota.priority, spec.submitted or "", metadata["namespace"], metadata["name"]),
         table.uid,
@@ -151,5 +196,10 @@ def request_of(table: RankTableInfo) -> QuotaRequest | None:
             for each in spec.quota.pod_sets
         ),
         started=status.plan is not None or activity in (Activity.RUNNING, Activity.RECOVERING),
-        since=meta.unix_time((status.ready and status.ready.last_transition_time) or metadata["creationTimestamp"]),
+        since=status.waiting_since or meta.unix_time(metadata["creationTimestamp"]),
+        planned_at=status.plan.planned_at if status.plan else None,
+        no_nodes_since=0 if status.preempted else status.no_nodes_since,
+        endless=bool(spec.quota.endless),
+        obstacle=spec.quota.obstacle,
+        is_stuck=is_blocked or bool(status.exceeds_cluster) or status.has_reason(Reason.WAITING_FOR_VOLUMES),
     )

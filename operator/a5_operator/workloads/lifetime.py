@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from a5_operator.api import meta
+from a5_operator.api.meta import Json
 from a5_operator.workloads.info import WorkloadInfo
 from a5_operator.workloads.pods import Pod
 
@@ -31,8 +32,19 @@ def of(info: WorkloadInfo, pods: Sequence[Pod]) -> Lifetime:
     if all(pod.active_seconds and (pod.owner is None or info.fails_with_pod) for pod in pods):
         longest = max(pod.active_seconds or 0 for pod in pods) + grace
         run_seconds = longest if longest < _LONGEST_SECONDS else None
-    ends = ends_at or run_seconds or info.ends_with_leader
-    return Lifetime(not ends and all(pod.always_restarts for pod in pods), ends_at, run_seconds)
+    always_restart = not run_seconds and all(pod.always_restarts for pod in pods)
+    return Lifetime(is_server(info, always_restart), ends_at, run_seconds)
+
+
+def is_server(info: WorkloadInfo, always_restart: bool) -> bool:
+    """`always_restart` says that no pod of the gang ends by itself."""
+    has_deadline = info.deadline is not None and info.deadline.seconds < _LONGEST_SECONDS
+    return always_restart and not has_deadline and not info.ends_with_leader
+
+
+def always_restarts(spec: Json) -> bool:
+    """Whether a pod with this spec never ends by itself."""
+    return spec.get("restartPolicy", "Always") == "Always" and not spec.get("activeDeadlineSeconds")
 
 
 def created_at(pods: Sequence[Pod]) -> int:

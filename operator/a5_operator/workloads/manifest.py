@@ -213,6 +213,7 @@ class _PodSpec(Part):
     overhead: dict[str, Quantity] | None = None
     host_network: bool = False
     priority_class_name: str | None = None
+    restart_policy: str | None = None
     active_deadline_seconds: int | None = None
     volumes: tuple[_Volume, ...] = ()
 

@@ -141,6 +141,21 @@ def problem(pods: Iterable[Pod], resolved: Resolved) -> str | None:
     )
 
 
+def named_in(spec: Json) -> list[str]:
+    """Returns the claims that a pod template names. Those that are made for each pod are not among them."""
+    sources = (volume.get("persistentVolumeClaim") or {} for volume in spec.get("volumes") or ())
+    return [name for source in sources if (name := source.get("claimName"))]
+
+
+def problem_of_claims(names: Iterable[str], namespace: str, storage: Storage) -> str | None:
+    """Returns why no pod could use one of these claims."""
+    resolver = _Resolver(storage, namespace)
+    for name in names:
+        if isinstance(answer := resolver.claim(name, is_shared=True), str):
+            return f"It needs the PersistentVolumeClaim {quoted(name)}, which {answer}"
+    return None
+
+
 def needs_of(pod: Pod, resolved: Resolved) -> Needs:
     answers = (resolved.get(name, ()) for name in dict.fromkeys(pod.claims))
     counts = Counter(each for answer in answers if not isinstance(answer, str) for each in answer)
