@@ -51,7 +51,7 @@ class PendingGang:
     run_seconds: int | None = None
     """The longest that it can run, if its deadline counts from its start."""
     waiting_since: int = 0
-    """The Unix time at which the last of its pods was created."""
+    """The Unix time at which it was submitted, resumed or interrupted."""
 
     def plan(self, snapshot: Snapshot, spares: int) -> Plan | Refusal:
         with planning_of(self.key):
