@@ -29,4 +29,4 @@ async def test_a_gang_is_preempted_once_no_budget_forbids_it_and_then_runs_again
     await lab.reports(2, "low", besides=first)
     status = (await lab.client.get(kinds.JOB, "low", lab.namespace))["status"]
     assert not status.get("failed") and not status.get("succeeded")
-    await lab.until_described("was preempted by the job of RankTable high, of priority 9", "job", "low")
+    await lab.until_described("was preempted by job high, of priority 9", "job", "low")

@@ -256,3 +256,18 @@ def test_a_job_that_may_run_with_broken_blocks_says_so(cluster, settings, words)
     cluster.until_running()
     degraded = cluster.condition(kind="Degraded")
     assert (degraded["reason"], words in degraded["message"]) == ("BlocksBroken", True)
+
+
+def test_an_evicted_group_frees_its_nodes_although_kueue_keeps_the_ended_pods(cluster):
+    cluster.add_nodes(2)
+    bodies = [group_pod(name, 2) for name in "ab"]
+    for body in bodies:
+        body["metadata"]["finalizers"] = [kueue.MANAGED]
+    admit(cluster, [cluster.apply(body) for body in bodies])
+    for pod in cluster.until_running(None):
+        cluster.api.delete(pod)
+        cluster.run(2)
+    assert [pod["status"]["phase"] for pod in cluster.items(kinds.POD)] == ["Failed"] * 2
+    assert "The group's pods were deleted" in cluster.condition("ring.podgroup")["message"]
+    cluster.submit("other")
+    cluster.until_running("other", seconds=35)

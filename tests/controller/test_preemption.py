@@ -104,8 +104,8 @@ def test_the_smallest_job_that_suffices_is_preempted_and_later_runs_again(on):
     assert "takes the place of 1 job of lower priority with 16 NPUs (small)" in event["message"]
     (event,) = on.events("small", "Preempted")
     assert event["type"] == "Warning"
-    assert "of priority 0, was preempted by the job of RankTable high, of priority 5" in event["message"]
-    until_said(on, "was preempted by the job of RankTable high, of priority 5. Needs 2 pods", "small")
+    assert "of priority 0, was preempted by job high, of priority 5" in event["message"]
+    until_said(on, "was preempted by job high, of priority 5. Needs 2 pods", "small")
     assert are_gated(on.pods("small")) and "preempting" not in on.status("high")
 
     on.finish("high")
@@ -426,10 +426,7 @@ def test_a_stopped_job_gives_its_nodes_to_a_higher_one_that_then_fits(off, annot
     off.run(60)
     assert off.status("low")["plan"]["state"] == "Repairing"
     run(off, "high", 2, 5)
-    assert (
-        "had stopped, and gave up its nodes to the job of RankTable high"
-        in off.events("low", "Preempted")[0]["message"]
-    )
+    assert "had stopped, and gave up its nodes to job high" in off.events("low", "Preempted")[0]["message"]
     assert "1 stopped job of lower priority" in off.events("high", "Preempting")[0]["message"]
     assert off.failures("low") == 0
 

@@ -101,7 +101,7 @@ def test_a_job_whose_deadline_ends_it_in_time_uses_reserved_nodes(cluster, deadl
     start(cluster, "running", 1, activeDeadlineSeconds=300)
     cluster.restart_operator()
     enqueue(cluster, "big", 3, **URGENT)
-    assert "open to jobs that activeDeadlineSeconds ends by" in enqueue(cluster, "long", 1, activeDeadlineSeconds=400)
+    assert "open to jobs whose deadline is before" in enqueue(cluster, "long", 1, activeDeadlineSeconds=400)
     enqueue(cluster, "slow-to-stop", 1, activeDeadlineSeconds=200, pod_spec={"terminationGracePeriodSeconds": 200})
     start(cluster, "short", 1, **deadline)
     cluster.finish("short")

@@ -111,6 +111,13 @@ def test_only_the_workload_that_could_never_fit_says_so(ask):
     assert never["best_fit_when_idle"] == 4 and "even on the idle cluster" in never["reason"]
 
 
+def test_what_the_answer_leaves_out_is_named(ask):
+    stateful_set = deployment("serve", 1) | {"kind": "StatefulSet"}
+    stateful_set["spec"]["volumeClaimTemplates"] = [{"metadata": {"name": "data"}}]
+    assert "volumeClaimTemplates are not read" in ask(stateful_set)[2]
+    assert "leaves out the ResourceQuota of namespace default" in ask(job(), named("ResourceQuota", "team"))[2]
+
+
 def test_beside_other_workloads_every_replica_counts(ask):
     status, answer, _ = ask(job("train", 2), deployment("serve", 6, containers=[container(4)]))
     serve = answer["workloads"][1]
@@ -144,7 +151,7 @@ def test_what_is_no_npu_workload_changes_nothing(ask):
         named("PodGroup", "group", "scheduling.volcano.sh/v1beta1", spec={"minResources": {keys.RESOURCE: 8}}),
         named("Node", "node", status={"allocatable": {keys.RESOURCE: 8}}),
     ]
-    assert ask(*others, job()) == ask(job())
+    assert ask(*others, job())[:2] == ask(job())[:2]
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,18 @@ def test_a_small_job_passes_one_that_waits_for_an_older_job():
     }
 
 
+@pytest.mark.parametrize(
+    ("started_at", "ends_at", "starts"),
+    [(0, 300, {"short"}), (0, None, {"short", "long"}), (0, HOUR, {"short", "long"}), (15, 300, {"short", "long"})],
+    ids=["a near deadline", "no deadline", "a far deadline", "started while it waited"],
+)
+def test_nodes_are_reserved_behind_an_earlier_job_only_if_it_is_about_to_end(started_at, ends_at, starts):
+    first, *others = cluster([3])
+    nodes = [occupied(first, gang("older", 0, 1), started_at=started_at, ends_at=ends_at), *others]
+    pending = [gang("big", 10, 3), gang("long", 11, 1), gang("short", 12, 1, run_seconds=60)]
+    assert scheduled(nodes, pending, now=20) == starts
+
+
 def test_only_the_nodes_that_the_big_job_needs_are_kept():
     nodes = cluster([4], [1])
     nodes[0] = occupied(nodes[0], gang("passed", 2, 1))
@@ -175,7 +187,7 @@ def test_refusals_say_for_whom_and_until_when_but_name_no_job_of_another_namespa
     stranger = gang("stranger", 91, 1, namespace="other")
     answers = schedule(Snapshot(behind({"started_at": 10, "ends_at": 300}, idle=2)), [BIG, SMALL, stranger], now=100)
     assert "It has 3 nodes reserved until 1970-01-01T00:10:10Z" in str(answers[BIG.key])
-    until = "until 1970-01-01T00:10:10Z, but open to jobs that activeDeadlineSeconds ends by 1970-01-01T00:05:00Z"
+    until = "until 1970-01-01T00:10:10Z, but open to jobs whose deadline is before 1970-01-01T00:05:00Z"
     assert f"for big {until}" in str(answers[SMALL.key])
     assert f"for a job of another namespace {until}" in str(answers[stranger.key])
     assert "big" not in repr(answers[stranger.key])

@@ -82,7 +82,10 @@ def test_roles_that_select_different_racks_fit_together_or_not_at_all():
     assert racks(planner.plan(infos, gang(learner, role(4, app="sampler", **in_racks("0-2"))))) == [1, 1, 2, 2, 2, 2]
     refusal = planner.plan(infos, gang(learner, role(5, app="sampler", **in_racks("0-2"))))
     assert refusal.best_fit == 6
-    assert "Not all pods of sampler fit. Excluded nodes: 8 not matching the node selector" in str(refusal)
+    assert "Not all pods of role 'sampler' fit beside the other roles. Excluded nodes: 8 not matching" in str(refusal)
+    assert "needs 24 NPUs, and the nodes that it may use have 16" in str(
+        planner.plan(cluster([2]), gang(role(2), role(2, 4)))
+    )
 
 
 def test_small_pods_share_nodes_and_the_job_takes_the_fewest_racks():

@@ -103,6 +103,8 @@ def plan(
             others = list(sources.others(objects, namespace or "default"))
         found = _cluster(cluster, kubeconfig, context).with_objects(others)
         workloads = [_with_volumes(workload, found) for workload in workloads]
+        for name in sorted(found.with_quota.intersection(workload.name.namespace for workload in workloads)):
+            common.say(f"warning: the answer is about nodes, and leaves out the ResourceQuota of namespace {name}")
         if workloads[1:] or unanswered:
             with _about_all(files):
                 _answer_for_several(list(rehearsal.place(found.snapshot, workloads, spare_nodes)), unanswered, output)

@@ -195,13 +195,15 @@ class Jobs:
             self._empty_since.pop(key, None)
         if seconds := spec.seconds_to_await_pods(table, self.limits):
             # A pod on a lost node terminates for ever, and must not hold the group's other nodes that long.
-            if terminating and now - self._terminating_since.setdefault(key, now) < planning.DESERTED_SECONDS:
+            # One that has ended may stay for a finalizer, as Kueue's do, and is as good as gone.
+            is_ending = not all(pod.finished for pod in terminating)
+            if is_ending and now - self._terminating_since.setdefault(key, now) < planning.DESERTED_SECONDS:
                 self._empty_since.pop(key, None)
             seconds -= now - self._empty_since.setdefault(key, now)
         if seconds > 0:
             if wait:
                 status = not_ready(status, *wait)
-            elif status.phase is Phase.READY or status.has_reason(Reason.WAITING_FOR_CAPACITY):
+            elif status.phase is Phase.READY or status.has_reason(Reason.WAITING_FOR_CAPACITY) or _lacks_some(status):
                 message = "The group's pods were deleted. Its plan and its place in the queue are kept for new ones."
                 status = not_ready(status, Reason.WAITING_FOR_PODS, message)
         elif (seconds := max(status.avoided.values(), default=0) - time.time()) > 0:
@@ -251,6 +253,11 @@ class Jobs:
         self._group_sizes.forget(key)
         for memory in (self._terminating_since, self._empty_since, self._stranded_since, self._reported):
             memory.pop(key, None)
+
+
+def _lacks_some(status: RankTableStatus) -> bool:
+    """Whether the status is from the moment when only some of a running group's pods had been deleted."""
+    return status.has_reason(Reason.WAITING_FOR_PODS) and status.plan is not None
 
 
 def _with_stranded_pods(status: RankTableStatus, message: str) -> RankTableStatus:

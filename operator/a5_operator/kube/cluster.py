@@ -11,6 +11,7 @@ _OTHERS = {
     "PersistentVolumeClaim": kinds.CLAIM,
     "PersistentVolume": kinds.VOLUME,
     "StorageClass": kinds.STORAGE_CLASS,
+    "ResourceQuota": kinds.RESOURCE_QUOTA,
 }
 
 

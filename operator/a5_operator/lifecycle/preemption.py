@@ -131,7 +131,7 @@ def _obeyed(found: Standing | None, orders: tuple[Order, ...], now: int) -> Pree
     if found is None or (order := next(filter(found.obeys, orders), None)) is None:
         return None
     # Whoever can read this namespace may have no right to the names in another.
-    other = f"the job of RankTable {order.name}" if order.name else "a job in another namespace"
+    other = f"job {order.name}" if order.name else "a job in another namespace"
     what = "was preempted by" if found.holding is Holding.RUNNING else "had stopped, and gave up its nodes to"
     message = f"The job, of priority {found.priority}, {what} {other}, of priority {order.priority}."
     return Preempted(at=now, by=order.uid, message=message)

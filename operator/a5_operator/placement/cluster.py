@@ -26,14 +26,16 @@ class Cluster(NamedTuple):
     queued_jobs: int
     namespaces: Namespaces = MappingProxyType({})
     storage: Storage = Storage()
+    with_quota: frozenset[str] = frozenset()
+    """The namespaces that have a ResourceQuota."""
 
     @property
     def snapshot(self) -> Snapshot:
         return Snapshot(self.node_infos, self.namespaces)
 
     def with_objects(self, items: Iterable[Json]) -> "Cluster":
-        """Adds the Namespaces, claims, volumes and storage classes among these objects."""
-        namespaces = dict(self.namespaces)
+        """Adds the Namespaces, claims, volumes, storage classes and ResourceQuotas among these objects."""
+        namespaces, with_quota = dict(self.namespaces), set(self.with_quota)
         claims, found_volumes, classes = (
             dict(self.storage.claims),
             dict(self.storage.volumes),
@@ -50,7 +52,10 @@ class Cluster(NamedTuple):
                     found_volumes[None, metadata["name"]] = volumes.parse_volume(item)
                 case "storageclass":
                     classes[None, metadata["name"]] = volumes.parse_class(item)
-        return self._replace(namespaces=namespaces, storage=Storage(claims, found_volumes, classes))
+                case "resourcequota":
+                    with_quota.add(metadata["namespace"])
+        storage = Storage(claims, found_volumes, classes)
+        return self._replace(namespaces=namespaces, storage=storage, with_quota=frozenset(with_quota))
 
 
 def of(

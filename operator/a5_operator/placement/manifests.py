@@ -39,6 +39,7 @@ class Workload:
     """Why the operator would not place this workload."""
     samples: tuple[pods.Pod, ...] = ()
     """A pod of each role."""
+    has_claim_templates: bool = False
 
     def with_volumes(self, storage: volumes.Storage) -> tuple["Workload", str | None]:
         """Returns the workload with its volumes' node affinity, and why its pods would wait for a claim."""
@@ -47,7 +48,9 @@ class Workload:
         found = {pod.needs: volumes.needs_of(pod, resolved).volumes for pod in self.samples}
         of_any = tuple(dict.fromkeys(volume for each in found.values() for volume in each))
         with_volumes = self.request.with_needs(lambda each: replace(each, volumes=found.get(each, of_any)))
-        return replace(self, request=with_volumes), volumes.problem(self.samples, resolved)
+        unread = "Its volumeClaimTemplates are not read, though the operator honours their claims."
+        problem = volumes.problem(self.samples, resolved) or (unread if self.has_claim_templates else None)
+        return replace(self, request=with_volumes), problem
 
 
 class Unanswered(NamedTuple):
@@ -91,6 +94,7 @@ class _Read:
     adapter: Adapter
     metadata: Json
     info: WorkloadInfo
+    has_claim_templates: bool = False
 
     @property
     def roles(self) -> list[PodSet]:
@@ -209,7 +213,8 @@ def _read(name: Name, item: Json) -> _Read | Unanswered:
         if (adapter := adapters.of_manifest(body)) is None:
             raise UserError("it asks for NPUs, but a5ctl cannot read this kind. Ask for it with --pods in place of -f")
         metadata = documents.validate(_Named, body).metadata.json_object()
-        return _Read(name, adapter, metadata, adapter.info(body, None))
+        info = adapter.info(body, None)
+        return _Read(name, adapter, metadata, info, bool(body["spec"].get("volumeClaimTemplates")))
     except UserError as error:
         return Unanswered(name, str(error))
 
@@ -297,7 +302,7 @@ def _workload(members: Sequence[_Read]) -> Workload | Unanswered:
             asked = request.of(parts, name.namespace, job_settings)
     except UserError as error:
         return Unanswered(name, str(error))
-    return Workload(name, asked, gangs, unplaced, tuple(samples))
+    return Workload(name, asked, gangs, unplaced, tuple(samples), any(each.has_claim_templates for each in members))
 
 
 def _sample(role: PodSet, namespace: str) -> pods.Pod:

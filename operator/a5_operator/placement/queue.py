@@ -169,7 +169,7 @@ def _with_holder(refusal: Refusal, namespace: str, reserved: Mapping[QueueKey, R
     holder = key.name if key.namespace == namespace else "a job of another namespace"
     example = f"{excluded.example}: for {holder} until {timestamp(nodes.expires_at)}"
     if nodes.needed_at:
-        example += f", but open to jobs that activeDeadlineSeconds ends by {timestamp(nodes.needed_at)}"
+        example += f", but open to jobs whose deadline is before {timestamp(nodes.needed_at)}"
     return replace(refusal, excluded={**refusal.excluded, RESERVED.reason: excluded._replace(example=example)})
 
 

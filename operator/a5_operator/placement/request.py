@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from a5_operator.api.settings import Settings
-from a5_operator.errors import counted, listed
+from a5_operator.errors import counted, listed, quoted
 from a5_operator.placement.nodeinfo import NodeInfo, PodUsage
 from a5_operator.workloads import needs
 from a5_operator.workloads.blocks import BlockSizes, Role
@@ -195,6 +195,8 @@ class Refusal:
     """The excluded nodes by reason."""
     role: str = ""
     """The role that does not fit, where the pods differ. `total_slots` and `excluded` are about its pods."""
+    free_npus: int | None = None
+    """With `role`, the free NPUs of the nodes that any role could use."""
     depends_on_labels: bool = False
     """Equal requests may differ in their labels, and then another of them might fit."""
     on_idle_cluster: "Refusal | None" = None
@@ -220,13 +222,16 @@ class Refusal:
         )
 
     def _causes(self) -> str:
-        text = f" Not all pods of {self.role} fit." if self.role else ""
-        if self.total_slots > self.best_fit and not self.role:
-            terms = ", and within their topology spread and affinity" * bool(self.request.needs.pod_selectors)
-            text += (
-                f" There is room for {self.total_slots:,}, but not in whole blocks on nodes that share a network "
-                f"level, a topology file, a driver version and a chip variant{terms}."
-            )
+        text, request = "", self.request
+        if self.role:
+            text = f" Not all pods of role {quoted(self.role)} fit beside the other roles."
+            if self.free_npus is not None and self.free_npus < request.npus:
+                text += f" The job needs {request.npus:,} NPUs, and the nodes that it may use have {self.free_npus:,}."
+        elif self.total_slots > self.best_fit:
+            limits = ["within their topology spread and affinity"] * bool(request.needs.pod_selectors)
+            limits += ["in whole blocks"] * any(BlockSizes.of(request.settings))
+            limits.append("on nodes that share a network level, a topology file, a driver version and a chip variant")
+            text = f" There is room for {self.total_slots:,}, but not {' '.join(limits)}."
         ranked = sorted(self.excluded.items(), key=lambda item: (-item[1].nodes, item[0]))
         counts = [f"{found.nodes:,} {reason} ({found.example})" for reason, found in ranked]
         return f"{text} Excluded nodes: {'; '.join(counts)}." if counts else text

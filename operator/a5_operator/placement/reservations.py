@@ -3,6 +3,8 @@
 A gang waits for the running jobs that are behind it in the queue, but never for servers, and for each job only until
 `awaited_until`. That time follows from when the job started and when the gang began to wait. So nothing is remembered
 between rounds or leaders, and gangs cannot take turns at holding nodes behind a job that never ends.
+
+It waits for a job that is ahead of it only if that job's deadline is near.
 """
 
 import bisect
@@ -66,11 +68,15 @@ def reserve(
 
     def expiry(run: _Run) -> int:
         if run.started_at is None:
-            return (run.ends_at or waiting_since) + seconds
-        return awaited_until(run.started_at, waiting_since, seconds)
+            return (run.ends_at or waiting_since) + seconds if run.job >= key else 0
+        if run.job >= key:
+            return awaited_until(run.started_at, waiting_since, seconds)
+        # Later jobs of a higher priority do not count, since a stream of them would keep nodes idle without end.
+        ends_soon = run.ends_at is not None and run.ends_at <= now + seconds and run.started_at <= waiting_since
+        return (run.ends_at or 0) if ends_soon else 0
 
     runs = [run for shard in snapshot.shards for run in shard.cached(_runs)]
-    awaited = {run: run.order for run in runs if run.job >= key and now < expiry(run)}
+    awaited = {run: run.order for run in runs if now < expiry(run)}
     if (found := _first_fit(snapshot, plan, npus, awaited)) is None:
         return None
     last, planned = found

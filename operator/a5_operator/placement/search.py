@@ -356,6 +356,7 @@ class Search:
             total_slots=sum(outcome.slots for outcome in outcomes if isinstance(outcome, FeasibleNode)),
             excluded=filtering.excluded([*self._candidates.exclusions(leaf.pod_set), unfit]),
             role=self._sets[leaf.pod_set].name if self._request.pod_sets else "",
+            free_npus=sum(node.free for node in self._candidates.of_any_set.values()),
             depends_on_labels=True,
         )
 

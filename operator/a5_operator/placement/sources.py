@@ -90,11 +90,12 @@ _OTHERS: dict[str, type[Part]] = {
     "persistentvolumeclaim": _Volume,
     "persistentvolume": _Volume,
     "storageclass": _StorageClass,
+    "resourcequota": _Named,
 }
 
 
 def others(items: Iterable[Json], namespace: str) -> Iterator[Json]:
-    """Yields the Namespaces, claims, volumes and storage classes, which a snapshot or a manifest may have."""
+    """Yields the Namespaces, claims, volumes, storage classes and quotas, which a snapshot or a manifest may have."""
     for item in items:
         if model := _OTHERS.get(documents.kind_of(item)):
             found = _checked(model, item)
