@@ -47,6 +47,8 @@ class Report:
     """By filter and outcome: the seeds in which it kept a pod from a node with NPUs."""
     late: list = field(default_factory=list)
     """The seeds that the operator refused at first, and then placed."""
+    under_min_domains: list = field(default_factory=list)
+    """The seeds that only the scheduler places, since a pinned pod under minDomains shares its node with fewer."""
     disagreements: list = field(default_factory=list)
 
     def count(self, outcome):
@@ -58,8 +60,9 @@ class Report:
         lines = [f"{name:30}{of[key, 'placed']:8}{of[key, 'refused']:9}" for name, of, key in rows]
         lines.insert(2, "Of these, nodes ruled out by")
         late = f"Refused at first, then placed: {self.late or 'none'}"
-        ending = f"{self.outcomes.total()} seeds, {len(self.disagreements)} with a disagreement"
-        return "\n".join([f"{'':30}  placed  refused", *lines, late, ending, *map(str, self.disagreements)])
+        known = f"Refused under minDomains, though the twins bind: {self.under_min_domains or 'none'}"
+        ending = f"{self.outcomes.total()} seeds, {len(self.disagreements)} with another disagreement"
+        return "\n".join([f"{'':30}  placed  refused", *lines, late, known, ending, *map(str, self.disagreements)])
 
 
 async def run(stage, seed, report):
@@ -93,6 +96,8 @@ async def _compare(stage, scenario, report):
             if answer.pins:
                 report.late.append(scenario.seed)
                 problem = await _check_placed(stage, again, answer)
+            elif "the most for one node under minDomains" in answer.message:
+                report.under_min_domains.append(scenario.seed)
             else:
                 problem = "refused, but the twins bind", f"They went to {nodes}. {answer.message}"
 
