@@ -958,6 +958,9 @@ spec:
               rankTable:
                 description: False for placement alone.
                 type: boolean
+              tableVariable:
+                description: False if the table is delivered without the variable RANK_TABLE_FILE.
+                type: boolean
               preflight:
                 description: An all-reduce must pass before the command starts.
                 type: boolean

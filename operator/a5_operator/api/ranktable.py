@@ -100,6 +100,8 @@ class RankTableSpec(Model):
     """The job stays in one UB memory domain."""
     rank_table: bool = True
     """False for placement alone."""
+    table_variable: bool = True
+    """False if the table is delivered without the variable RANK_TABLE_FILE."""
     preflight: bool = False
     """An all-reduce must pass before the command starts."""
     hccl_logs: bool = False

@@ -55,6 +55,7 @@ class Settings:
     hang_seconds: int | None = None
     checkpoint_signal: str | None = None
     checkpoint_seconds: int = CHECKPOINT_SECONDS
+    table_variable: bool = True
 
     def check_blocks(self, pods: int, npus_per_pod: int) -> None:
         """Raises UserError for block sizes that no cluster could satisfy."""

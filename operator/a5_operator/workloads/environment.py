@@ -31,7 +31,7 @@ def add_variables(container: Json, job_settings: Settings, host_network: bool) -
         warnings.append(f"dropped {keys.VISIBLE_DEVICES}, which the device plugin sets")
     taken = {variable.get("name"): variable for variable in own}
     table = {"name": keys.TABLE_VARIABLE, "value": keys.TABLE_PATH}
-    ours: list[Json] = [table] if job_settings.rank_table else []
+    ours: list[Json] = [table] if job_settings.rank_table and job_settings.table_variable else []
     ours += (_from_annotation(variable) for variable in _FROM_ANNOTATIONS)
     ours.append({"name": _PORT, "value": str(RENDEZVOUS_PORT)})
     ours.append({"name": "PET_NPROC_PER_NODE", "value": str(needs.npus_of(container))})

@@ -69,7 +69,7 @@ def of(metadatas: Sequence[Json]) -> Settings:
         annotations.choice(keys.PLACEMENT, {mode.value: mode for mode in Placement}, affinity),
         *block_sizes(metadatas),
         annotations.choice(keys.MINDCLUSTER_MEMORY_DOMAIN, {"true": True, "false": False}, False),
-        annotations.choice(keys.RANK_TABLE, {"on": True, "off": False}, True),
+        annotations.choice(keys.RANK_TABLE, {"on": True, "file": True, "off": False}, True),
         annotations.choice(keys.PREFLIGHT, _SWITCH, False),
         annotations.choice(keys.HCCL_LOGS, _SWITCH, False),
         annotations.choice(keys.RETRY_USER_ERRORS, _SWITCH, False),
@@ -79,6 +79,7 @@ def of(metadatas: Sequence[Json]) -> Settings:
         annotations.seconds(keys.HANG_TIMEOUT),
         annotations.signal(keys.CHECKPOINT_SIGNAL),
         annotations.seconds(keys.CHECKPOINT_TIMEOUT) or CHECKPOINT_SECONDS,
+        annotations.text(keys.RANK_TABLE).lower() != "file",
     )
     _check_restart(found, annotations)
     return found
