@@ -210,6 +210,11 @@ ascendJob:
   # The CRD is installed unless the cluster has it already.
   enabled: false
 
+trainer:
+  # An image with torch_npu. With one, the chart makes the ClusterTrainingRuntime torch-npu, whose TrainJobs run that
+  # image unless they name another. Kubeflow Trainer must be installed first.
+  runtimeImage: ""
+
 roce:
   # The host NICs of each NPU, by physical id. The first NIC that has an address is used.
   # An NPU without an entry takes that of its id modulo 8. When this is empty, the agent reads

@@ -48,6 +48,8 @@ class Reason(StrEnum):
     ATTEMPT_STARTED = "AttemptStarted"
     NO_SUPERVISOR = "NoSupervisor"
     BLOCKS_NOT_PLANNED = "BlocksNotPlanned"
+    PROCESS_COUNT_MISMATCH = "ProcessCountMismatch"
+    SETTINGS_IGNORED = "SettingsIgnored"
     POD_STUCK = "PodStuck"
     RETRIES_STOPPED = "RetriesStopped"
     NO_LEADER_ADDRESS = "NoLeaderAddress"

@@ -1,7 +1,9 @@
 """`a5ctl plan`."""
 
 import dataclasses
+import functools
 import gc
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
@@ -87,6 +89,7 @@ def plan(
     output: common.Output = common.Format.TEXT,
 ) -> None:
     """Say whether and where a job would fit now. Nothing is changed."""
+    from a5_operator.cli import runtimes
     from a5_operator.placement import planner, rehearsal, sources
     from a5_operator.placement.capacity import IdleCluster
     from a5_operator.placement.request import Request
@@ -96,12 +99,14 @@ def plan(
     flags = _Flags(pods, npus_per_pod, super_pod_block, rack_block)
     if [*(files or ()), *(cluster or ())].count("-") > 1:
         raise UserError("only one of -f and --cluster can be standard input")
+    # Standard input can be read only once, and a TrainJob's runtime may be in the snapshot.
+    saved = functools.cache(lambda: _objects(cluster)) if cluster else None
     if files:
-        objects = _objects(files)
+        objects = runtimes.attached(_objects(files), namespace or "default", saved, kubeconfig, context)
         with _about_all(files):
             workloads, unanswered = _workloads(objects, namespace or "default", flags)
             others = list(sources.others(objects, namespace or "default"))
-        found = _cluster(cluster, kubeconfig, context).with_objects(others)
+        found = _cluster(cluster, saved, kubeconfig, context).with_objects(others)
         workloads = [_with_volumes(workload, found) for workload in workloads]
         for name in sorted(found.with_quota.intersection(workload.name.namespace for workload in workloads)):
             common.say(f"warning: the answer is about nodes, and leaves out the ResourceQuota of namespace {name}")
@@ -114,7 +119,7 @@ def plan(
             common.say(f"warning: {workloads[0].name} has {gangs:,} replicas, and the answer is for one of them")
     elif pods is not None:
         request = flags.override(Request(pods, Needs(_DEFAULT_NPUS)))
-        found = _cluster(cluster, kubeconfig, context)
+        found = _cluster(cluster, saved, kubeconfig, context)
     else:
         raise UserError("give --pods, or a manifest with -f")
     snapshot = found.snapshot
@@ -152,6 +157,8 @@ def _workloads(objects: "list[Json]", namespace: str, flags: _Flags) -> "tuple[l
             workloads.append(dataclasses.replace(each, request=flags.override(each.request)))
         except UserError as error:
             unanswered.append(Unanswered(each.name, str(error)))
+        counts = dict.fromkeys(pod.process_warning for pod in each.samples if pod.process_warning)
+        warnings += [f"{each.name}: {warning}" for warning in counts]
         if each.unplaced:
             which = each.name if found[1:] else "this workload"
             warnings.append(f"the operator would not place {which} as it stands. {each.unplaced}")
@@ -169,15 +176,17 @@ def _with_volumes(workload: "Workload", cluster: "Cluster") -> "Workload":
     return workload
 
 
-def _cluster(snapshots: list[str] | None, kubeconfig: Path | None, context: str | None) -> "Cluster":
+def _cluster(
+    snapshots: list[str] | None, saved: "Callable[[], list[Json]] | None", kubeconfig: Path | None, context: str | None
+) -> "Cluster":
     from a5_operator.placement import sources
 
-    if not snapshots:
+    if not snapshots or not saved:
         from a5_operator.kube.cluster import read
 
         found = common.live(kubeconfig, context, read)
     else:
-        objects = _objects(snapshots)
+        objects = saved()
         with _about_all(snapshots):
             found = sources.cluster(objects)
     if queued := found.queued_jobs:

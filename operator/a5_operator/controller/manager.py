@@ -30,7 +30,7 @@ from a5_operator.kube.events import Recorder
 from a5_operator.kube.informer import Key
 from a5_operator.lifecycle.state import Limits
 from a5_operator.placement import occupancy
-from a5_operator.workloads import pods
+from a5_operator.workloads import pods, trainjob
 
 _log = logging.getLogger(__name__)
 _WORKERS = 8
@@ -97,7 +97,7 @@ class Manager:
 
     async def _lead(self, term: Term) -> None:
         client, options, queue = self._client.fenced(term.check), self._options, metrics.work_queue()
-        cache, events = Cache(queue.add), Recorder(client)
+        cache, events = Cache(queue.add), Recorder(client, shown_on=trainjob.event_object)
         tables = RankTableClient(client, cache.tables, term)
         preemption = Preemption(cache, tables, options.preemption)
         cache.on_table = [metrics.NPU_TIME.on_table, preemption.on_table]

@@ -16,10 +16,10 @@ from typing import NamedTuple
 from async_lru import alru_cache
 
 from a5_operator.api.meta import Json
-from a5_operator.kube.client import Client, Query, ignoring
+from a5_operator.kube.client import ApiError, Client, Query, ignoring
 from a5_operator.kube.informer import Informer, Key
 from a5_operator.kube.kinds import Kind
-from a5_operator.workloads import adapters, pods
+from a5_operator.workloads import adapters, pods, trainjob
 from a5_operator.workloads.info import JOB_OWNER, Adapter, Owner, OwnerKind, Ref, group_of
 
 Lineage = tuple[Owner, ...]
@@ -79,6 +79,7 @@ class Workloads:
         self._asked_by: dict[Key, set[tuple[OwnerKind, str]]] = defaultdict(set)
         self._lineages: dict[Key, dict[Owner, Lineage]] = {}
         self._read_for_new_pods = alru_cache(_MAX_RECENT_READS, ttl=_BURST_SECONDS)(self._read_above)
+        self._read_train_job_once = alru_cache(_MAX_RECENT_READS, ttl=_BURST_SECONDS)(self._read_train_job)
 
     async def run(self) -> None:
         """Ends the watches that nothing needs any more, and all of them when it is cancelled."""
@@ -107,6 +108,7 @@ class Workloads:
         found = await self._get(job, _kind_of(ref), name)
         if found is None or (workload := unpack(found.packed))["metadata"].get("deletionTimestamp"):
             return None, {}
+        workload = await self._with_train_job(workload, job)
         return workload, {owner: lineage for owner, lineage in lineages.items() if lineage[-1].uid == found.uid}
 
     async def job_below(self, job: Key, workload: Json, name: str) -> Json | None:
@@ -130,7 +132,8 @@ class Workloads:
             return None
         # The watch is now at least as far as that read.
         found = informer.get(Key.of(workload))
-        return unpack(found.packed) if found and found.uid == workload["metadata"]["uid"] else workload
+        newest = unpack(found.packed) if found and found.uid == workload["metadata"]["uid"] else workload
+        return await self._with_train_job(newest)
 
     async def read(self, namespace: str, ref: Ref) -> Json | None:
         """Reads the workload from the API server, for a step that a lagging watch must not cause."""
@@ -154,6 +157,28 @@ class Workloads:
     def forget_all(self) -> None:
         self.on_change = lambda _key: None
         self.forget(*self._asked_by)
+
+    async def _with_train_job(self, workload: Json, job: Key | None = None) -> Json:
+        """Without `job`, this is for the webhook. Any workload but a TrainJob's JobSet costs no request."""
+        if (owner := trainjob.owner_of(workload)) is None:
+            return workload
+        key = Key(namespace := workload["metadata"]["namespace"], owner.name)
+        try:
+            found = await self._get(job, trainjob.KIND, owner.name) if job else None
+            # The watch may be behind the JobSet's, and a plan must not be made without the TrainJob's settings.
+            if (found is None or found.uid != owner.uid) and await self._read_train_job_once(namespace, owner):
+                found = self._watch(trainjob.KIND, namespace).informer.get(key)
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            return trainjob.unreadable(workload)
+        return trainjob.merged(workload, unpack(found.packed)) if found and found.uid == owner.uid else workload
+
+    async def _read_train_job(self, namespace: str, owner: Owner) -> bool:
+        """Brings the watch at least as far as the API server. False if there is no such TrainJob."""
+        if body := await self._client.get(_resource(trainjob.KIND), owner.name, namespace):
+            self._watch(trainjob.KIND, namespace).informer.put(body)
+        return body is not None
 
     async def _read_above(self, namespace: str, ref: Ref, owner: Owner) -> Json | None:
         if (workload := await self.read(namespace, ref)) is not None or owner.kind != "ReplicaSet":

@@ -2,9 +2,11 @@
 
 import asyncio
 import collections
+import hashlib
 import logging
 import secrets
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from a5_operator.api.meta import Json
@@ -18,6 +20,7 @@ _MAX_MESSAGE = 1024
 _MAX_EVENTS = 20_000
 """So many may wait to be written, and so many written ones are remembered."""
 _ATTEMPTS = 4
+_SOURCE = "a5-operator"
 
 
 class _Series(NamedTuple):
@@ -38,7 +41,11 @@ class _Event(NamedTuple):
 class Recorder:
     """An Event is a courtesy: recording one never waits, and a failure to write it is only logged."""
 
-    def __init__(self, client: Client, source: str = "a5-operator") -> None:
+    def __init__(
+        self, client: Client, source: str = _SOURCE, shown_on: Callable[[Json], Json] = lambda about: about
+    ) -> None:
+        """`shown_on` gives the object on which the Events about an object are recorded."""
+        self._shown_on = shown_on
         self._client = client
         self._source = source
         self._pending: collections.deque[_Event] = collections.deque(maxlen=_MAX_EVENTS)
@@ -49,11 +56,14 @@ class Recorder:
         self._recorded = Notifier()
 
     def record(self, about: Json, reason: str, message: str, warning: bool = False) -> None:
-        self._enqueue(_event(about, reason, message, message, warning))
+        self._enqueue(_event(self._shown_on(about), reason, message, message, warning))
 
     def record_progress(self, about: Json, subject: str, reason: str, message: str, after: float) -> None:
         """Reports a wait, if it lasts for `after` seconds. Later messages for this reason update the same Event."""
-        slot, event = (about["metadata"]["uid"], subject), _event(about, reason, subject, message, False)
+        slot, event = (
+            (about["metadata"]["uid"], subject),
+            _event(self._shown_on(about), reason, subject, message, False),
+        )
         if slot in self._progress and self._progress[slot][0].series == event.series:
             timer = self._progress[slot][1]
         else:
@@ -93,23 +103,38 @@ class Recorder:
                 await self._client.patch(kinds.EVENT.path(namespace, name), changes)
                 return self._remember(event.series, name, count + 1)
         # As in client-go, the name ends in the time.
-        name = f"{event.involved_object['name'][:220].rstrip('.-')}.{time.time_ns():x}{secrets.token_hex(2)}"
-        body = {
-            "metadata": {"namespace": namespace, "name": name},
-            "involvedObject": event.involved_object,
-            "type": "Warning" if event.warning else "Normal",
-            "reason": event.series.reason,
-            "source": {"component": self._source},
-            "firstTimestamp": now(),
-        }
+        body = _body(event, f"{time.time_ns():x}{secrets.token_hex(2)}", self._source)
         await self._client.create(kinds.EVENT, body | changes)
-        self._remember(event.series, name, count + 1)
+        self._remember(event.series, body["metadata"]["name"], count + 1)
 
     def _remember(self, series: _Series, name: str, count: int) -> None:
         self._written.pop(series, None)
         self._written[series] = name, count
         if len(self._written) > _MAX_EVENTS:
             del self._written[next(iter(self._written))]
+
+
+async def warn_once(client: Client, about: Json, reason: str, message: str) -> None:
+    """For a replica that does not lead. Equal warnings have one name, so the API server stores only the first."""
+    event = _event(about, reason, message, message, True)
+    body = _body(event, hashlib.sha256(repr(event.series).encode()).hexdigest()[:16], _SOURCE)
+    try:
+        with ignoring(409):
+            await client.create(kinds.EVENT, body | {"message": message[:_MAX_MESSAGE], "lastTimestamp": now()})
+    except ApiError as error:
+        _log.warning("Could not record the Event %s: %s", reason, error)
+
+
+def _body(event: _Event, suffix: str, source: str) -> Json:
+    about = event.involved_object
+    return {
+        "metadata": {"namespace": about["namespace"], "name": f"{about['name'][:220].rstrip('.-')}.{suffix}"},
+        "involvedObject": about,
+        "type": "Warning" if event.warning else "Normal",
+        "reason": event.series.reason,
+        "source": {"component": source},
+        "firstTimestamp": now(),
+    }
 
 
 def _event(about: Json, reason: str, subject: str, message: str, warning: bool) -> _Event:

@@ -12,6 +12,7 @@ from a5_operator.kube import kinds
 from a5_operator.kube.client import Client, Query
 
 _SHORT_NAMES = {"sts": "statefulset", "deploy": "deployment", "lws": "leaderworkerset", "acjob": "ascendjob"}
+_SHORT_NAMES |= {"trainjob": "jobset", "trainjobs": "jobset"}  # A TrainJob runs as a JobSet of its own name.
 
 
 class JobName(NamedTuple):

@@ -17,6 +17,7 @@ from a5_operator.lifecycle import (
     kueue,
     lost_ranks,
     membership,
+    notices,
     planning,
     preemption,
     quota_wait,
@@ -41,6 +42,7 @@ def decide(state: State, build: Builder) -> Decision:
     state, events = _notice(state, found)
     decided = attempts.start(state, restarts.made_safe(state, _next_step(state, found, build)))
     decided = terminating.add_to(faults.add_to(preemption.add_to(decided, state), state, found), state)
+    decided = notices.add_to(decided, state)
     status = interruptions.with_time(state, _with_ignored_edit(state, decided.status))
     status = planning.with_lack_of_nodes(state, status)
     return dataclasses.replace(

@@ -11,7 +11,7 @@ from a5_operator.api.settings import Placement
 from a5_operator.errors import UserError, listed, quoted
 from a5_operator.placement import request
 from a5_operator.placement.request import PodSetRequest, Request
-from a5_operator.workloads import adapters, affinity, blocks, gang, mindcluster, pods, settings, volumes
+from a5_operator.workloads import adapters, affinity, blocks, gang, mindcluster, pods, runtimes, settings, volumes
 from a5_operator.workloads.adapters import group, job
 from a5_operator.workloads.blocks import BlockSizes
 from a5_operator.workloads.info import Adapter, Owner, PodSet, WorkloadInfo, group_of
@@ -104,7 +104,7 @@ class _Read:
 def read(items: Iterable[Json], namespace: str) -> Manifest:
     """Raises UserError if the file has no workload. Services, helpers without NPUs and the like are skipped."""
     objects = [(_name(item, namespace), item) for item in _opened(items)]
-    chosen = _outermost(objects, [(name, item) for name, item in objects if any(_npu_resources(item))])
+    chosen = _outermost(objects, [(name, item) for name, item in objects if _may_ask_for_npus(item)])
     # With no NPUs anywhere, the first workload is read so that its error can be shown.
     chosen = chosen or [(name, item) for name, item in objects if _is_readable(item)][:1]
     if not chosen:
@@ -124,6 +124,10 @@ def read(items: Iterable[Json], namespace: str) -> Manifest:
         warnings += [f"{each.name} has no replicas, and is left out" for each in found if _has_no_replicas(each)]
         found = active
     return Manifest([each if isinstance(each, Unanswered) else _workload(each) for each in _grouped(found)], warnings)
+
+
+def _may_ask_for_npus(item: Json) -> bool:
+    return runtimes.lacks_runtime(item) or (not runtimes.is_runtime(item) and any(_npu_resources(item)))
 
 
 def _opened(items: Iterable[Json]) -> Iterator[Json]:
@@ -151,7 +155,7 @@ def _is_cron_job(item: Json) -> bool:
 
 
 def _is_readable(item: Json) -> bool:
-    return adapters.of_manifest(item) is not None or _is_cron_job(item)
+    return adapters.of_manifest(item) is not None or _is_cron_job(item) or runtimes.has_runtime(item)
 
 
 def _npu_resources(value: object, parent: str = "", in_resources: bool = False) -> Iterator[str]:
@@ -209,7 +213,9 @@ def _read(name: Name, item: Json) -> _Read | Unanswered:
     if not item.get("kind"):
         return Unanswered(name, "it asks for NPUs, but its kind is missing")
     try:
-        body = _job_of(item) if _is_cron_job(item) else item
+        body = (
+            _job_of(item) if _is_cron_job(item) else runtimes.job_set_of(item) if runtimes.is_train_job(item) else item
+        )
         if (adapter := adapters.of_manifest(body)) is None:
             raise UserError("it asks for NPUs, but a5ctl cannot read this kind. Ask for it with --pods in place of -f")
         metadata = documents.validate(_Named, body).metadata.json_object()

@@ -33,7 +33,8 @@ class Selection:
     def _has_job(self, job: Job) -> bool:
         namespace, _, table = job.id.partition("/")
         names = (job.id, table, job.workload, f"{job.kind}/{job.workload}", f"{namespace}/{job.workload}")
-        named = self.job is None or self.job.strip().lower() in map(str.lower, names)
+        aliases = [f"TrainJob/{job.workload}"] * (job.kind == "JobSet")  # It runs as a JobSet of its own name.
+        named = self.job is None or self.job.strip().lower() in map(str.lower, (*names, *aliases))
         return named and self.namespace in (None, namespace)
 
     def _has_node(self, node: Node) -> bool:

@@ -22,6 +22,7 @@ from a5_operator.workloads import (
     mounts,
     needs,
     pods,
+    processes,
     settings,
 )
 from a5_operator.workloads.info import Adapter, Owner, PodMetadata, PodSet
@@ -72,6 +73,7 @@ def admit(original: Json, workload: Json | None = None, last_good: Settings | No
     warnings = mounts.drop_hiding(spec)
     for container in needs.npu_containers(spec):
         warnings += environment.add_variables(container, last_good or job_settings, bool(spec.get("hostNetwork")))
+    warnings += processes.adjust(pod, workload)
     commands.wrap(spec, last_good or job_settings)
     return Admitted(pod, warnings)
 

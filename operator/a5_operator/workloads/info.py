@@ -162,6 +162,8 @@ class WorkloadInfo:
     """The pod ranks that have succeeded and will not run again."""
     problem: str | None = None
     """Why this workload can never form a gang, and the fix."""
+    ignored_settings: str | None = None
+    """Why some of the settings that its user may have written do not count, and the fix."""
     rollout_advice: str | None = None
     """What to do when pods of two revisions wait for each other."""
     retries_can_stop: bool = False

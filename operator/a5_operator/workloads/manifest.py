@@ -143,7 +143,7 @@ class _Toleration(Part):
     effect: Annotated[str, one_of(*EFFECTS, "")] = ""
 
 
-class _Resources(Part):
+class Resources(Part):
     requests: dict[str, Quantity] | None = None
     limits: dict[str, Quantity] | None = None
 
@@ -194,7 +194,7 @@ class _Container(Part):
     command: tuple[str, ...] = ()
     env: tuple[_Variable, ...] = ()
     volume_mounts: tuple[_Mount, ...] = ()
-    resources: _Resources | None = None
+    resources: Resources | None = None
     ports: tuple[_Port, ...] = ()
     restart_policy: str | None = None
     security_context: _SecurityContext | None = None
@@ -209,7 +209,7 @@ class _PodSpec(Part):
     affinity: _Affinity | None = None
     topology_spread_constraints: tuple[_Spread, ...] | None = None
     tolerations: tuple[_Toleration, ...] = ()
-    resources: _Resources | None = None
+    resources: Resources | None = None
     overhead: dict[str, Quantity] | None = None
     host_network: bool = False
     priority_class_name: str | None = None

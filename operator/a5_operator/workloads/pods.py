@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from a5_operator.api import keys, meta
 from a5_operator.api.meta import Json
-from a5_operator.workloads import adapters, commands, environment, failure, kueue, needs, retries, settings
+from a5_operator.workloads import adapters, commands, environment, failure, kueue, needs, processes, retries, settings
 from a5_operator.workloads.adapters import job
 from a5_operator.workloads.failure import Failure
 from a5_operator.workloads.info import Membership, Owner, PodMetadata, Ref, number
@@ -98,6 +98,7 @@ class Pod:
     claims: tuple[str, ...] = ()
     """The names of its PersistentVolumeClaims."""
     kueue: PodInfo | None = None
+    process_warning: str | None = None
     active_seconds: int | None = None
     """Its own activeDeadlineSeconds."""
     manifest: bytes = b""
@@ -217,6 +218,7 @@ def parse(body: Json) -> Pod:
         preempts=spec.get("preemptionPolicy") != "Never",
         claims=_claims(spec, own.name),
         kueue=queued,
+        process_warning=processes.warning(spec, labels),
         interrupted=retries.is_interrupted(status),
         unready=any(each["type"] == "Ready" and each["status"] == "False" for each in status.get("conditions") or ()),
     )

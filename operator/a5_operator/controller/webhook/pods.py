@@ -14,6 +14,7 @@ import orjson
 from a5_operator import __version__
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
+from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import Settings
 from a5_operator.controller import metrics
 from a5_operator.controller.quotas import ResourceQuotas
@@ -21,11 +22,11 @@ from a5_operator.controller.webhook.quota import QuotaCheck
 from a5_operator.controller.webhook.successes import Successes
 from a5_operator.controller.workloads import Workloads
 from a5_operator.errors import UserError
-from a5_operator.kube import kinds
+from a5_operator.kube import events, kinds
 from a5_operator.kube.client import Client, now
 from a5_operator.lifecycle import spec
 from a5_operator.placement import occupancy
-from a5_operator.workloads import adapters, admission, pods, retries, shields
+from a5_operator.workloads import adapters, admission, pods, retries, shields, trainjob
 from a5_operator.workloads.admission import Admitted
 
 PATHS = ("gate", "adopt", "excuse", "interrupt", "succeed", "ping")
@@ -73,7 +74,14 @@ class PodHooks:
         workload = await self.workloads.of_new_pod(pod)
         if path == "adopt":
             return Admitted(admission.adopt(pod, workload, self.replace_volcano), [])
-        admitted = await self._gated(pod, workload)
+        try:
+            admitted = await self._gated(pod, workload)
+        except UserError as error:
+            # The refusal itself shows only on a Job, two owners below the TrainJob.
+            if workload and trainjob.owner_of(workload) and not dry_run:
+                message = f"Its pods are refused: {error}."
+                await events.warn_once(self.client, trainjob.event_object(workload), Reason.INVALID_WORKLOAD, message)
+            raise
         await self._quota.check(admitted.pod, workload, dry_run)
         return admitted
 

@@ -6,7 +6,7 @@ from a5_operator import documents
 from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import MAX_PODS
 from a5_operator.errors import UserError
-from a5_operator.workloads import manifest
+from a5_operator.workloads import manifest, trainjob
 from a5_operator.workloads.adapters import job
 from a5_operator.workloads.info import JOB_OWNER, Adapter, Deadline, Membership, PodMetadata, PodSet, Ref, WorkloadInfo
 from a5_operator.workloads.manifest import Count, Metadata, Part
@@ -86,6 +86,7 @@ def _info(body: Json, _part: str | None) -> WorkloadInfo:
         spec.suspend,
         outcome,
         problem=_problem(found, with_npus),
+        ignored_settings=trainjob.warning(body),
         restart=restart,
         deadline=Deadline.of(max(deadlines, default=0)) if is_final and all(deadlines) else None,
         fails_with_pod=is_final and all(each.fails_with_pod for each in specs),
