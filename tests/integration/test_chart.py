@@ -17,6 +17,7 @@ from a5_operator.fabric.simulation import SimulatedNode
 from a5_operator.health import policy
 from a5_operator.sandbox import programs
 from hack import chart
+from tests.support import trainjobs
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +86,12 @@ def test_the_agent_sees_the_hosts_processes_only_for_hot_resets(helm, value):
     pod = objects["DaemonSet", "a5-operator-agent"]["spec"]["template"]["spec"]
     enabled = policy.load(agent_config(objects).health)[0].hot_reset.enabled
     assert pod.get("hostPID", False) == enabled == value.endswith(("true", "Yes"))
+
+
+def test_with_an_image_it_makes_the_runtime_of_the_example(helm):
+    made = render(helm, "trainer.runtimeImage=my-training-image")["ClusterTrainingRuntime", "torch-npu"]
+    assert made["spec"] == trainjobs.runtime()["spec"]
+    assert trainjobs.runtime()["metadata"]["labels"].items() <= made["metadata"]["labels"].items()
 
 
 def test_settings_reach_the_agent(helm):

@@ -157,7 +157,7 @@ def test_what_is_no_npu_workload_changes_nothing(ask):
 @pytest.mark.parametrize(
     ("other", "words"),
     [
-        (TRAIN_JOB, "TrainJob 'tune': it asks for NPUs, but a5ctl cannot read this kind"),
+        (TRAIN_JOB, "TrainJob 'tune': spec.runtimeRef is missing"),
         (deployment("agent", 1) | {"kind": "DaemonSet"}, "DaemonSet 'agent': it asks for NPUs"),
         (job("other") | {"apiVersion": "example.com/v1"}, "Job 'other': it asks for NPUs"),
         (job("bare") | {"kind": None}, "Object 'bare': it asks for NPUs, but its kind is missing"),

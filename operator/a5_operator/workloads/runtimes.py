@@ -141,7 +141,10 @@ def wanted(item: Json, namespace: str) -> Ref | None:
 def among(items: Iterable[Json], namespace: str) -> dict[Ref, Json]:
     found = {}
     for item in filter(is_runtime, items):
-        metadata = documents.validate(_Named, item).metadata
+        try:
+            metadata = documents.validate(_Named, item).metadata
+        except UserError as error:
+            raise UserError(f"in a {_kind_of(item)}, {error}") from None
         found[_ref(_kind_of(item), metadata, metadata.name, namespace)] = item
     return found
 

@@ -40,6 +40,8 @@ SERVED = {
     DEPLOYMENT: Resource("Deployment"),
     REPLICA_SET: Resource("ReplicaSet"),
     Kind("apps/v1", "statefulsets"): Resource("StatefulSet"),
+    Kind("jobset.x-k8s.io/v1alpha2", "jobsets"): Resource("JobSet"),
+    Kind("trainer.kubeflow.org/v1alpha1", "trainjobs"): Resource("TrainJob"),
     Kind("kubeflow.org/v1", "pytorchjobs"): Resource("PyTorchJob"),
     Kind("kubeflow.org/v2beta1", "mpijobs"): Resource("MPIJob"),
     Kind("batch.volcano.sh/v1alpha1", "jobs"): Resource("Job"),
