@@ -3,20 +3,32 @@
 import re
 from collections.abc import Mapping
 
+from a5_operator import documents
 from a5_operator.api.meta import Json
-from a5_operator.errors import counted, quoted
+from a5_operator.errors import UserError, counted, quoted
 from a5_operator.workloads import needs, trainjob
+from a5_operator.workloads.adapters.jobset import JOB_SET
 from a5_operator.workloads.info import number
+from a5_operator.workloads.manifest import Part, Resources
 
 VARIABLE = "PET_NPROC_PER_NODE"
 ADDRESS = "PET_MASTER_ADDR"
-TRAINER_CONTAINER = "node"
 _FLAG = re.compile(r"""(--(?:nproc[-_]per[-_]node|local_worker_num))[=\s]+["']?([^\s"';\\]+)""")
 """torchrun's and msrun's."""
 _REFERENCE = re.compile(r"\$[({]?(\w+)[)}]?")
-_JOB_SET = "jobset.sigs.k8s.io/jobset-name"
+_JOB_SET_NAME = "jobset.sigs.k8s.io/jobset-name"
 _REPLICATED_JOB = "jobset.sigs.k8s.io/replicatedjob-name"
 _IN_TRAIN_JOB = "spec.trainer.numProcPerNode of the TrainJob"
+
+
+class _Trainer(Part):
+    num_proc_per_node: int | str | None = None
+    env: tuple[Json, ...] = ()
+    resources_per_node: Resources | None = None
+
+
+class _TrainJobSpec(Part):
+    trainer: _Trainer = _Trainer()
 
 
 def adjust(pod: Json, workload: Json | None) -> list[str]:
@@ -82,7 +94,7 @@ def trainers_address(train_job: str) -> str:
 
 def _is_from_trainer(container: Json, labels: Mapping[str, str]) -> bool:
     """Whether Trainer's torch plugin has written the count. It writes its address too, or else a torchtune command."""
-    if (name := labels.get(_JOB_SET)) is None:
+    if (name := labels.get(_JOB_SET_NAME)) is None:
         return False
     is_tune = {"tune", "run", "--config"} <= set(map(str, container.get("command") or ()))
     return is_tune or _values(container).get(ADDRESS) == trainers_address(name)
@@ -97,15 +109,17 @@ def _trainers_default(job_set: Json, replicated_job: str | None) -> str | None:
     """The count that Trainer gives a TrainJob that states none: its CPUs, or 1. Any other value is the user's."""
     if (spec := trainjob.spec_of(job_set)) is None:
         return None
-    trainer = spec.get("trainer") or {}
-    if trainer.get("numProcPerNode") is not None or VARIABLE in _values(trainer):
+    try:
+        trainer, roles = documents.validate(_TrainJobSpec, spec).trainer, JOB_SET.info(job_set, None).roles
+    except UserError:
+        return None
+    if trainer.num_proc_per_node is not None or any(each.get("name") == VARIABLE for each in trainer.env):
         return None
     # The pod's own resources will not do, since a LimitRange may have added to them.
-    templates = (each["template"] for each in job_set["spec"]["replicatedJobs"] if each.get("name") == replicated_job)
-    containers = (each for template in templates for each in template["spec"]["template"]["spec"]["containers"])
-    resources = trainer.get("resourcesPerNode")
-    if resources is None:
-        resources = next((each.get("resources") for each in containers if each["name"] == TRAINER_CONTAINER), None)
+    template = next((role.template["spec"] for role in roles if role.set_name == replicated_job), {})
+    resources = next((each.get("resources") for each in needs.containers(template) if needs.npus_of(each)), None)
+    if trainer.resources_per_node:
+        resources = trainer.resources_per_node.json_object()
     amounts = (((resources or {}).get(field) or {}).get("cpu", 0) for field in ("requests", "limits"))
     millicores = next(filter(None, (needs.amount("cpu", amount) for amount in amounts)), 1)
     return str(-(-millicores // 1000))

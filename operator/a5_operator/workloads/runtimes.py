@@ -14,6 +14,8 @@ from a5_operator.workloads.manifest import Count, Metadata, Part, Pod, Resources
 
 _NAMESPACED, _CLUSTER = "TrainingRuntime", "ClusterTrainingRuntime"
 _STEP = f"{trainjob.GROUP}/trainjob-ancestor-step"
+_NODE = "node"
+"""The name of the trainer's container, and of the Job of MPI's workers."""
 _RUNTIME = "trainingRuntime"
 """The key under which a TrainJob carries its runtime, or why it has none."""
 _MERGE_KEYS = dict.fromkeys(("replicatedJobs", "containers", "initContainers", "volumes", "env"), "name")
@@ -185,7 +187,7 @@ def _changes(job: _Replicated, policy: _Policy | None, train_job: _TrainJob) -> 
     is_trainer = (job.template.metadata.labels or {}).get(_STEP) == "trainer"
     mpi = policy and policy.mpi
     # Under MPI the trainer is the launcher, and the workers are the Job `node`.
-    has_nodes = job.name == "node" if mpi else is_trainer
+    has_nodes = job.name == _NODE if mpi else is_trainer
     with_launcher = bool(mpi and mpi.run_launcher_as_node)
     pods = policy.num_nodes if policy and is_trainer else job.template.spec.parallelism
     if has_nodes and trainer.num_nodes is not None:
@@ -198,8 +200,8 @@ def _changes(job: _Replicated, policy: _Policy | None, train_job: _TrainJob) -> 
         variables[processes.ADDRESS] = processes.trainers_address(train_job.metadata.name)
         container["env"] = [{"name": name, "value": value} for name, value in variables.items()]
     spec: Json = {"parallelism": pods, "completions": pods}
-    if any(each.name == processes.TRAINER_CONTAINER for each in job.template.spec.template.spec.containers):
-        spec["template"] = {"spec": {"containers": [container | {"name": processes.TRAINER_CONTAINER}]}}
+    if any(each.name == _NODE for each in job.template.spec.template.spec.containers):
+        spec["template"] = {"spec": {"containers": [container | {"name": _NODE}]}}
     return {"replicas": 1 if is_trainer else None, "template": {"spec": spec}}
 
 
