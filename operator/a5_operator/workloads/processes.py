@@ -116,7 +116,7 @@ def _trainers_default(job_set: Json, replicated_job: str | None) -> str | None:
     if trainer.num_proc_per_node is not None or any(each.get("name") == VARIABLE for each in trainer.env):
         return None
     # The pod's own resources will not do, since a LimitRange may have added to them.
-    template = next((role.template["spec"] for role in roles if role.set_name == replicated_job), {})
+    template: Json = next((role.template["spec"] for role in roles if role.set_name == replicated_job), {})
     resources = next((each.get("resources") for each in needs.containers(template) if needs.npus_of(each)), None)
     if trainer.resources_per_node:
         resources = trainer.resources_per_node.json_object()
