@@ -2737,6 +2737,28 @@ metadata:
     app.kubernetes.io/component: operator
     app.kubernetes.io/version: "0.1.0"
 webhooks:
+  # A pod without NPUs asks for its gang's variables by an annotation alone. This one gives it our label and gate.
+  - name: variables.a5-operator.io
+    namespaceSelector: {}
+    objectSelector:
+      matchExpressions: [{key: a5-operator.io/managed, operator: DoesNotExist}]
+    matchConditions:
+      - name: asks-and-has-no-npus
+        expression: >-
+          !object.metadata.?annotations[?'a5-operator.io/variables'].orValue('').matches('(?i)^ *(false|off)? *$') &&
+          !object.spec.?containers.orValue([]).exists(c,
+            string(c.?resources.?limits[?'huawei.com/npu'].orValue('0')) != '0')
+    failurePolicy: Fail
+    rules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+    sideEffects: NoneOnDryRun
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service:
+        name: a5-operator
+        namespace: a5-operator
+        port: 9443
+        path: /gate
   - name: pods.a5-operator.io
     namespaceSelector: {}
     # Only labelled pods depend on the operator. While it is down they are refused, and their controllers retry.
@@ -2754,6 +2776,26 @@ webhooks:
         namespace: a5-operator
         port: 9443
         path: /gate
+  # An MPIJob's launcher would fail without its workers, so its Job is created and resumed with no pods.
+  - name: hold.a5-operator.io
+    namespaceSelector: {}
+    matchConditions:
+      - name: launcher
+        expression: object.metadata.?ownerReferences.orValue([]).exists(owner, owner.?kind.orValue('') == 'MPIJob')
+      - name: new-or-resumed
+        expression: oldObject == null || oldObject.spec.?suspend.orValue(false) && !object.spec.?suspend.orValue(false)
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    rules:
+      - {operations: [CREATE, UPDATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs]}
+    sideEffects: None
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service:
+        name: a5-operator
+        namespace: a5-operator
+        port: 9443
+        path: /hold
   # These two keep a Job from spending retries on a pod that was drained, or that kubelet failed to admit.
   - name: policy.a5-operator.io
     namespaceSelector: {}
@@ -3199,6 +3241,7 @@ spec:
       expression: >-
         ['a5-operator.io/table', 'a5-operator.io/table-uid', 'a5-operator.io/pod-rank', 'a5-operator.io/first-rank',
          'a5-operator.io/rank-count', 'a5-operator.io/pod-count', 'a5-operator.io/leader-address',
+         'a5-operator.io/leader-port', 'a5-operator.io/leader-npus',
          'a5-operator.io/pinned-to', 'a5-operator.io/pinned-at', 'a5-operator.io/placed-by',
          'a5-operator.io/made-by', 'a5-operator.io/restarting'].filter(key,
           object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key]) +

@@ -145,7 +145,7 @@ def test_an_mpi_launcher_is_stopped_before_its_workers_and_started_after_them(cl
     neighbours.mpi(cluster)
     cluster.add_nodes(2)
     old = cluster.until_running(None)
-    assert launcher()["spec"]["parallelism"] == 1
+    cluster.until(lambda: launcher()["spec"]["parallelism"] == 1)
     cluster.set_fault(nodes_of(old)[0])
     cluster.until(lambda: launcher()["spec"]["parallelism"] == 0)
     cluster.restart_operator()

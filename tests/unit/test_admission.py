@@ -23,10 +23,12 @@ def test_a_pod_is_gated_and_only_its_npu_container_is_equipped():
     assert admitted["spec"]["schedulingGates"] == [{"name": "other"}, {"name": keys.GATE}]
     assert [variable["name"] for variable in train["env"]] == [
         "RANK_TABLE_FILE",
+        "A5_RANK_TABLE_FILE",
         "A5_POD_RANK",
         "A5_FIRST_RANK",
         "A5_RANK_COUNT",
         *(f"PET_{name}" for name in ("NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "NPROC_PER_NODE")),
+        "A5_LEADER_ADDR",
     ]
     assert ("env" in logs, warnings) == (False, [])
     assert admission.admit(admitted) == (admitted, [])

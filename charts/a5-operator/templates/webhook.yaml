@@ -56,6 +56,21 @@ webhooks:
   {{- else if .Values.mindcluster.replaceVolcano }}
   {{- fail "mindcluster.replaceVolcano needs mindcluster.enabled: set that to true too" }}
   {{- end }}
+  # A pod without NPUs asks for its gang's variables by an annotation alone. This one gives it our label and gate.
+  - name: variables.a5-operator.io
+    {{- $namespaces | nindent 4 }}
+    objectSelector:
+      matchExpressions: [{key: a5-operator.io/managed, operator: DoesNotExist}]
+    matchConditions:
+      - name: asks-and-has-no-npus
+        expression: >-
+          !object.metadata.?annotations[?'a5-operator.io/variables'].orValue('').matches('(?i)^ *(false|off)? *$') &&
+          !object.spec.?containers.orValue([]).exists(c,
+            string(c.?resources.?limits[?'huawei.com/npu'].orValue('0')) != '0')
+    failurePolicy: Fail
+    rules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+    {{- include "a5.webhookClient" (dict "root" . "path" "/gate") | nindent 4 }}
   - name: pods.a5-operator.io
     {{- $namespaces | nindent 4 }}
     # Only labelled pods depend on the operator. While it is down they are refused, and their controllers retry.
@@ -66,6 +81,19 @@ webhooks:
     rules:
       - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
     {{- include "a5.webhookClient" (dict "root" . "path" "/gate") | nindent 4 }}
+  # An MPIJob's launcher would fail without its workers, so its Job is created and resumed with no pods.
+  - name: hold.a5-operator.io
+    {{- $namespaces | nindent 4 }}
+    matchConditions:
+      - name: launcher
+        expression: object.metadata.?ownerReferences.orValue([]).exists(owner, owner.?kind.orValue('') == 'MPIJob')
+      - name: new-or-resumed
+        expression: oldObject == null || oldObject.spec.?suspend.orValue(false) && !object.spec.?suspend.orValue(false)
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    rules:
+      - {operations: [CREATE, UPDATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs]}
+    {{- include "a5.webhookClient" (dict "root" . "path" "/hold") | nindent 4 }}
   # These two keep a Job from spending retries on a pod that was drained, or that kubelet failed to admit.
   - name: policy.a5-operator.io
     {{- $namespaces | nindent 4 }}

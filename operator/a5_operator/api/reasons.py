@@ -51,6 +51,7 @@ class Reason(StrEnum):
     POD_STUCK = "PodStuck"
     RETRIES_STOPPED = "RetriesStopped"
     NO_LEADER_ADDRESS = "NoLeaderAddress"
+    PORTS_NOT_FORWARDED = "PortsNotForwarded"
     FAILED_UPDATE = "FailedUpdate"
     NO_WORKLOAD = "NoWorkload"
     CONFIG_MAP_NOT_FILLED = "ConfigMapNotFilled"

@@ -62,6 +62,7 @@ class Cache:
         self._job_of_member: dict[str, Key] = {}
         """By pod UID, for the tables of jobs that restart in place. The pod itself may be gone."""
         self._pods_of: dict[Key, dict[str, Pod]] = defaultdict(dict)
+        self._followers_of: dict[Key, dict[str, Pod]] = defaultdict(dict)
         self._pods_on: dict[str, dict[str, Pod]] = defaultdict(dict)
         self._jobs_on: dict[str, Counter[Key]] = defaultdict(Counter)
         self._avoiding: dict[Key, RankTableInfo] = {}
@@ -76,6 +77,10 @@ class Cache:
     def pods_of(self, key: Key) -> list[Pod]:
         """Some may linger from an earlier workload of the same name, or have lost their workload."""
         return list(self._pods_of.get(key, {}).values())
+
+    def followers_of(self, key: Key) -> list[Pod]:
+        """The live pods without NPUs that have asked for the gang's variables."""
+        return list(self._followers_of.get(key, {}).values())
 
     def pods_on(self, node: str) -> list[Pod]:
         return list(self._pods_on.get(node, {}).values())
@@ -122,6 +127,11 @@ class Cache:
                 self._pods_of[key][new.uid] = new
                 self._index_nodes(key, _nodes_of(new), 1)
                 self.enqueue(key)
+        if old and (key := _followed_by(old)):
+            _discard(self._followers_of, key, old.uid)
+        if new and (key := _followed_by(new)):
+            self._followers_of[key][new.uid] = new
+            self.enqueue(key)
         self.on_nodes(pod.node for pod in (old, new) if pod and pod.node)
 
     def _on_table(self, old: RankTableInfo | None, new: RankTableInfo | None) -> None:
@@ -220,6 +230,12 @@ def _is_sibling(other: Key, table: RankTableInfo, key: Key, ref: Ref) -> bool:
 def _nodes_of(pod: Pod) -> list[str]:
     node = pod.node or (pod.pin and pod.pin.node) or (pod.kueue and pod.kueue.node)
     return [node] if node else []
+
+
+def _followed_by(pod: Pod) -> Key | None:
+    follows = not pod.npus and (pod.gated or keys.LEADER_PORT in pod.follower_annotations)
+    is_live = not pod.deleting and not pod.finished
+    return Key(pod.namespace, adapters.table_name(pod.orphan_of or pod.member.ref)) if follows and is_live else None
 
 
 def _job_of(pod: Pod) -> Key | None:

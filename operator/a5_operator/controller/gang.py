@@ -17,6 +17,7 @@ from a5_operator.controller import kueue, metrics, retries
 from a5_operator.controller.cache import Cache
 from a5_operator.controller.chunks import Chunks
 from a5_operator.controller.diagnosis import HEAD_START_SECONDS, Diagnoser
+from a5_operator.controller.followers import Followers
 from a5_operator.controller.jobs import Job, Jobs
 from a5_operator.controller.mindcluster.configmaps import ConfigMapSync
 from a5_operator.controller.pods import PodWriter
@@ -111,6 +112,7 @@ class Reconciler:
             self.diagnoser.forget(key)
             self.volumes.forget(key)
             self.scheduler.remove(key)
+            await Followers(self.jobs, self.services).without_job(key)
             return await self.preemption.without_workload(key)
         memory = self._memories.get(key) or self._memories.setdefault(key, self._new_memory())
 
@@ -166,6 +168,7 @@ class Reconciler:
         if decided.rendezvous and decided.rendezvous.address and not address:
             self.queue.add(job.key, _REFUSED_SECONDS)
         await PodWriter(self.client, self.cache.pods).carry_out(job, decided, address)
+        await Followers(self.jobs, self.services).step(job, dataclasses.replace(state, status=status), address)
         await self.chunks.delete_unused(job.table)
         if decided.requeue:
             await self._requeue(job, decided.requeue)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from a5_operator.api import keys, meta
 from a5_operator.api.meta import Json
 from a5_operator.api.reasons import Reason
+from a5_operator.errors import listed
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError, Client, Query, ignoring
 from a5_operator.kube.events import Recorder
@@ -18,18 +19,21 @@ from a5_operator.lifecycle.state import Rendezvous
 from a5_operator.placement.occupancy import RankTableInfo
 from a5_operator.workloads.info import Owner
 
+MAX_PORTS = 64
+"""Each port costs rules on every node, and an EndpointSlice takes 100."""
+
 
 class _Service(NamedTuple):
     job: Key | None
     leader_uid: str | None
-    ports: list[int]
+    ports: list[tuple[int, str]]
     address: str
 
     @classmethod
     def parse(cls, body: Json) -> "_Service":
         spec, owner = body["spec"], Owner.of(body["metadata"])
         job = owner and Key(body["metadata"]["namespace"], owner.name)
-        ports = [port["port"] for port in spec.get("ports") or ()]
+        ports = [(port["port"], port.get("protocol", "TCP")) for port in spec.get("ports") or ()]
         return cls(job, (spec.get("selector") or {}).get(keys.LEADER), ports, spec.get("clusterIP", ""))
 
 
@@ -43,8 +47,14 @@ class Services:
     async def ensure(self, table: RankTableInfo, wanted: Rendezvous, workload: Json) -> str:
         """Returns the Service's address, which is empty if the API server refuses it."""
         known = self.informer.get(_key(table))
-        if known and (known.leader_uid, known.ports) == (wanted.leader_uid, [wanted.port]):
+        if known and (known.leader_uid, known.ports) == (wanted.leader_uid, _ports(wanted)[:MAX_PORTS]):
             return known.address
+        if left_out := [f"{port}/{protocol}" for port, protocol in _ports(wanted)[MAX_PORTS:]]:
+            message = (
+                f"PET_MASTER_ADDR leads to {MAX_PORTS} ports at most, and so not to {listed(left_out)}. "
+                "Declare first the ports that other pods must reach."
+            )
+            self._events.record(workload, Reason.PORTS_NOT_FORWARDED, message, warning=True)
         try:
             stored = await self._write(table, wanted, exists=known is not None, workload=workload)
         except ApiError as error:
@@ -96,6 +106,10 @@ def _key(table: RankTableInfo) -> Key:
     return Key(namespace, "-".join(["a5", *re.findall("[a-z0-9]+", name[:45]), table.uid[:8]]))
 
 
+def _ports(wanted: Rendezvous) -> list[tuple[int, str]]:
+    return list(dict.fromkeys([(wanted.port, "TCP"), *wanted.others]))
+
+
 def _service(table: RankTableInfo, wanted: Rendezvous) -> Json:
     key = _key(table)
     return {
@@ -107,7 +121,15 @@ def _service(table: RankTableInfo, wanted: Rendezvous) -> Json:
         },
         "spec": {
             "selector": {keys.LEADER: wanted.leader_uid},
-            "ports": [{"name": "rendezvous", "port": wanted.port, "targetPort": wanted.port}],
+            "ports": [
+                {
+                    "name": f"{protocol.lower()}-{port}" if index else "rendezvous",
+                    "port": port,
+                    "targetPort": port,
+                    "protocol": protocol,
+                }
+                for index, (port, protocol) in enumerate(_ports(wanted)[:MAX_PORTS])
+            ],
             # The leader cannot become ready before the others have reached it.
             "publishNotReadyAddresses": True,
         },

@@ -37,9 +37,11 @@ class Layout:
     _pods: dict[str, PodPlace] = field(default_factory=dict)
     _names: dict[str, int | None] = field(default_factory=dict)
     """The rank of each device name (instance/local id) and each EID, or None if several ranks share it."""
+    in_order: bool = True
+    """False if the program numbers its ranks itself, so that a rank in a log need not be the table's."""
 
     @classmethod
-    def of(cls, table: bytes | None = None, pods: Sequence[PodPlace] = ()) -> Self:
+    def of(cls, table: bytes | None = None, pods: Sequence[PodPlace] = (), in_order: bool = True) -> Self:
         """Raises UserError if the table has no ranks.
 
         Otherwise it reads as much as it can, since a table that HCCL rejects is often the reason for the failure.
@@ -58,7 +60,7 @@ class Layout:
             for rank, npu in enumerate(pod.npus, pod.first_rank):
                 known = ranks.get(rank, Place(rank=rank))
                 ranks[rank] = replace(known, pod=pod.name, node=pod.node or known.node, npu=npu)
-        return cls(ranks, {pod.name: pod for pod in pods}, names)
+        return cls(ranks, {pod.name: pod for pod in pods}, names, in_order)
 
     def by_rank(self, rank: int | None) -> Place | None:
         return None if rank is None else self.ranks.get(rank)

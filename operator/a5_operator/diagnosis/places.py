@@ -28,7 +28,7 @@ class Places:
         pod = layout.by_pod(name, evidence.device)
         named = (layout.by_device(evidence.local_device), layout.by_eid(evidence.local_eid))
         indexed = pod if pod and pod.npu is not None else None
-        for place in (*named, indexed, layout.by_rank(evidence.rank)):
+        for place in (*named, indexed, layout.by_rank(evidence.rank) if layout.in_order else None):
             # A place from the log is used only if it agrees with the pod that Kubernetes says printed it.
             if place and (pod is None or place.pod == name):
                 return replace(place, pod=place.pod or name)
@@ -43,7 +43,7 @@ class Places:
             place = _only(self._devices[finding.peer_device])
         # A smaller communicator has rank numbers of its own, which are not the table's.
         in_world = not (layout.ranks and evidence.group_size) or evidence.group_size == len(layout.ranks)
-        if place is None and finding.remote_rank is not None and in_world:
+        if place is None and finding.remote_rank is not None and in_world and layout.in_order:
             place = layout.by_rank(finding.remote_rank) or _only(self._ranks[finding.remote_rank])
         if place is None or place.pod:
             return place

@@ -66,7 +66,10 @@ class Reader:
             if status.digest is not None:
                 chunks = await tables.fetch_chunks(self._client, table)
                 data = await asyncio.to_thread(pack.whole, chunks, status.size, status.digest)
-        return await asyncio.to_thread(lambda: job.judge(pod_logs, Layout.of(data, places), bool(status.digest)))
+        in_order = table.spec.table_variable
+        return await asyncio.to_thread(
+            lambda: job.judge(pod_logs, Layout.of(data, places, in_order), bool(status.digest))
+        )
 
 
 async def diagnose(client: Client, name: JobName, namespace: str) -> Verdict:

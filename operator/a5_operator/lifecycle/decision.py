@@ -80,7 +80,7 @@ def _next_step(state: State, found: list[JobFault], build: Builder) -> Decision:
             return Decision(finished(old, f"The {gang.kind} has succeeded."))
         state = dataclasses.replace(state, status=old.model_copy(update={"plan": planning.still_needed(state, ranked)}))
         pods = list(ranked.values())
-        decided = _remove_strays(state, pods) or attempts.with_one_mode(state, pods)
+        decided = _remove_strays(state, pods) or attempts.with_one_mode(state, pods) or _with_one_way(state, pods)
         decided = decided or kueue.step(state, pods) or planning.step(state, ranked)
         if decided is None:
             unplanned.check(state, pods)
@@ -126,6 +126,23 @@ def _remove_strays(state: State, pods: list[Pod]) -> Decision | None:
     strays = [pod for pod in pods if pod.table_uid not in (None, state.table_uid)]
     message = f"The RankTable was deleted, so {counted(len(strays), 'pod')} that may have its table must restart."
     return Decision(not_ready(state.status, Reason.RESTARTING, message), restart=strays) if strays else None
+
+
+def _with_one_way(state: State, pods: list[Pod]) -> Decision | None:
+    """After an edit between `on` and `file`, a new pod would look for the others in another way than they for it."""
+    own = {
+        role.name for role in state.gang.roles if keys.RANK_TABLE in role.template["metadata"].get("annotations", {})
+    }
+    inheriting = [pod for pod in pods if pod.member.role not in own and not pod.member.ref.is_pods]
+    new, in_table = {_is_file_only(pod) for pod in inheriting if pod.gated}, state.status.pod_uids
+    if odd := [pod for pod in inheriting if new and pod.uid in in_table and _is_file_only(pod) not in new]:
+        message = f"The annotation {keys.RANK_TABLE} has changed, so {counted(len(odd), 'pod')} must be made again."
+        return Decision(not_ready(state.status, Reason.RESTARTING, message), restart=odd)
+    return None
+
+
+def _is_file_only(pod: Pod) -> bool:
+    return bool(pod.settings["annotations"].get(keys.RANK_TABLE, "").strip().lower() == "file")
 
 
 def _table(state: State, members: list[Member], build: Builder) -> Decision:
@@ -175,7 +192,19 @@ def _release(state: State, members: list[Member]) -> Decision | None:
     if not any(found.pod.gated for found in release):
         return Decision(old, release) if release else None
     message = f"Planned {old.plan.summary}" if old.plan else "The scheduler alone chooses the nodes."
-    return Decision(not_ready(old, Reason.WAITING_FOR_SCHEDULER, message), release)
+    return Decision(not_ready(old, Reason.WAITING_FOR_SCHEDULER, message), release, events=_msrun_warnings(members))
+
+
+def _msrun_warnings(members: list[Member]) -> list[Event]:
+    leader = members[0]
+    if len(members) == 1 or not isinstance(leader, Pod) or not leader.gated or not leader.msrun_lacks_address:
+        return []
+    message = (
+        f"msrun starts its scheduler only where --master_addr is a local address, but pod {leader.name} got rank 0 by "
+        "its age, and so has the Service's address. Use a workload whose pods have an index, such as a Job with "
+        "completionMode: Indexed, or pass status.podIP where A5_POD_RANK is 0."
+    )
+    return [Event(Reason.NO_LEADER_ADDRESS, message)]
 
 
 def _rendezvous(members: list[Member], decided: Decision) -> Rendezvous | None:
@@ -186,7 +215,7 @@ def _rendezvous(members: list[Member], decided: Decision) -> Rendezvous | None:
     address = "" if address == keys.NO_SERVICE_ADDRESS else address
     is_needed = address or any(release.pod.gated for release in decided.release)
     if port and len(members) > 1 and is_needed and not decided.restart:
-        return Rendezvous(members[0].uid, port, address)
+        return Rendezvous(members[0].uid, port, address, pods[0].ports)
     return None
 
 

@@ -47,7 +47,7 @@ def _with_rest_of_gang(state: State, decided: Decision) -> Decision:
 
 
 def _stops_launcher(state: State, decided: Decision) -> bool | None:
-    """True from before a worker goes. False once the launcher can run again, or is needed to end the job."""
+    """True while the workers wait, and from before one goes. False once the launcher can run, or must end the job."""
     launcher, status = state.gang.info.restart.launcher, decided.status
     if launcher is None or status.phase is Phase.FINISHED:
         return None
@@ -57,4 +57,8 @@ def _stops_launcher(state: State, decided: Decision) -> bool | None:
     live = [pod for pod in state.pods if not pod.deleting]
     all_run = status.phase is Phase.READY and all(pod.phase == "Running" and not pod.unready for pod in live)
     # mpi-operator does not replace a worker that has ended.
-    return False if launcher.stopped and (all_run or any(pod.finished for pod in live)) else None
+    if all_run or any(pod.finished for pod in live):
+        return False if launcher.stopped else None
+    # A gang that has grown may wait for nodes while the pods of its table run on.
+    started = {pod.uid for pod in live if pod.phase != "Pending"}
+    return None if in_table and started.issuperset(in_table) else True

@@ -134,6 +134,8 @@ class Rendezvous(NamedTuple):
     port: int
     address: str = ""
     """The address that released pods already have."""
+    others: tuple[tuple[int, str], ...] = ()
+    """The number and protocol of each port that pod rank 0 declares."""
 
 
 class Requeue(NamedTuple):
@@ -161,7 +163,7 @@ class Decision:
     disown: Sequence[Pod] = ()
     """Pods that stay terminating, and that their controller is to replace although they still exist."""
     stop_launcher: bool | None = None
-    """True stops an MPIJob's launcher for a restart, and False starts it again."""
+    """True stops an MPIJob's launcher while the workers wait or restart, and False starts it again."""
     requeue: Requeue | None = None
     table: Table | None = None
     """Bytes that must be stored before the status that names them."""

@@ -15,7 +15,7 @@ _MAX_BYTES = 2**30
 
 
 def read_table(path: Path) -> list[Entry]:
-    step, name = "rank table", f"RANK_TABLE_FILE {path}"
+    step, name = "rank table", f"The rank table {path}"
     try:
         mode = path.lstat().st_mode
         if stat.S_ISLNK(mode) or not mode & stat.S_IRUSR:

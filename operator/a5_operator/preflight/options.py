@@ -45,7 +45,7 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str], program: str
     )
     add = parser.add_argument
     add("--timeout", metavar="SECONDS", help="Default: A5_PREFLIGHT_TIMEOUT, else twice HCCL_CONNECT_TIMEOUT plus 60.")
-    add("--root-info", action="store_true", help="Start from root info, even if RANK_TABLE_FILE is set.")
+    add("--root-info", action="store_true", help="Start from root info, even if there is a rank table.")
     add("--first-rank", metavar="N", help="The rank of device 0. Default: A5_FIRST_RANK, else 0.")
     add("--rank-count", metavar="N", help="Default: A5_RANK_COUNT, else the table's, else this container's NPUs.")
     add("--listen", metavar="ADDRESS", help="Where the first pod offers root info. Default: every address.")
@@ -59,11 +59,12 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str], program: str
             return _number(f"--{flag}", given, least, most)
         return _number(variable, environment[variable], least, most) if environment.get(variable) else None
 
+    table = environment.get("RANK_TABLE_FILE", environment.get("A5_RANK_TABLE_FILE"))
     return Options(
         command=flags.command[1:] if flags.command[:1] == ["--"] else flags.command,
         json=flags.output == "json",
         timeout=setting("timeout", "A5_PREFLIGHT_TIMEOUT", 1, _MAX_SECONDS) or _default_timeout(environment),
-        table=None if flags.root_info else environment.get("RANK_TABLE_FILE") or None,
+        table=None if flags.root_info else table or None,
         first_rank=setting("first-rank", "A5_FIRST_RANK", 0, MAX_RANKS - 1),
         rank_count=setting("rank-count", "A5_RANK_COUNT", 1, MAX_RANKS),
         visible_devices=_count_listed(environment.get("ASCEND_VISIBLE_DEVICES", "")),

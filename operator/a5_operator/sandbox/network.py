@@ -76,7 +76,7 @@ class Proxy:
         if before is not None:
             await asyncio.wait([before])
         with contextlib.ExitStack() as servers:
-            for port in service["spec"]["ports"]:
+            for port in (each for each in service["spec"]["ports"] if each["protocol"] == "TCP"):
                 accept = functools.partial(self._accept, service, port["targetPort"])
                 # Ports below 1024 cannot be opened without root, and are skipped.
                 with contextlib.suppress(OSError):

@@ -18,6 +18,7 @@ from a5_operator.workloads import (
     environment,
     gang,
     kueue,
+    launchers,
     mindcluster,
     mounts,
     needs,
@@ -42,7 +43,7 @@ def admit(original: Json, workload: Json | None = None, last_good: Settings | No
     if (original["metadata"].get("labels") or {}).get(keys.MANAGED) != "true" or not needs.npu_containers(
         original["spec"]
     ):
-        return Admitted(original, [])
+        return Admitted(launchers.admit_without_npus(original, workload), [])
     original = pods.with_made_by(original)
     facts = pods.parse(original)
     above = workload["metadata"] if workload else {}
@@ -70,8 +71,11 @@ def admit(original: Json, workload: Json | None = None, last_good: Settings | No
     if not facts.gated:
         spec["schedulingGates"] = [*(spec.get("schedulingGates") or ()), {"name": keys.GATE}]
     warnings = mounts.drop_hiding(spec)
+    host_network, leads = bool(spec.get("hostNetwork")), launchers.leads(facts, workload)
     for container in needs.npu_containers(spec):
-        warnings += environment.add_variables(container, last_good or job_settings, bool(spec.get("hostNetwork")))
+        warnings += environment.add_variables(container, last_good or job_settings, host_network, leads)
+    if settings.shares_variables([metadata]):
+        warnings += environment.share_variables(spec)
     commands.wrap(spec, last_good or job_settings)
     return Admitted(pod, warnings)
 

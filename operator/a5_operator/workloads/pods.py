@@ -1,7 +1,7 @@
 """What we need to know of a pod, read once from its JSON."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from a5_operator.api import keys, meta
@@ -15,6 +15,7 @@ from a5_operator.workloads.needs import Needs
 
 STOCK_SCHEDULER = "default-scheduler"
 RANK_ANNOTATIONS = (keys.POD_RANK, keys.FIRST_RANK, keys.RANK_COUNT)
+FOLLOWER_ANNOTATIONS = (keys.RANK_COUNT, keys.POD_COUNT, keys.LEADER_ADDRESS, keys.LEADER_PORT, keys.LEADER_NPUS)
 _DEFAULT_GRACE_SECONDS = 30
 _TABLE_ANNOTATIONS = (keys.TABLE, keys.TABLE_UID, *RANK_ANNOTATIONS)
 
@@ -100,6 +101,12 @@ class Pod:
     kueue: PodInfo | None = None
     active_seconds: int | None = None
     """Its own activeDeadlineSeconds."""
+    master_port: int = 0
+    ports: tuple[tuple[int, str], ...] = ()
+    """Those that the Service forwards while it is pod rank 0."""
+    msrun_lacks_address: bool = False
+    follower_annotations: Mapping[str, str] = field(default_factory=dict)
+    """What the operator has written on a pod without NPUs that asked for the gang's variables."""
     manifest: bytes = b""
     """The pod itself in packed form, where it stands for its workload and the operator has kept it."""
 
@@ -217,6 +224,12 @@ def parse(body: Json) -> Pod:
         preempts=spec.get("preemptionPolicy") != "Never",
         claims=_claims(spec, own.name),
         kueue=queued,
+        master_port=environment.master_port(spec),
+        ports=environment.served_ports(spec),
+        msrun_lacks_address=environment.runs_msrun_without_own_ip(spec),
+        follower_annotations={
+            key: annotations[key] for key in FOLLOWER_ANNOTATIONS if not container and key in annotations
+        },
         interrupted=retries.is_interrupted(status),
         unready=any(each["type"] == "Ready" and each["status"] == "False" for each in status.get("conditions") or ()),
     )

@@ -29,6 +29,7 @@ _KEYS = {
         *(keys.SCALE_OUT, keys.PLACEMENT, keys.SUPER_POD_BLOCK, keys.RACK_BLOCK, keys.RANK_TABLE, keys.PODS),
         *(keys.PREFLIGHT, keys.HCCL_LOGS, keys.RETRY_USER_ERRORS, keys.REPAIR, keys.RESTART, *_IN_PLACE_KEYS),
         *(keys.MINDCLUSTER_SUPER_POD_BLOCK, keys.MINDCLUSTER_RACK_BLOCK, keys.MINDCLUSTER_MEMORY_DOMAIN),
+        keys.VARIABLES,
     ),
     "labels": (
         *(keys.MINDCLUSTER_SCALE_OUT, keys.MINDCLUSTER_AFFINITY),
@@ -82,6 +83,7 @@ def of(metadatas: Sequence[Json]) -> Settings:
         annotations.text(keys.RANK_TABLE).lower() != "file",
     )
     _check_restart(found, annotations)
+    annotations.choice(keys.VARIABLES, _SWITCH, False)
     return found
 
 
@@ -110,6 +112,12 @@ def _consents_by_label(labels: "_Keys") -> bool:
         return mode in ("grace", "force")
     retries = labels.text(keys.MINDCLUSTER_RETRIES)
     return labels.text(keys.MINDCLUSTER_POD_REPAIR).lower() == "on" or bool(re.fullmatch("0*[1-9][0-9]*", retries))
+
+
+def shares_variables(metadatas: Sequence[Json]) -> bool:
+    """Whether the containers without NPUs get the gang's variables. Each pod decides that for itself."""
+    annotations = _Keys("Annotation", [metadata.get("annotations") or {} for metadata in metadatas])
+    return annotations.choice(keys.VARIABLES, _SWITCH, False)
 
 
 def pod_count(metadatas: Sequence[Json]) -> int | None:

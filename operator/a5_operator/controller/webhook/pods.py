@@ -15,7 +15,7 @@ from a5_operator import __version__
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.api.settings import Settings
-from a5_operator.controller import metrics
+from a5_operator.controller import launchers, metrics
 from a5_operator.controller.quotas import ResourceQuotas
 from a5_operator.controller.webhook.quota import QuotaCheck
 from a5_operator.controller.webhook.successes import Successes
@@ -28,7 +28,7 @@ from a5_operator.placement import occupancy
 from a5_operator.workloads import adapters, admission, pods, retries, shields
 from a5_operator.workloads.admission import Admitted
 
-PATHS = ("gate", "adopt", "excuse", "interrupt", "succeed", "ping")
+PATHS = ("gate", "adopt", "excuse", "interrupt", "succeed", "hold", "ping")
 """As in the chart's webhook configuration."""
 
 
@@ -70,6 +70,8 @@ class PodHooks:
             return Admitted(shields.as_interrupted(pod, now()), [])
         if path == "succeed":
             return Admitted(shields.as_interrupted(pod, now()) if await self._successes.is_false(pod) else pod, [])
+        if path == "hold":  # This one gets the Job of an MPIJob's launcher.
+            return Admitted(await launchers.admit(self.client, pod), [])
         workload = await self.workloads.of_new_pod(pod)
         if path == "adopt":
             return Admitted(admission.adopt(pod, workload, self.replace_volcano), [])
