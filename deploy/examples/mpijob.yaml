@@ -28,3 +28,8 @@ spec:
               resources:
                 limits:
                   huawei.com/npu: 8
+              volumeMounts:
+                - {name: shm, mountPath: /dev/shm}
+          volumes:
+            - name: shm
+              emptyDir: {medium: Memory}

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import random
 
@@ -171,6 +172,14 @@ def test_a_lack_of_memory_that_a_pod_survived_is_not_blamed():
 def test_the_npu_that_ran_out_of_memory_is_named_by_its_physical_id():
     found = verdict(pod(3, out_of_memory(7, device=1)))
     assert (found.category, found.pod, found.npu, found.futile) == ("user", "p3", 5, True)
+
+
+def test_a_program_that_numbers_its_own_ranks_is_placed_by_its_devices_alone():
+    unordered = dataclasses.replace(LAYOUT, in_order=False)
+    assert verdict(rest=timeout(3)).peer.pod == "p1"
+    assert verdict(rest=timeout(3), layout=unordered).peer is None
+    found = verdict(pod(9, link_error("r1/3", "r0/4")), layout=unordered)
+    assert (found.pod, found.npu, found.peer.pod) == ("p9", 5, "p2")
 
 
 def test_ranks_of_a_smaller_communicator_are_not_the_tables():

@@ -88,3 +88,9 @@ def test_the_root_info_file_decides_the_topology_file(tmp_path, monkeypatch):
 def test_our_own_words_change_no_verdict(log):
     outcome = Outcome("root info", failures=[Failure("step", "It failed.", log, 0, 0, 1)])
     assert scan.read(report.as_text(outcome).encode()).finding == scan.read(log.encode()).finding
+
+
+def test_the_table_is_proved_without_its_usual_variable_unless_that_is_set_to_nothing():
+    assert parsed(A5_RANK_TABLE_FILE="/ours").table == "/ours"
+    assert parsed(A5_RANK_TABLE_FILE="/ours", RANK_TABLE_FILE="/own").table == "/own"
+    assert parsed(A5_RANK_TABLE_FILE="/ours", RANK_TABLE_FILE="").table is None
