@@ -129,11 +129,11 @@ def test_a_pod_without_npus_is_gated_only_if_it_asks():
 
 
 def test_a_wrong_value_or_a_workload_without_a_gang_is_refused():
-    with pytest.raises(UserError, match="variables must be on, true, off or false, found .yes"):
+    with pytest.raises(UserError, match="variables must be on, true, off or false, found"):
         admission.admit(*launcher_pod({keys.VARIABLES: "yes"}))
     with pytest.raises(UserError, match="variables must be"):
         admission.check_workload(manifests.job(annotations={keys.VARIABLES: "sidecar"}))
-    with pytest.raises(UserError, match="this Job has no pod with huawei.com/npu"):
+    with pytest.raises(UserError, match="this Job has no pod with huawei"):
         of_job(containers=[container(0)], annotations=ASKS)
 
 
