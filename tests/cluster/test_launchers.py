@@ -11,6 +11,9 @@ from tests.support.side_by_side import side_by_side
 # Pod rank 0 listens on the address that it is given, as msrun's scheduler does.
 MEET = """\
 import os, socket, time
+if os.environ["A5_ATTEMPT"] == "0":
+    raise SystemExit(1)
+assert "rank_list" in open(os.environ["A5_RANK_TABLE_FILE"]).read() and "RANK_TABLE_FILE" not in os.environ
 address = os.environ["PET_MASTER_ADDR"], 8118
 if os.environ["A5_POD_RANK"] == "0":
     socket.create_server(address).accept()[0].sendall(b"hello")
@@ -22,12 +25,13 @@ ENV = ["python", "-S", "-c", "import json, os; print(json.dumps(dict(os.environ)
 
 
 @side_by_side
-async def test_pods_meet_on_a_declared_port_and_their_sidecars_know_where(lab):
+async def test_pods_meet_on_a_declared_port_after_a_restart_in_place_and_their_sidecars_know_where(lab):
     await lab.nodes(Product.POD_950, 2)
     ports = [{"containerPort": 8118}, {"containerPort": 8118, "protocol": "UDP"}]
     main = manifests.container(command=["python", "-S", "-c", MEET], ports=ports)
     containers = [main, manifests.container(0, "side", ENV)]
-    await lab.submit(containers=containers, annotations={keys.VARIABLES: "true"}, backoffLimit=0)
+    settings = {keys.VARIABLES: "true", keys.RANK_TABLE: "file", keys.RESTART: "in-place"}
+    await lab.submit(containers=containers, annotations=settings, backoffLimit=0)
     await lab.table(reason="Finished", words="has succeeded")
     for rank, pod in enumerate(await lab.pods()):
         env = json.loads(await lab.kubectl("logs", pod.name, "-c", "side"))

@@ -169,3 +169,16 @@ def test_an_edit_between_on_and_file_restarts_nothing_and_never_mixes_the_two(cl
     new = cluster.until_running(besides=old, seconds=120)
     named = [keys.TABLE_VARIABLE in str(pod["spec"]).replace(keys.TABLE_PATH_VARIABLE, "") for pod in new]
     assert (named, cluster.failures()) == ([after == "on"] * 2, 0)
+
+
+def test_a_wrong_edit_of_file_does_not_restart_the_others_with_a_new_pod(cluster):
+    cluster.add_nodes(2)
+    job = manifests.job()
+    job["metadata"]["annotations"] = {keys.RANK_TABLE: "file"}
+    cluster.apply(job)
+    old = cluster.until_running()
+    cluster.api.patch(kinds.JOB, "train", NAMESPACE, {"metadata": {"annotations": {keys.RANK_TABLE: "fiel"}}})
+    cluster.run(5)
+    cluster.evict(old[1])
+    cluster.until_running(count=1, besides=old, seconds=60)
+    assert uids(cluster.pods()[:1]) == uids(old[:1])

@@ -133,7 +133,7 @@ def test_a_wrong_value_or_a_workload_without_a_gang_is_refused():
         admission.admit(*launcher_pod({keys.VARIABLES: "yes"}))
     with pytest.raises(UserError, match="variables must be"):
         admission.check_workload(manifests.job(annotations={keys.VARIABLES: "sidecar"}))
-    with pytest.raises(UserError, match="this Job has no pod with huawei"):
+    with pytest.raises(UserError, match="nothing in this Job asks for huawei"):
         of_job(containers=[container(0)], annotations=ASKS)
 
 

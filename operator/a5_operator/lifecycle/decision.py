@@ -22,6 +22,7 @@ from a5_operator.lifecycle import (
     quota_wait,
     restarts,
     size_limit,
+    table_variable,
     terminating,
     unplanned,
 )
@@ -80,7 +81,7 @@ def _next_step(state: State, found: list[JobFault], build: Builder) -> Decision:
             return Decision(finished(old, f"The {gang.kind} has succeeded."))
         state = dataclasses.replace(state, status=old.model_copy(update={"plan": planning.still_needed(state, ranked)}))
         pods = list(ranked.values())
-        decided = _remove_strays(state, pods) or attempts.with_one_mode(state, pods) or _with_one_way(state, pods)
+        decided = _remove_strays(state, pods) or attempts.with_one_mode(state, pods) or table_variable.step(state, pods)
         decided = decided or kueue.step(state, pods) or planning.step(state, ranked)
         if decided is None:
             unplanned.check(state, pods)
@@ -126,23 +127,6 @@ def _remove_strays(state: State, pods: list[Pod]) -> Decision | None:
     strays = [pod for pod in pods if pod.table_uid not in (None, state.table_uid)]
     message = f"The RankTable was deleted, so {counted(len(strays), 'pod')} that may have its table must restart."
     return Decision(not_ready(state.status, Reason.RESTARTING, message), restart=strays) if strays else None
-
-
-def _with_one_way(state: State, pods: list[Pod]) -> Decision | None:
-    """After an edit between `on` and `file`, a new pod would look for the others in another way than they for it."""
-    own = {
-        role.name for role in state.gang.roles if keys.RANK_TABLE in role.template["metadata"].get("annotations", {})
-    }
-    inheriting = [pod for pod in pods if pod.member.role not in own and not pod.member.ref.is_pods]
-    new, in_table = {_is_file_only(pod) for pod in inheriting if pod.gated}, state.status.pod_uids
-    if odd := [pod for pod in inheriting if new and pod.uid in in_table and _is_file_only(pod) not in new]:
-        message = f"The annotation {keys.RANK_TABLE} has changed, so {counted(len(odd), 'pod')} must be made again."
-        return Decision(not_ready(state.status, Reason.RESTARTING, message), restart=odd)
-    return None
-
-
-def _is_file_only(pod: Pod) -> bool:
-    return bool(pod.settings["annotations"].get(keys.RANK_TABLE, "").strip().lower() == "file")
 
 
 def _table(state: State, members: list[Member], build: Builder) -> Decision:

@@ -40,7 +40,7 @@ def admit_without_npus(original: Json, workload: Json | None) -> Json:
         workload and (adapter := adapters.of(ref)) and _lacks_npus(gang.of(adapter, workload, ref))
     ):
         raise UserError(
-            f"Annotation {keys.VARIABLES} asks for a gang's variables, but this {ref.kind} has no pod with "
+            f"Annotation {keys.VARIABLES} asks for a gang's variables, but nothing in this {ref.kind} asks for "
             f"{keys.RESOURCE}. Remove the annotation, or name a group of pods with the label {keys.POD_GROUP}"
         )
     # The operator watches and changes only labelled pods.
