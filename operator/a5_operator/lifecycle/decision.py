@@ -23,6 +23,7 @@ from a5_operator.lifecycle import (
     quota_wait,
     restarts,
     size_limit,
+    table_variable,
     terminating,
     unplanned,
 )
@@ -82,7 +83,7 @@ def _next_step(state: State, found: list[JobFault], build: Builder) -> Decision:
             return Decision(finished(old, f"The {gang.kind} has succeeded."))
         state = dataclasses.replace(state, status=old.model_copy(update={"plan": planning.still_needed(state, ranked)}))
         pods = list(ranked.values())
-        decided = _remove_strays(state, pods) or attempts.with_one_mode(state, pods)
+        decided = _remove_strays(state, pods) or attempts.with_one_mode(state, pods) or table_variable.step(state, pods)
         decided = decided or kueue.step(state, pods) or planning.step(state, ranked)
         if decided is None:
             unplanned.check(state, pods)
@@ -177,7 +178,19 @@ def _release(state: State, members: list[Member]) -> Decision | None:
     if not any(found.pod.gated for found in release):
         return Decision(old, release) if release else None
     message = f"Planned {old.plan.summary}" if old.plan else "The scheduler alone chooses the nodes."
-    return Decision(not_ready(old, Reason.WAITING_FOR_SCHEDULER, message), release)
+    return Decision(not_ready(old, Reason.WAITING_FOR_SCHEDULER, message), release, events=_msrun_warnings(members))
+
+
+def _msrun_warnings(members: list[Member]) -> list[Event]:
+    leader = members[0]
+    if len(members) == 1 or not isinstance(leader, Pod) or not leader.gated or not leader.msrun_lacks_address:
+        return []
+    message = (
+        f"msrun starts its scheduler only where --master_addr is a local address, but pod {leader.name} got rank 0 by "
+        "its age, and so has the Service's address. Use a workload whose pods have an index, such as a Job with "
+        "completionMode: Indexed, or pass status.podIP where A5_POD_RANK is 0."
+    )
+    return [Event(Reason.NO_LEADER_ADDRESS, message)]
 
 
 def _rendezvous(members: list[Member], decided: Decision) -> Rendezvous | None:
@@ -188,7 +201,7 @@ def _rendezvous(members: list[Member], decided: Decision) -> Rendezvous | None:
     address = "" if address == keys.NO_SERVICE_ADDRESS else address
     is_needed = address or any(release.pod.gated for release in decided.release)
     if port and len(members) > 1 and is_needed and not decided.restart:
-        return Rendezvous(members[0].uid, port, address)
+        return Rendezvous(members[0].uid, port, address, pods[0].ports)
     return None
 
 
