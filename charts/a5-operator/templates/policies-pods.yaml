@@ -17,6 +17,7 @@ The API server converts the object several times for each policy, so there is on
         ['a5-operator.io/table', 'a5-operator.io/table-uid', 'a5-operator.io/pod-rank', 'a5-operator.io/first-rank',
          'a5-operator.io/rank-count', 'a5-operator.io/pod-count', 'a5-operator.io/leader-address',
          'a5-operator.io/pinned-to', 'a5-operator.io/pinned-at', 'a5-operator.io/placed-by',
+         'a5-operator.io/ray-member',
          'a5-operator.io/made-by', 'a5-operator.io/restarting'].filter(key,
           object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key]) +
         ['a5-operator.io/managed'].filter(key, object.metadata.?labels[?key] != oldObject.metadata.?labels[?key])
@@ -26,6 +27,8 @@ The API server converts the object several times for each policy, so there is on
         ['a5-operator.io/group', 'a5-operator.io/index', 'controller-uid', 'batch.kubernetes.io/controller-uid',
          'batch.kubernetes.io/job-completion-index', 'apps.kubernetes.io/pod-index', 'pod-template-hash',
          'jobset.sigs.k8s.io/jobset-name', 'jobset.sigs.k8s.io/replicatedjob-name', 'jobset.sigs.k8s.io/job-index',
+         'ray.io/node-type', 'ray.io/group', 'ray.io/worker-group-replica-index', 'ray.io/worker-group-replica-name',
+         'ray.io/replica-host-index',
          'leaderworkerset.sigs.k8s.io/name', 'leaderworkerset.sigs.k8s.io/group-index',
          'leaderworkerset.sigs.k8s.io/worker-index', 'training.kubeflow.org/replica-type',
          'training.kubeflow.org/replica-index', 'volcano.sh/task-spec', 'volcano.sh/task-index'].filter(key,
@@ -146,7 +149,7 @@ object.metadata.?ownerReferences.orValue([]).exists(owner, owner.?controller.orV
   expression: >-
     object.metadata.?ownerReferences.orValue([]).filter(owner, owner.?controller.orValue(false) && (
       owner.kind in ['Job', 'ReplicaSet', 'StatefulSet', 'Deployment', 'JobSet', 'LeaderWorkerSet', 'PyTorchJob',
-                     'MPIJob', 'AscendJob'] ||
+                     'MPIJob', 'AscendJob', 'RayCluster'] ||
       owner.kind == 'Pod' && request.kind.kind == 'StatefulSet'))
 # A workload's controller may write its status, and its users may not. A LeaderWorkerSet's makes what its pods own.
 - name: controls

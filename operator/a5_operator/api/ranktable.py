@@ -58,6 +58,8 @@ class Workload(Model):
     """In the RankTable's namespace."""
     part: str | None = None
     """Which replica or group, for a workload that has several gangs."""
+    parent: str | None = None
+    """The kind and name of the RayJob or RayService that has made the workload, such as RayJob/train."""
 
 
 class PodSetSpec(Model):

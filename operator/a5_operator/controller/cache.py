@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from a5_operator import documents
@@ -26,6 +26,7 @@ from a5_operator.placement.nodeinfo import Node
 from a5_operator.placement.nodes import NPUNodeInfo
 from a5_operator.placement.occupancy import RankTableInfo
 from a5_operator.workloads import adapters, pods
+from a5_operator.workloads.adapters import ray
 from a5_operator.workloads.info import Ref
 from a5_operator.workloads.pods import Pod
 
@@ -63,6 +64,7 @@ class Cache:
         """By pod UID, for the tables of jobs that restart in place. The pod itself may be gone."""
         self._pods_of: dict[Key, dict[str, Pod]] = defaultdict(dict)
         self._pods_on: dict[str, dict[str, Pod]] = defaultdict(dict)
+        self._ray_pods: dict[str, dict[str, Pod]] = defaultdict(dict)
         self._jobs_on: dict[str, Counter[Key]] = defaultdict(Counter)
         self._avoiding: dict[Key, RankTableInfo] = {}
         self._with_npus: set[str] = set()
@@ -76,6 +78,9 @@ class Cache:
     def pods_of(self, key: Key) -> list[Pod]:
         """Some may linger from an earlier workload of the same name, or have lost their workload."""
         return list(self._pods_of.get(key, {}).values())
+
+    def pods_of_ray_cluster(self, uid: str) -> Collection[Pod]:
+        return self._ray_pods.get(uid, {}).values()
 
     def pods_on(self, node: str) -> list[Pod]:
         return list(self._pods_on.get(node, {}).values())
@@ -111,6 +116,8 @@ class Cache:
                     del self.departed[next(iter(self.departed))]
             if old.node:
                 _discard(self._pods_on, old.node, old.uid)
+            if old.owner and old.npus and ray.is_cluster(old.owner):
+                _discard(self._ray_pods, old.owner.uid, old.uid)
             if key := _job_of(old):
                 _discard(self._pods_of, key, old.uid)
                 self._index_nodes(key, _nodes_of(old), -1)
@@ -118,6 +125,8 @@ class Cache:
         if new is not None:
             if new.node:
                 self._pods_on[new.node][new.uid] = new
+            if new.owner and new.npus and ray.is_cluster(new.owner):
+                self._ray_pods[new.owner.uid][new.uid] = new
             if key := _job_of(new):
                 self._pods_of[key][new.uid] = new
                 self._index_nodes(key, _nodes_of(new), 1)

@@ -14,7 +14,7 @@ from a5_operator.api import meta
 from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import Phase, RankTableStatus
 from a5_operator.api.reasons import Reason
-from a5_operator.controller import kueue, launchers, ranktables, workloads
+from a5_operator.controller import kueue, launchers, ranktables, ray, workloads
 from a5_operator.controller.cache import Cache
 from a5_operator.controller.quota_obstacles import RECHECK_SECONDS
 from a5_operator.controller.quotas import QuotaQueues
@@ -112,6 +112,8 @@ class Jobs:
 
         if not ref.is_pods:
             ref = ref._replace(name=workload["metadata"]["name"])
+        if ref.kind == "RayCluster":
+            adapter, pods = await ray.arrange(self.tables.client, self.cache, ref, workload, pods, table)
         is_left_over = table is not None and spec.is_left_over(table, ref, workload, pods)
         gang = spec.gang_of(adapter, workload, ref, key.name, pods, None if is_left_over else table)
         if all(pod.deleting for pod in pods):

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from a5_operator import documents
+from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import RankTable, RankTableChunk
 from a5_operator.errors import UserError, listed, quoted
 from a5_operator.kube import kinds
@@ -40,10 +41,17 @@ async def find(client: Client, job: JobName, namespace: str) -> RankTable | None
         for body in await client.items(Query(kinds.RANK_TABLE, namespace))
         if body["spec"]["workload"]["name"].lower() == name
         and kind in ("", body["metadata"]["name"].rpartition(".")[2].partition("-")[0])
+        or _has_parent(body, job)
     }
     if len(found) > 1:
         raise UserError(f"{name} has several RankTables. Name one of {listed(sorted(found), 8)}")
     return next((documents.validate(RankTable, body) for body in found.values()), None)
+
+
+def _has_parent(table: Json, job: JobName) -> bool:
+    """The RayClusters of a RayJob or RayService have random names."""
+    kind, _, name = (table["spec"]["workload"].get("parent") or "").lower().partition("/")
+    return name == job.name and job.kind in ("", kind)
 
 
 async def fetch_chunks(client: Client, table: RankTable) -> list[bytes]:

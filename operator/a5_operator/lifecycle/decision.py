@@ -261,7 +261,8 @@ def _keep(state: State, members: list[Member], build: Builder) -> Decision:
         found = table.addresses.get(network)
         if found is None or found.count < was.count:
             return Decision(_ready(old, Reason.ADDRESS_LOST, f"{_KEPT} Some of its {network} addresses are gone."))
-        if found.count == was.count and found != was:
+        # The address may be that of a node which a loose gang has left.
+        if found.count == was.count and found != was and not (state.gang.info.is_loose and state.gang.info.done):
             return _restart(old, members, f"The {network} addresses of the job's NPUs have changed")
     if state.lacks_chunks and table.digest != old.digest:
         message = (

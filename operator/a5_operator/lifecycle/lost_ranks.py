@@ -25,7 +25,8 @@ def notice(state: State) -> tuple[State, list[Event]]:
     status = old.model_copy(update={"failed_at": failed_at}) if failed_at > (old.failed_at or 0) else old
     # A status without the job's time is from an earlier release, which did not record the failures that it had seen.
     was_running = old.phase is Phase.READY and old.npu_seconds is not None and len(old.pods) == state.gang.size
-    if not was_running or state.gang.suspended or has_begun_to_finish(state) or not (loss := _loss(state, members)):
+    is_exempt = state.gang.suspended or state.gang.info.is_loose
+    if not was_running or is_exempt or has_begun_to_finish(state) or not (loss := _loss(state, members)):
         return dataclasses.replace(state, status=status), []
     cause, pod, message = loss
     status, events = interruptions.begun(status, state.now, cause, message, pod), []
@@ -53,6 +54,8 @@ def step(state: State) -> Decision | None:
 
 
 def has_begun_to_finish(state: State) -> bool:
+    if state.gang.info.is_loose:
+        return False
     return bool(state.gang.info.done) or any(pod.phase == "Succeeded" and not pod.deleting for pod in _members(state))
 
 

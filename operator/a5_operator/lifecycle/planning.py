@@ -86,6 +86,8 @@ def still_needed(state: State, running: Mapping[int, Pod]) -> StoredPlan | None:
         return plan
     if all(pod.node and pod.member.revision != (plan.revision or "") for pod in running.values()):
         return None  # It was for a rollout that has been undone.
+    if state.gang.info.is_loose and state.gang.info.done:
+        return None  # The pods that remain hold their own NPUs.
     nodes = plan.nodes
     if len(running) < state.gang.size:
         # With a table, no pod is replaced once one has succeeded.
@@ -112,7 +114,7 @@ def displaced(state: State) -> Pod | None:
     """A pod that has been evicted from a node of the plan to which its replacement could not go, as in a drain."""
     plan = state.status.plan
     evicted = [pod for pod in state.pods if pod.disrupted and (pod.deleting or pod.finished)]
-    if plan is None or plan.state is not PlanState.ACTIVE or not evicted:
+    if plan is None or plan.state is not PlanState.ACTIVE or not evicted or state.gang.info.is_loose:
         return None
     # A pod that lingers must not start another repair once the plan has moved its rank.
     planned = dict(zip((allocation.uid for allocation in state.status.pods), plan.nodes, strict=False))

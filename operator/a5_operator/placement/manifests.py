@@ -119,7 +119,7 @@ def read(items: Iterable[Json], namespace: str) -> Manifest:
         if key in applied:
             warnings.append(f"{name} is in the file more than once. The last one counts, as with `kubectl apply`")
         applied[key] = _read(name, item)
-    found = list(applied.values())
+    found = [part for each in applied.values() for part in _parts(each)]
     if active := [each for each in found if not _has_no_replicas(each)]:
         warnings += [f"{each.name} has no replicas, and is left out" for each in found if _has_no_replicas(each)]
         found = active
@@ -217,6 +217,14 @@ def _read(name: Name, item: Json) -> _Read | Unanswered:
         return _Read(name, adapter, metadata, info, bool(body["spec"].get("volumeClaimTemplates")))
     except UserError as error:
         return Unanswered(name, str(error))
+
+
+def _parts(found: _Read | Unanswered) -> list[_Read | Unanswered]:
+    """The worker groups of a RayCluster differ, so each is answered for as NAME/GROUP."""
+    if isinstance(found, Unanswered) or not found.info.parts[1:]:
+        return [found]
+    names = (found.name._replace(name=f"{found.name.name}/{part}".rstrip("/")) for part, _ in found.info.parts)
+    return [replace(found, name=name, info=info) for name, (_, info) in zip(names, found.info.parts, strict=True)]
 
 
 def _job_of(cron_job: Json) -> Json:

@@ -22,6 +22,7 @@ from a5_operator.workloads import (
     mounts,
     needs,
     pods,
+    ray_admission,
     settings,
 )
 from a5_operator.workloads.info import Adapter, Owner, PodMetadata, PodSet
@@ -43,7 +44,7 @@ def admit(original: Json, workload: Json | None = None, last_good: Settings | No
         original["spec"]
     ):
         return Admitted(original, [])
-    original = pods.with_made_by(original)
+    original = ray_admission.prepared(pods.with_made_by(original), workload)
     facts = pods.parse(original)
     above = workload["metadata"] if workload else {}
     _refuse(mindcluster.unsupported([original], above))

@@ -174,6 +174,12 @@ class WorkloadInfo:
     """Why its pods cannot be restarted in place, and the fix."""
     lasting: bool = True
     """False for a gang that ends with its pods, though the workload goes on."""
+    is_loose: bool = False
+    """Its pods come and go without restarting the others. `done` has the pod ranks that have left."""
+    parent: str | None = None
+    """The kind and name of what has made the workload, by which commands find it too."""
+    parts: "tuple[tuple[str, WorkloadInfo], ...]" = ()
+    """Where no part was asked for and a workload's gangs may differ: each sort of gang, with a name."""
     gangs: int = 1
     """How many gangs like this one the workload has: its replicas, where each is a gang of its own."""
     deadline: Deadline | None = None

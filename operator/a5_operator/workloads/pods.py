@@ -7,7 +7,7 @@ from typing import NamedTuple
 from a5_operator.api import keys, meta
 from a5_operator.api.meta import Json
 from a5_operator.workloads import adapters, commands, environment, failure, kueue, needs, retries, settings
-from a5_operator.workloads.adapters import job
+from a5_operator.workloads.adapters import job, ray
 from a5_operator.workloads.failure import Failure
 from a5_operator.workloads.info import Membership, Owner, PodMetadata, Ref, number
 from a5_operator.workloads.kueue import PodInfo
@@ -128,7 +128,7 @@ class Pod:
 def with_made_by(body: Json) -> Json:
     """Notes the controller of a pod that is being created, in place of any that its annotation claims."""
     metadata = body["metadata"]
-    annotations = (metadata.get("annotations") or {}) | {keys.MADE_BY: _maker(metadata)}
+    annotations = (metadata.get("annotations") or {}) | {keys.MADE_BY: _maker(metadata)} | ray.first_stamp(metadata)
     return body | {"metadata": metadata | {"annotations": annotations}}
 
 

@@ -6,7 +6,7 @@ import re
 from a5_operator import documents
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
-from a5_operator.workloads.adapters import apps, group, job, jobset, kubeflow, leaderworkerset, volcano
+from a5_operator.workloads.adapters import apps, group, job, jobset, kubeflow, leaderworkerset, ray, volcano
 from a5_operator.workloads.info import Adapter, Membership, Owner, PodMetadata, Ref, Shield, group_of
 
 # A kind that makes Jobs or StatefulSets comes before those.
@@ -16,6 +16,9 @@ ALL = (
     kubeflow.MPI_JOB,
     kubeflow.PYTORCH_JOB,
     kubeflow.ASCEND_JOB,
+    ray.RAY_CLUSTER,
+    ray.RAY_JOB,
+    ray.RAY_SERVICE,
     volcano.JOB,
     job.JOB,
     apps.STATEFUL_SET,
