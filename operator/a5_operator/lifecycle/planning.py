@@ -86,12 +86,12 @@ def still_needed(state: State, running: Mapping[int, Pod]) -> StoredPlan | None:
         return plan
     if all(pod.node and pod.member.revision != (plan.revision or "") for pod in running.values()):
         return None  # It was for a rollout that has been undone.
-    if state.gang.info.is_loose and state.gang.info.done:
-        return None  # The pods that remain hold their own NPUs.
+    if state.gang.info.is_loose and len(running) == state.gang.size and not all(plan.nodes):
+        return None  # Some pods had left, and now the gang starts again.
     nodes = plan.nodes
     if len(running) < state.gang.size:
         # With a table, no pod is replaced once one has succeeded.
-        needed = {} if state.gang.settings.rank_table else running
+        needed = {} if state.gang.settings.rank_table and not state.gang.info.is_loose else running
         nodes = tuple(node if rank in needed else "" for rank, node in enumerate(nodes))
     # A Job's activeDeadlineSeconds can be edited while it runs.
     lasts = lifetime.of(state.gang.info, list(running.values()))

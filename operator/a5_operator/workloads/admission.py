@@ -97,7 +97,7 @@ def _without_wrong_settings(metadata: Json) -> Json:
 
 def adopt(original: Json, workload: Json | None, replace_volcano: bool) -> Json:
     """Labels a pod that asks for a table in MindCluster's way. Raises UserError for a feature that we lack."""
-    facts, spec = pods.parse(original), original["spec"]
+    facts, spec = pods.parse(pods.with_made_by(original)), original["spec"]
     ref, above = facts.member.ref, workload["metadata"] if workload else {}
     roles: tuple[PodSet, ...] = ()
     if workload and (adapter := adapters.of(ref)):

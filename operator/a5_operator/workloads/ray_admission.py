@@ -35,7 +35,7 @@ def _stamp(metadata: Json, workload: Json) -> ray.Stamp | None:
     cluster = ray.read(workload)
     if (group := cluster.groups.get(replica.group)) is None or cluster.stated_size(group):
         return None
-    return ray.Stamp(cluster.scope(group), group.role.pods)
+    return ray.Stamp(cluster.scope(group, metadata), group.role.pods)
 
 
 def _with_npu_resource(container: Json) -> Json:

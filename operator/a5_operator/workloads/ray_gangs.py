@@ -52,6 +52,9 @@ def arrange(workload: Json, part: str, pods: Sequence[Pod], all_pods: Collection
         cluster = ray.read(workload)
         if part:
             return _replica(cluster, part, pods, all_pods)
+        groups = (cluster.groups.get(pod.member.role) for pod in pods)
+        if any(group and not cluster.stated_scope(group) for group in groups):
+            cluster = cluster.as_pod_group()
         in_table = {allocation.uid for allocation in stored.allocations}
         is_whole = sum(each.count for each in stored.pod_sets) == len(stored.allocations)
         if is_whole and any(pod.uid in in_table and _is_live(pod) for pod in pods):
@@ -73,27 +76,25 @@ def _replica(cluster: Cluster, part: str, pods: list[Pod], all_pods: Collection[
     info = cluster.replica(group, pods[0].member.role if pods else "")
     if group is None:
         return Arranged(info, pods)
-    is_beyond_minimum = False
-    with contextlib.suppress(UserError):  # A wrong edit must not disturb a running replica.
-        is_beyond_minimum = cluster.scope(group) is Scope.CLUSTER
-    if is_beyond_minimum:
+    is_beyond_minimum = cluster.stated_scope(group).lower() == Scope.CLUSTER
+    if is_beyond_minimum and pods:
         sizes = [pod.npus * (pod.member.size or 1) for pod in pods]
         pods = [replace(p, settings=ray.with_blocks_for(npus, p.settings)) for p, npus in zip(pods, sizes, strict=True)]
+    elif is_beyond_minimum:
         info = replace(info, roles=(cluster.with_blocks_for(group.role, group.role.pods * group.role.npus),))
     if any(map(_is_live, pods)):
         return Arranged(info, pods)
-    started = {Replica.of(pod.labels) for pod in all_pods if _is_in_cluster_gang(pod) and _is_live(pod) and pod.node}
-    own = Replica(group.name, index)
-    would_join_cluster_gang = is_beyond_minimum and (not started or own in started)
-    return Arranged(replace(info, lasting=_comes_back(group, own, all_pods) and not would_join_cluster_gang), pods)
-
-
-def _comes_back(group: Group, own: Replica, all_pods: Collection[Pod]) -> bool:
-    """Whether KubeRay gives this index to a replica that the group lacks, or has just done so."""
-    present = {Replica.of(pod.labels) for pod in all_pods if _is_live(pod)}
+    own, live = Replica(group.name, index), [pod for pod in all_pods if _is_live(pod)]
+    present = {Replica.of(pod.labels) for pod in live}
     taken = [each.position for each in present if each and each.group == group.name]
-    free_below = own.position - sum(position < own.position for position in taken)
-    return own in present or free_below < group.replicas - len(taken)
+    lacking = group.replicas - len(taken)
+    if pods:
+        # KubeRay makes no replacement until these are gone, and on a lost node that takes our help.
+        return Arranged(replace(info, lasting=lacking > 0), pods)
+    comes_back = own in present or index - sum(position < index for position in taken) < lacking
+    started = {Replica.of(pod.labels) for pod in live if _is_in_cluster_gang(pod) and not pod.gated}
+    joins_cluster_gang = is_beyond_minimum and (not started or own in started)
+    return Arranged(replace(info, lasting=comes_back and not joins_cluster_gang), pods)
 
 
 def _running(cluster: Cluster, pods: list[Pod], stored: Stored) -> Arranged:
@@ -108,7 +109,10 @@ def _running(cluster: Cluster, pods: list[Pod], stored: Stored) -> Arranged:
     live = {pod.uid for pod in members if _is_live(pod)}
     gone = frozenset(rank for rank, allocation in enumerate(stored.allocations) if allocation.uid not in live)
     newcomers = [pod for pod in pods if pod.uid not in by_uid and _is_live(pod)]
-    return Arranged(replace(cluster.together(roles), done=gone), members, newcomers)
+    info = cluster.loose_gang(roles)
+    with contextlib.suppress(UserError):  # A wrong edit must not disturb a running gang.
+        info = cluster.together(roles)
+    return Arranged(replace(info, done=gone), members, newcomers)
 
 
 def _role(group: Group | None, name: str, pods: int, npus: int) -> PodSet:

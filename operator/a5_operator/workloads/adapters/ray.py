@@ -113,6 +113,7 @@ class _Workers(_Head):
 class _ClusterSpec(Part):
     head_group_spec: _Head
     worker_group_specs: tuple[_Workers, ...] = ()
+    enable_in_tree_autoscaling: bool = False
     suspend: bool = False
 
 
@@ -163,14 +164,25 @@ class Cluster:
     groups: Mapping[str, Group]
     """By name, the head first."""
     suspended: bool
+    autoscales: bool
+    default_scope: Scope = Scope.REPLICA
 
-    def scope(self, group: Group) -> Scope:
-        """Raises UserError."""
-        sources = (each.get("annotations") or {} for each in (group.role.template["metadata"], self.metadata))
-        text = next(filter(None, (each.get(keys.RAY_GANG, "").strip() for each in sources)), Scope.REPLICA)
+    def stated_scope(self, group: Group, *first: Json) -> str:
+        metadatas = (*first, group.role.template["metadata"], self.metadata)
+        texts = ((each.get("annotations") or {}).get(keys.RAY_GANG, "").strip() for each in metadatas)
+        return next(filter(None, texts), "")
+
+    def scope(self, group: Group, *first: Json) -> Scope:
+        """`first` is a pod's own metadata. Raises UserError."""
+        text = self.stated_scope(group, *first) or self.default_scope
         if text.lower() not in tuple(Scope):
             raise UserError(f"Annotation {keys.RAY_GANG} must be replica or cluster, found {quoted(text)}")
         return Scope(text.lower())
+
+    def as_pod_group(self) -> "Cluster":
+        """For pods that have the annotation although the RayCluster has none, as in place of Volcano's PodGroup."""
+        fixed = {name: replace(group, minimum=group.replicas) for name, group in self.groups.items()}
+        return replace(self, groups=self.groups if self.autoscales else fixed, default_scope=Scope.CLUSTER)
 
     def stated_size(self, group: Group) -> int | None:
         """The size of the plain group that its pods form, if the user has stated one that is not a replica's."""
@@ -197,10 +209,13 @@ class Cluster:
         if sum(role.pods for role in roles) != sum(role.pods for role in minimum):
             npus = sum(role.pods * role.npus for role in roles)
             roles = [self.with_blocks_for(role, npus) for role in roles]
+        return self.loose_gang(roles)
+
+    def loose_gang(self, roles: Sequence[PodSet]) -> WorkloadInfo:
         return replace(self._gang(roles), lasting=bool(roles), is_loose=True)
 
     def lack_of_minimum(self) -> WorkloadInfo | None:
-        asking = [group for group in self.with_npus() if self.scope(group) is Scope.CLUSTER]
+        asking = [group for group in self.with_npus() if self.stated_scope(group).lower() == Scope.CLUSTER]
         if not asking or any(group.minimum for group in asking):
             return None
         return replace(self._gang([group.role for group in asking]), problem=_NO_MINIMUM)
@@ -301,7 +316,7 @@ def _cluster(metadata: Metadata, spec: _ClusterSpec) -> Cluster:
         replicas = max(min(each.replicas, each.max_replicas), each.min_replicas)
         one = role(each.group_name, each, each.num_of_hosts or 1)
         groups[each.group_name] = Group(one, replicas, each.min_replicas, each.suspend)
-    return Cluster(above, groups, spec.suspend)
+    return Cluster(above, groups, spec.suspend, spec.enable_in_tree_autoscaling)
 
 
 def is_cluster(owner: Owner | None) -> bool:
