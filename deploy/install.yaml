@@ -664,6 +664,10 @@ spec:
                   part:
                     type: string
                     description: Which replica or group, for a workload that has several gangs.
+                  parent:
+                    type: string
+                    description: The kind and name of the RayJob or RayService that has made the workload, such
+                      as RayJob/train.
                 required:
                 - kind
                 - name
@@ -2336,6 +2340,7 @@ rules:
   - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get, list, watch]}
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get, list, watch]}
   - {apiGroups: [kubeflow.org], resources: [pytorchjobs, mpijobs], verbs: [get, list, watch]}
+  - {apiGroups: [ray.io], resources: [rayclusters], verbs: [get, list, watch]}
   - {apiGroups: [mindxdl.gitee.com], resources: [ascendjobs], verbs: [get, list, watch]}
   # Gangs take turns under a quota. A patch of the status ends a controller's backoff, and a policy allows nothing else.
   - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
@@ -3200,6 +3205,7 @@ spec:
         ['a5-operator.io/table', 'a5-operator.io/table-uid', 'a5-operator.io/pod-rank', 'a5-operator.io/first-rank',
          'a5-operator.io/rank-count', 'a5-operator.io/pod-count', 'a5-operator.io/leader-address',
          'a5-operator.io/pinned-to', 'a5-operator.io/pinned-at', 'a5-operator.io/placed-by',
+         'a5-operator.io/ray-member',
          'a5-operator.io/made-by', 'a5-operator.io/restarting'].filter(key,
           object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key]) +
         ['a5-operator.io/managed'].filter(key, object.metadata.?labels[?key] != oldObject.metadata.?labels[?key])
@@ -3209,6 +3215,8 @@ spec:
         ['a5-operator.io/group', 'a5-operator.io/index', 'controller-uid', 'batch.kubernetes.io/controller-uid',
          'batch.kubernetes.io/job-completion-index', 'apps.kubernetes.io/pod-index', 'pod-template-hash',
          'jobset.sigs.k8s.io/jobset-name', 'jobset.sigs.k8s.io/replicatedjob-name', 'jobset.sigs.k8s.io/job-index',
+         'ray.io/node-type', 'ray.io/group', 'ray.io/worker-group-replica-index', 'ray.io/worker-group-replica-name',
+         'ray.io/replica-host-index',
          'leaderworkerset.sigs.k8s.io/name', 'leaderworkerset.sigs.k8s.io/group-index',
          'leaderworkerset.sigs.k8s.io/worker-index', 'training.kubeflow.org/replica-type',
          'training.kubeflow.org/replica-index', 'volcano.sh/task-spec', 'volcano.sh/task-index'].filter(key,
@@ -3226,7 +3234,7 @@ spec:
       expression: >-
         object.metadata.?ownerReferences.orValue([]).filter(owner, owner.?controller.orValue(false) && (
           owner.kind in ['Job', 'ReplicaSet', 'StatefulSet', 'Deployment', 'JobSet', 'LeaderWorkerSet', 'PyTorchJob',
-                         'MPIJob', 'AscendJob'] ||
+                         'MPIJob', 'AscendJob', 'RayCluster'] ||
           owner.kind == 'Pod' && request.kind.kind == 'StatefulSet'))
     # A workload's controller may write its status, and its users may not. A LeaderWorkerSet's makes what its pods own.
     - name: controls
@@ -3300,7 +3308,7 @@ spec:
       expression: >-
         object.metadata.?ownerReferences.orValue([]).filter(owner, owner.?controller.orValue(false) && (
           owner.kind in ['Job', 'ReplicaSet', 'StatefulSet', 'Deployment', 'JobSet', 'LeaderWorkerSet', 'PyTorchJob',
-                         'MPIJob', 'AscendJob'] ||
+                         'MPIJob', 'AscendJob', 'RayCluster'] ||
           owner.kind == 'Pod' && request.kind.kind == 'StatefulSet'))
     # A workload's controller may write its status, and its users may not. A LeaderWorkerSet's makes what its pods own.
     - name: controls
@@ -3365,7 +3373,7 @@ spec:
       expression: >-
         object.metadata.?ownerReferences.orValue([]).filter(owner, owner.?controller.orValue(false) && (
           owner.kind in ['Job', 'ReplicaSet', 'StatefulSet', 'Deployment', 'JobSet', 'LeaderWorkerSet', 'PyTorchJob',
-                         'MPIJob', 'AscendJob'] ||
+                         'MPIJob', 'AscendJob', 'RayCluster'] ||
           owner.kind == 'Pod' && request.kind.kind == 'StatefulSet'))
     # A workload's controller may write its status, and its users may not. A LeaderWorkerSet's makes what its pods own.
     - name: controls

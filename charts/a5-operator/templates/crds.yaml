@@ -534,6 +534,10 @@ spec:
                   part:
                     type: string
                     description: Which replica or group, for a workload that has several gangs.
+                  parent:
+                    type: string
+                    description: The kind and name of the RayJob or RayService that has made the workload, such
+                      as RayJob/train.
                 required:
                 - kind
                 - name

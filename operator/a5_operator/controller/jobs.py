@@ -112,8 +112,7 @@ class Jobs:
 
         if not ref.is_pods:
             ref = ref._replace(name=workload["metadata"]["name"])
-        if ref.kind == "RayCluster":
-            adapter, pods = await ray.arrange(self.tables.client, self.cache, ref, workload, pods, table)
+        adapter, pods = await ray.arrange(self.tables.client, self.cache, adapter, ref, workload, pods, table)
         is_left_over = table is not None and spec.is_left_over(table, ref, workload, pods)
         gang = spec.gang_of(adapter, workload, ref, key.name, pods, None if is_left_over else table)
         if all(pod.deleting for pod in pods):

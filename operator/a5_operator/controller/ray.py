@@ -12,9 +12,17 @@ from a5_operator.workloads.pods import Pod
 
 
 async def arrange(
-    client: Client, cache: Cache, ref: Ref, workload: Json, pods: list[Pod], table: RankTableInfo | None
+    client: Client,
+    cache: Cache,
+    adapter: Adapter,
+    ref: Ref,
+    workload: Json,
+    pods: list[Pod],
+    table: RankTableInfo | None,
 ) -> tuple[Adapter, list[Pod]]:
-    """Returns an adapter that describes this gang, and the gang's pods."""
+    """Returns an adapter that describes this gang, and the gang's pods. Other kinds stay as they are."""
+    if adapter is not ray.RAY_CLUSTER:
+        return adapter, pods
     stored = ray_gangs.Stored(table.spec.pod_sets, table.status.pods) if table and table.spec else ray_gangs.Stored()
     found = ray_gangs.arrange(workload, ref.part, pods, cache.pods_of_ray_cluster(workload["metadata"]["uid"]), stored)
     await parallel.run(_hand_over(client, cache, pod) for pod in found.leaving)

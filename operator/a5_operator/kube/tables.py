@@ -39,8 +39,10 @@ async def find(client: Client, job: JobName, namespace: str) -> RankTable | None
     found = {
         body["metadata"]["name"]: body
         for body in await client.items(Query(kinds.RANK_TABLE, namespace))
-        if body["spec"]["workload"]["name"].lower() == name
-        and kind in ("", body["metadata"]["name"].rpartition(".")[2].partition("-")[0])
+        if (
+            body["spec"]["workload"]["name"].lower() == name
+            and kind in ("", body["metadata"]["name"].rpartition(".")[2].partition("-")[0])
+        )
         or _has_parent(body, job)
     }
     if len(found) > 1:

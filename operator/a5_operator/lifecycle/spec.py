@@ -54,7 +54,9 @@ def of(found: Gang, ref: Ref, table: RankTableInfo | None = None, quota: QuotaDe
     if table and table.spec and (not found.info.roles or (found.info.outcome and table.status.phase is Phase.FINISHED)):
         return table.spec.model_copy(update={"quota": quota})
     return RankTableSpec(
-        workload=Workload(api_version=ref.api_version, kind=ref.kind, name=ref.name, part=ref.part or None, parent=found.info.parent),
+        workload=Workload(
+            api_version=ref.api_version, kind=ref.kind, name=ref.name, part=ref.part or None, parent=found.info.parent
+        ),
         pods=found.size,
         pod_sets=found.pod_sets,
         submitted=found.created or None,

@@ -11,7 +11,7 @@ from a5_operator.workloads.info import Owner
 _RESOURCES = "RAY_OVERRIDE_RESOURCES"
 """`ray start` merges this into its --resources, so the command need not be changed."""
 _VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
-_OWN_COUNT = re.compile(r"""\bNPU\\*["']\s*:""")
+_OWN_COUNT = re.compile(r"""["']NPU\\*["']\s*:""")
 
 
 def prepared(pod: Json, workload: Json | None) -> Json:

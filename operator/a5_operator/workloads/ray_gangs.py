@@ -3,9 +3,9 @@
 The autoscaler removes any replica, and KubeRay gives a new one the lowest free index. So an index says neither whether
 a replica will come back, nor whether it is among those that start together.
 
-Under `ray-gang: cluster` every new pod first belongs to the cluster's gang. While that gang has no running pod, it takes
-the lowest replicas up to each group's minimum, and the rest wait. Once it runs it takes no more: the rest become gangs
-of their own, and a replica that leaves only leaves its ranks unused.
+Under `ray-gang: cluster` every new pod first belongs to the cluster's gang. While that gang has no running pod, it
+takes the lowest replicas up to each group's minimum, and the rest wait. Once it runs it takes no more: the rest become
+gangs of their own, and a replica that leaves only leaves its ranks unused.
 """
 
 import contextlib

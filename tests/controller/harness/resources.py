@@ -44,6 +44,7 @@ SERVED = {
     Kind("kubeflow.org/v2beta1", "mpijobs"): Resource("MPIJob"),
     Kind("batch.volcano.sh/v1alpha1", "jobs"): Resource("Job"),
     Kind("ray.io/v1", "rayclusters"): Resource("RayCluster"),
+    Kind("ray.io/v1", "rayjobs"): Resource("RayJob"),
     Kind("kueue.x-k8s.io/v1beta2", "workloads"): Resource("Workload"),
     kinds.NPU_NODE: Resource("NPUNode", namespaced=False),
     kinds.RANK_TABLE: Resource("RankTable"),
