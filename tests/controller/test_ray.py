@@ -164,6 +164,18 @@ def test_a_suspended_cluster_holds_no_nodes(cluster, annotations):
     assert settled(cluster) == before | {"train": "Finished"}
 
 
+def test_pods_that_another_webhook_has_annotated_start_together(cluster, monkeypatch):
+    create = cluster.create_pod
+
+    def annotated(pod):
+        pod["metadata"]["annotations"][keys.RAY_GANG] = "cluster"
+        return create(pod)
+
+    monkeypatch.setattr(cluster, "create_pod", annotated)
+    ray = start(cluster, 3, group(replicas=2), group("other"))
+    assert noted([*ray.until_running(2), *ray.pods(group="other")], keys.TABLE) == [WHOLE] * 3
+
+
 def test_a_cluster_gang_needs_a_minimum(cluster):
     ray = start(cluster, 2, group(replicas=2), annotations=TOGETHER)
     cluster.until_reason("InvalidWorkload", WHOLE)

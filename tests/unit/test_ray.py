@@ -69,6 +69,22 @@ def test_wrong_settings_are_refused(annotations, words):
         admitted(annotations=annotations)
 
 
+def test_pods_without_a_replica_index_are_plain_pods():
+    def outcome(**fields):
+        workers = group(**fields)
+        cluster = kuberay.cluster(workers)
+        cluster["metadata"]["uid"] = "uid"
+        pod = kuberay.replica(cluster, workers, 0)[0]
+        del pod["metadata"]["labels"][kuberay.INDEX]
+        pod, warnings = admission.admit(pod, cluster)
+        return pods.parse(pod).member.ref.kind, "RayMultiHostIndexing" in "".join(warnings)
+
+    assert (outcome(), outcome(hosts=2)) == (("Pod", False), ("Pod", True))
+    assert outcome(hosts=2, annotations={keys.PODS: "2"}) == ("PodGroup", True)
+    with pytest.raises(UserError, match="RayMultiHostIndexing"):
+        outcome(annotations={keys.RAY_GANG: "cluster"})
+
+
 def planned(body):
     found = manifests.read([body], "default")
     assert not found.warnings

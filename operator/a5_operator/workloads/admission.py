@@ -44,7 +44,7 @@ def admit(original: Json, workload: Json | None = None, last_good: Settings | No
         original["spec"]
     ):
         return Admitted(original, [])
-    original = ray_admission.prepared(pods.with_made_by(original), workload)
+    original, ray_warnings = ray_admission.prepared(pods.with_made_by(original), workload)
     facts = pods.parse(original)
     above = workload["metadata"] if workload else {}
     _refuse(mindcluster.unsupported([original], above))
@@ -70,7 +70,7 @@ def admit(original: Json, workload: Json | None = None, last_good: Settings | No
     spec = pod["spec"] = affinity.without_node_name(pod["spec"])
     if not facts.gated:
         spec["schedulingGates"] = [*(spec.get("schedulingGates") or ()), {"name": keys.GATE}]
-    warnings = mounts.drop_hiding(spec)
+    warnings = ray_warnings + mounts.drop_hiding(spec)
     for container in needs.npu_containers(spec):
         warnings += environment.add_variables(container, last_good or job_settings, bool(spec.get("hostNetwork")))
     commands.wrap(spec, last_good or job_settings)

@@ -176,6 +176,8 @@ class WorkloadInfo:
     """False for a gang that ends with its pods, though the workload goes on."""
     is_loose: bool = False
     """Its pods come and go without restarting the others. `done` has the pod ranks that have left."""
+    endless: bool | None = None
+    """Whether it runs until someone removes it, where its pods' restartPolicy does not tell."""
     parent: str | None = None
     """The kind and name of what has made the workload, by which commands find it too."""
     parts: "tuple[tuple[str, WorkloadInfo], ...]" = ()

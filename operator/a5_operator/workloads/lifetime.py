@@ -38,6 +38,8 @@ def of(info: WorkloadInfo, pods: Sequence[Pod]) -> Lifetime:
 
 def is_server(info: WorkloadInfo, always_restart: bool) -> bool:
     """`always_restart` says that no pod of the gang ends by itself."""
+    if info.endless is not None:
+        return info.endless
     has_deadline = info.deadline is not None and info.deadline.seconds < _LONGEST_SECONDS
     return always_restart and not has_deadline and not info.ends_with_leader
 

@@ -4,6 +4,7 @@ import re
 
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
+from a5_operator.errors import UserError
 from a5_operator.workloads import needs
 from a5_operator.workloads.adapters import ray
 from a5_operator.workloads.info import Owner
@@ -11,29 +12,36 @@ from a5_operator.workloads.info import Owner
 _RESOURCES = "RAY_OVERRIDE_RESOURCES"
 """`ray start` merges this into its --resources, so the command need not be changed."""
 _VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
+_NO_INDEX = (
+    "The pod has no replica index, so its gang is not known. Turn on KubeRay's feature gate RayMultiHostIndexing"
+)
 _OWN_COUNT = re.compile(r"""["']NPU\\*["']\s*:""")
 
 
-def prepared(pod: Json, workload: Json | None) -> Json:
-    """Returns any other pod as it is. Raises UserError."""
+def prepared(pod: Json, workload: Json | None) -> tuple[Json, list[str]]:
+    """Also returns warnings. Any other pod stays as it is. Raises UserError."""
     if not ray.is_cluster(Owner.of(pod["metadata"])):
-        return pod
+        return pod, []
     metadata = ray.with_default_table(pod["metadata"], workload["metadata"] if workload else {})
     annotations = {key: value for key, value in metadata["annotations"].items() if key != keys.RAY_MEMBER}
-    if workload and (stamp := _stamp(metadata, workload)):
+    stamp, warnings = _stamp(metadata, workload), []
+    if stamp and ray.Replica.of(metadata["labels"]):
         annotations |= stamp.annotation()
+    elif stamp and stamp.scope is ray.Scope.CLUSTER:
+        raise UserError(f"{_NO_INDEX}, or remove the annotation {keys.RAY_GANG}")
+    elif stamp and stamp.hosts > 1:
+        warnings.append(_NO_INDEX)
     first, *others = pod["spec"]["containers"]
     spec = pod["spec"] | {"containers": [_with_npu_resource(first), *others]}
-    return pod | {"metadata": metadata | {"annotations": annotations}, "spec": spec}
+    return pod | {"metadata": metadata | {"annotations": annotations}, "spec": spec}, warnings
 
 
-def _stamp(metadata: Json, workload: Json) -> ray.Stamp | None:
+def _stamp(metadata: Json, workload: Json | None) -> ray.Stamp | None:
     """None for a pod that is a plain pod, or in a plain group."""
-    replica = ray.Replica.of(metadata.get("labels") or {})
-    if replica is None or workload["kind"] != ray.RAY_CLUSTER.kind:
+    if workload is None or workload["kind"] != ray.RAY_CLUSTER.kind:
         return None
     cluster = ray.read(workload)
-    if (group := cluster.groups.get(replica.group)) is None or cluster.stated_size(group):
+    if (group := cluster.groups.get(metadata["labels"].get(ray.GROUP, ""))) is None or cluster.stated_size(group):
         return None
     return ray.Stamp(cluster.scope(group, metadata), group.role.pods)
 

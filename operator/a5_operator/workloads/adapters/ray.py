@@ -35,7 +35,7 @@ from a5_operator.workloads.manifest import Count, Metadata, Part, Pod
 HEAD = "headgroup"
 """KubeRay's name for the head's group."""
 _HEAD_PART = "head"
-_GROUP = "ray.io/group"
+GROUP = "ray.io/group"
 _REPLICA_INDEX = "ray.io/worker-group-replica-index"
 _REPLICA_NAME = "ray.io/worker-group-replica-name"
 _HOST_INDEX = "ray.io/replica-host-index"
@@ -83,7 +83,7 @@ class Replica(NamedTuple):
         if labels.get("ray.io/node-type") == "head":
             return cls(HEAD, 0)
         index = number(labels.get(_REPLICA_INDEX, ""), 9)
-        return cls(labels[_GROUP], index) if index is not None and labels.get(_GROUP) else None
+        return cls(labels[GROUP], index) if index is not None and labels.get(GROUP) else None
 
     @property
     def part(self) -> str:
@@ -253,12 +253,14 @@ class Cluster:
     def _gang(self, roles: Sequence[PodSet]) -> WorkloadInfo:
         owner = Owner.of(self.metadata)
         parent = owner if owner and group_of(owner.api_version) == "ray.io" else None
-        has_driver = parent is not None and parent.kind == "RayJob" and any(role.name == HEAD for role in roles)
+        is_job = parent is not None and parent.kind == "RayJob"
+        has_driver = is_job and any(role.name == HEAD for role in roles)
         return WorkloadInfo(
             tuple(roles),
             self.suspended,
             restart=SafeRestart(problem=_HEAD_OF_JOB if has_driver else None),
             in_place_problem=_NOT_IN_PLACE,
+            endless=not is_job,
             parent=parent and f"{parent.kind}/{parent.name}",
         )
 
@@ -305,7 +307,7 @@ def _cluster(metadata: Metadata, spec: _ClusterSpec) -> Cluster:
     def role(name: str, written: _Head, hosts: int) -> PodSet:
         template = written.template.json_object()
         own = template["metadata"] | {"labels": template["metadata"].get("labels", {}) | written.labels}
-        labels = {"ray.io/cluster": metadata.name, _GROUP: name}
+        labels = {"ray.io/cluster": metadata.name, GROUP: name}
         labels["ray.io/node-type"] = "head" if name == HEAD else "worker"
         return PodSet(name, hosts, template | {"metadata": with_default_table(own, above)}, _HOST_INDEX, labels=labels)
 
@@ -331,9 +333,9 @@ def first_stamp(metadata: Json) -> dict[str, str]:
 def _claim(pod: PodMetadata) -> Membership | None:
     if pod.owner is None or not is_cluster(pod.owner):
         return None
-    stamp, replica = Stamp.of(pod.annotations), Replica.of(pod.labels)
+    stamp, replica = Stamp.of(pod.annotations), Replica.of(pod.labels) or Replica("", 0)
     # During an upgrade, the earlier release may still lead and give a stamped pod another table.
-    if stamp is None or replica is None or ".raycluster" not in (pod.annotations.get(keys.TABLE) or ".raycluster"):
+    if stamp is None or ".raycluster" not in (pod.annotations.get(keys.TABLE) or ".raycluster"):
         return None
     ref, host = Ref("ray.io/v1", "RayCluster", pod.owner.name), pod.number(_HOST_INDEX) if stamp.hosts > 1 else 0
     if stamp.scope is Scope.CLUSTER:
