@@ -1,8 +1,10 @@
 """RayClusters under their real CRD. The tests make the pods as KubeRay does."""
 
+import asyncio
 import json
 import os
 import re
+import secrets
 import shlex
 import socket
 import tempfile
@@ -13,8 +15,8 @@ import pytest
 from a5_operator.api import keys
 from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds
-from a5_operator.kube.client import ApiError
-from tests.support import examples, kuberay
+from a5_operator.kube.client import ApiError, Query
+from tests.support import kuberay
 from tests.support.side_by_side import side_by_side
 
 RAY = os.environ.get("A5_RAY")
@@ -59,46 +61,47 @@ async def test_the_first_replicas_start_together_and_outlast_each_other(lab):
 
 @pytest.mark.skipif(not RAY, reason="set A5_RAY to the path of ray, and run in a network namespace with only lo")
 @pytest.mark.timeout(600)
-async def test_real_ray_places_a_task_on_each_npu(lab):
+async def test_real_ray_places_a_task_on_each_npu(lab, tmp_path):
     # Even without usage statistics, Ray's head asks the clouds' metadata servers where it runs.
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this under unshare -rn, with lo up"
     await lab.nodes(Product.POD_950, 2)
     body = await lab.apply(kuberay.cluster(kuberay.group(hosts=2, npus=2)))
     own_ip = {"name": "OWN_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
     env = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_memory_monitor_refresh_ms": "0", "TABLE": keys.TABLE_PATH}
+    env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
 
-    def running(pod, number, script):
-        """The pods share their ports here, so each gets its own."""
+    def running(pod, number, flags, then="true"):
+        """The pods share their ports and files here. So each gets its own ports, and they name their sockets in turn."""
         first = 20000 + 1000 * number
         ports = {"min-worker-port": first, "max-worker-port": first + 900, "dashboard-agent-listen-port": first + 901}
-        flags = " ".join(f"--{flag}={port}" for flag, port in ports.items())
-        start = (
-            f"{shlex.quote(RAY)} start --node-ip-address=$OWN_IP --num-cpus=1 --object-store-memory=80000000 {flags}"
-        )
-        (container,) = next(examples.templates(pod))["spec"]["containers"]
-        container["command"] = ["sh", "-c", f"{start} {script}"]
+        flags += "".join(f" --{flag}={port}" for flag, port in ports.items())
+        start = shlex.join(["flock", "-o", str(tmp_path / "lock"), RAY, "start", "--object-store-memory=80000000"])
+        script = f"{start} --node-ip-address=$OWN_IP --num-cpus=1 {flags} && {then} && exec sleep infinity; echo Failed"
+        (container,) = pod["spec"]["containers"]
+        container["command"] = ["sh", "-c", script]
         container["env"] = [own_ip, *({"name": name, "value": value} for name, value in env.items())]
         return pod
 
     async def logged(name, pattern):
         async def probe():
-            pod = await lab.client.get(kinds.POD, name, lab.namespace)
-            log = pod["status"]["phase"] != "Pending" and await lab.client.text(
-                kinds.POD.path(lab.namespace, name, "log")
-            )
-            assert not log or "Traceback" not in log or re.search(pattern, log), log
-            return log and re.search(pattern, log)
+            await asyncio.sleep(0.5)  # Reading logs without a pause would slow Ray down.
+            logs = {}
+            for pod in await lab.client.items(Query(kinds.POD, lab.namespace, fields="status.phase!=Pending")):
+                each = pod["metadata"]["name"]
+                logs[each] = await lab.client.text(kinds.POD.path(lab.namespace, each, "log"))
+                assert not logs[each].endswith("Failed\n"), logs[each]
+            return re.search(pattern, logs.get(name, ""))
 
-        return await lab.until(probe, pattern, seconds=240)
+        return await lab.until(probe, pattern, seconds=120)
 
     with tempfile.TemporaryDirectory() as directory:  # The path of a socket must be short.
         driver = f"{shlex.join([str(Path(RAY).with_name('python')), str(DRIVER)])} $OWN_IP:6379 $OWN_IP 4"
         flags = f"--head --port=6379 --include-dashboard=false --temp-dir={directory}"
-        head = running(kuberay.head(body), 0, f"{flags} && echo head $OWN_IP && {driver}; exec sleep infinity")
+        head = running(kuberay.head(body), 0, flags, then=f"echo head $OWN_IP && {driver}")
         await create(lab, [head])
         address = (await logged(head["metadata"]["name"], r"head (127\S+)"))[1]
         hosts = kuberay.replica(body, body["spec"]["workerGroupSpecs"][0], 0)
-        await create(lab, [running(pod, 1 + i, f"--address={address}:6379 --block") for i, pod in enumerate(hosts)])
+        await create(lab, [running(pod, 1 + i, f"--address={address}:6379") for i, pod in enumerate(hosts)])
         found = json.loads((await logged(head["metadata"]["name"], "RESULT (.*)"))[1])
         expected = [[lab.worker(pod).ip, str(pod.index), npu, None, 4] for pod in await lab.pods(None) for npu in "01"]
         assert found == {"npus": 4, "tasks": sorted(expected)}

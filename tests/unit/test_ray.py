@@ -103,6 +103,11 @@ def test_plan_reads_every_gang_of_each_kind(kind, field):
     assert planned(body) == [("ray", 1, 5, None), ("ray/npu", 1, 2, None)]
 
 
+def test_plan_refuses_a_huge_minimum_at_once():
+    body = kuberay.cluster(group(minimum=2**31 - 1), head_npus=8, annotations={keys.RAY_GANG: "cluster"})
+    assert "a gang can have 8,192 pods" in manifests.read([body], "default").workloads[0].reason
+
+
 def test_plan_names_a_malformed_field():
     (found,) = manifests.read([kuberay.cluster(group(hosts="two"))], "default").workloads
     assert "spec.workerGroupSpecs[0].numOfHosts" in found.reason

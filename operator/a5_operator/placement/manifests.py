@@ -7,6 +7,7 @@ from typing import NamedTuple
 from a5_operator import documents
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
+from a5_operator.api.ranktable import MAX_PODS
 from a5_operator.api.settings import Placement
 from a5_operator.errors import UserError, listed, quoted
 from a5_operator.placement import request
@@ -273,6 +274,8 @@ def _workload(members: Sequence[_Read]) -> Workload | Unanswered:
     try:
         if not roles:
             raise UserError(f"no container has {keys.RESOURCE} in resources.limits, or there are no replicas")
+        if roles[1:] and size > MAX_PODS:
+            raise UserError(f"it has {size:,} pods with NPUs, and a gang can have {MAX_PODS:,} pods")
         if members[1:]:
             name, gangs = Name("Group", name.namespace, _group_name(first) or ""), 1
             # Each bare pod of a group already stands for all of it.
