@@ -71,7 +71,7 @@ async def test_real_ray_places_a_task_on_each_npu(lab, tmp_path):
     env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
 
     def running(pod, number, flags, then="true"):
-        """The pods share their ports and files here. So each gets its own ports, and they name their sockets in turn."""
+        """The pods share ports and files here, so each gets its own ports, and they name their sockets in turn."""
         first = 20000 + 1000 * number
         ports = {"min-worker-port": first, "max-worker-port": first + 900, "dashboard-agent-listen-port": first + 901}
         flags += "".join(f" --{flag}={port}" for flag, port in ports.items())
