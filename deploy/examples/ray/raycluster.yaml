@@ -6,6 +6,7 @@ metadata:
 spec:
   enableInTreeAutoscaling: true
   headGroupSpec:
+    rayStartParams: {}
     template:
       spec:
         containers:
@@ -16,6 +17,7 @@ spec:
                 cpu: 4
   workerGroupSpecs:
     - groupName: npu
+      rayStartParams: {}
       numOfHosts: 2
       replicas: 1
       minReplicas: 1

@@ -18,6 +18,7 @@ spec:
   shutdownAfterJobFinishes: true # Otherwise the cluster keeps its NPUs.
   rayClusterSpec:
     headGroupSpec:
+      rayStartParams: {}
       template:
         spec:
           containers:
@@ -25,6 +26,7 @@ spec:
               image: example.com/verl:latest
     workerGroupSpecs:
       - groupName: npu
+        rayStartParams: {}
         replicas: 4
         minReplicas: 4
         maxReplicas: 4
