@@ -86,10 +86,12 @@ def still_needed(state: State, running: Mapping[int, Pod]) -> StoredPlan | None:
         return plan
     if all(pod.node and pod.member.revision != (plan.revision or "") for pod in running.values()):
         return None  # It was for a rollout that has been undone.
+    if state.gang.info.is_loose and len(running) == state.gang.size and not all(plan.nodes):
+        return None  # Some pods had left, and now the gang starts again.
     nodes = plan.nodes
     if len(running) < state.gang.size:
         # With a table, no pod is replaced once one has succeeded.
-        needed = {} if state.gang.settings.rank_table else running
+        needed = {} if state.gang.settings.rank_table and not state.gang.info.is_loose else running
         nodes = tuple(node if rank in needed else "" for rank, node in enumerate(nodes))
     # A Job's activeDeadlineSeconds can be edited while it runs.
     lasts = lifetime.of(state.gang.info, list(running.values()))
@@ -112,7 +114,7 @@ def displaced(state: State) -> Pod | None:
     """A pod that has been evicted from a node of the plan to which its replacement could not go, as in a drain."""
     plan = state.status.plan
     evicted = [pod for pod in state.pods if pod.disrupted and (pod.deleting or pod.finished)]
-    if plan is None or plan.state is not PlanState.ACTIVE or not evicted:
+    if plan is None or plan.state is not PlanState.ACTIVE or not evicted or state.gang.info.is_loose:
         return None
     # A pod that lingers must not start another repair once the plan has moved its rank.
     planned = dict(zip((allocation.uid for allocation in state.status.pods), plan.nodes, strict=False))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from a5_operator import documents
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
+from a5_operator.api.ranktable import MAX_PODS
 from a5_operator.api.settings import Placement
 from a5_operator.errors import UserError, listed, quoted
 from a5_operator.placement import request
@@ -119,7 +120,7 @@ def read(items: Iterable[Json], namespace: str) -> Manifest:
         if key in applied:
             warnings.append(f"{name} is in the file more than once. The last one counts, as with `kubectl apply`")
         applied[key] = _read(name, item)
-    found = list(applied.values())
+    found = [part for each in applied.values() for part in _parts(each)]
     if active := [each for each in found if not _has_no_replicas(each)]:
         warnings += [f"{each.name} has no replicas, and is left out" for each in found if _has_no_replicas(each)]
         found = active
@@ -225,6 +226,14 @@ def _read(name: Name, item: Json) -> _Read | Unanswered:
         return Unanswered(name, str(error))
 
 
+def _parts(found: _Read | Unanswered) -> list[_Read | Unanswered]:
+    """The worker groups of a RayCluster differ, so each is answered for as NAME/GROUP."""
+    if isinstance(found, Unanswered) or not found.info.parts[1:]:
+        return [found]
+    names = (found.name._replace(name=f"{found.name.name}/{part}".rstrip("/")) for part, _ in found.info.parts)
+    return [replace(found, name=name, info=info) for name, (_, info) in zip(names, found.info.parts, strict=True)]
+
+
 def _job_of(cron_job: Json) -> Json:
     """Returns the Job of one run. Its labels and annotations come from the template alone, and not from the CronJob."""
     documents.validate(_CronJob, cron_job)
@@ -271,6 +280,8 @@ def _workload(members: Sequence[_Read]) -> Workload | Unanswered:
     try:
         if not roles:
             raise UserError(f"no container has {keys.RESOURCE} in resources.limits, or there are no replicas")
+        if roles[1:] and size > MAX_PODS:
+            raise UserError(f"it has {size:,} pods with NPUs, and a gang can have {MAX_PODS:,} pods")
         if members[1:]:
             name, gangs = Name("Group", name.namespace, _group_name(first) or ""), 1
             # Each bare pod of a group already stands for all of it.

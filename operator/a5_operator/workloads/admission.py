@@ -24,6 +24,7 @@ from a5_operator.workloads import (
     needs,
     pods,
     processes,
+    ray_admission,
     settings,
 )
 from a5_operator.workloads.info import Adapter, Owner, PodMetadata, PodSet
@@ -45,7 +46,7 @@ def admit(original: Json, workload: Json | None = None, last_good: Settings | No
         original["spec"]
     ):
         return Admitted(launchers.admit_without_npus(original, workload), [])
-    original = pods.with_made_by(original)
+    original, ray_warnings = ray_admission.prepared(pods.with_made_by(original), workload)
     facts = pods.parse(original)
     above = workload["metadata"] if workload else {}
     _refuse(mindcluster.unsupported([original], above))
@@ -71,7 +72,7 @@ def admit(original: Json, workload: Json | None = None, last_good: Settings | No
     spec = pod["spec"] = affinity.without_node_name(pod["spec"])
     if not facts.gated:
         spec["schedulingGates"] = [*(spec.get("schedulingGates") or ()), {"name": keys.GATE}]
-    warnings = mounts.drop_hiding(spec)
+    warnings = ray_warnings + mounts.drop_hiding(spec)
     host_network, leads = bool(spec.get("hostNetwork")), launchers.leads(facts, workload)
     for container in needs.npu_containers(spec):
         warnings += environment.add_variables(container, last_good or job_settings, host_network, leads)
@@ -102,7 +103,7 @@ def _without_wrong_settings(metadata: Json) -> Json:
 
 def adopt(original: Json, workload: Json | None, replace_volcano: bool) -> Json:
     """Labels a pod that asks for a table in MindCluster's way. Raises UserError for a feature that we lack."""
-    facts, spec = pods.parse(original), original["spec"]
+    facts, spec = pods.parse(pods.with_made_by(original)), original["spec"]
     ref, above = facts.member.ref, workload["metadata"] if workload else {}
     roles: tuple[PodSet, ...] = ()
     if workload and (adapter := adapters.of(ref)):
