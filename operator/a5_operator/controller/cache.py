@@ -136,12 +136,15 @@ class Cache:
                 self._pods_of[key][new.uid] = new
                 self._index_nodes(key, _nodes_of(new), 1)
                 self.enqueue(key)
+        self._index_follower(old, new)
+        self.on_nodes(pod.node for pod in (old, new) if pod and pod.node)
+
+    def _index_follower(self, old: Pod | None, new: Pod | None) -> None:
         if old and (key := _followed_by(old)):
             _discard(self._followers_of, key, old.uid)
         if new and (key := _followed_by(new)):
             self._followers_of[key][new.uid] = new
             self.enqueue(key)
-        self.on_nodes(pod.node for pod in (old, new) if pod and pod.node)
 
     def _on_table(self, old: RankTableInfo | None, new: RankTableInfo | None) -> None:
         table = new or old
