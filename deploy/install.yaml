@@ -664,7 +664,7 @@ spec:
                   part:
                     type: string
                     description: Which replica or group, for a workload that has several gangs.
-                required:
+                required: &id002
                 - kind
                 - name
                 type: object
@@ -854,12 +854,12 @@ spec:
                               last:
                                 description: The last of them.
                                 type: integer
-                            required: &id002
+                            required: &id003
                             - first
                             - last
                             type: object
                           type: array
-                      required: &id003
+                      required: &id004
                       - npus
                       type: object
                     superPodBlock:
@@ -875,6 +875,28 @@ spec:
                   type: object
                 maxItems: 64
                 type: array
+              members:
+                items:
+                  description: The workload that owns the table.
+                  properties:
+                    apiVersion:
+                      description: Its group and version.
+                      type: string
+                    kind:
+                      description: Such as Job or StatefulSet.
+                      type: string
+                    name:
+                      description: In the RankTable's namespace.
+                      maxLength: 253
+                      type: string
+                    part:
+                      type: string
+                      description: Which replica or group, for a workload that has several gangs.
+                  required: *id002
+                  type: object
+                maxItems: 64
+                type: array
+                description: The Deployments and StatefulSets whose replicas make up a group of pods.
               submitted:
                 type: string
                 description: When the workload, or a group's first pod, was created. Among equal priorities, the
@@ -1335,10 +1357,10 @@ spec:
                                   last:
                                     description: The last of them.
                                     type: integer
-                                required: *id002
+                                required: *id003
                                 type: object
                               type: array
-                          required: *id003
+                          required: *id004
                           type: object
                         labels:
                           additionalProperties:
@@ -1783,7 +1805,7 @@ spec:
               networks:
                 description: The levels that the table has.
                 items:
-                  enum: &id004
+                  enum: &id005
                   - Mesh
                   - UB
                   - UBG
@@ -1792,7 +1814,7 @@ spec:
                   type: string
                 type: array
               scaleOut:
-                enum: *id004
+                enum: *id005
                 type: string
                 description: The scale-out level that was chosen, if any.
               digest:

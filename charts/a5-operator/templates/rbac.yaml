@@ -39,6 +39,10 @@ rules:
   {{- if .Values.operator.preemption }}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   {{- end }}
+  {{- if .Values.mindcluster.replaceVolcano }}
+  # A PodGroup's minMember gives the size of its gang.
+  - {apiGroups: [scheduling.volcano.sh], resources: [podgroups], verbs: [get, list, watch]}
+  {{- end }}
   {{- if or .Values.mindcluster.enabled .Values.ascendJob.enabled }}
   # For rings-config-<job>. RBAC cannot name a prefix.
   - {apiGroups: [""], resources: [configmaps], verbs: [get, create, update]}

@@ -82,6 +82,8 @@ class RankTableSpec(Model):
     """The size of the gang."""
     pod_sets: tuple[PodSetSpec, ...] = Field((), max_length=MAX_POD_SETS)
     """The gang's pods. Their needs are those of the admitted pods, or of the template until a role has a pod."""
+    members: tuple[Workload, ...] | None = Field(None, max_length=MAX_POD_SETS)
+    """The Deployments and StatefulSets whose replicas make up a group of pods."""
     submitted: str | None = None
     """When the workload, or a group's first pod, was created. Among equal priorities, the oldest job goes first."""
     priority: int | None = None

@@ -48,6 +48,7 @@ class Reason(StrEnum):
     ATTEMPT_STARTED = "AttemptStarted"
     NO_SUPERVISOR = "NoSupervisor"
     BLOCKS_NOT_PLANNED = "BlocksNotPlanned"
+    QUEUE_IGNORED = "QueueIgnored"
     POD_STUCK = "PodStuck"
     RETRIES_STOPPED = "RetriesStopped"
     NO_LEADER_ADDRESS = "NoLeaderAddress"

@@ -87,8 +87,7 @@ def plan(
     output: common.Output = common.Format.TEXT,
 ) -> None:
     """Say whether and where a job would fit now. Nothing is changed."""
-    from a5_operator.placement import planner, rehearsal, sources
-    from a5_operator.placement.capacity import IdleCluster
+    from a5_operator.placement import rehearsal, sources
     from a5_operator.placement.request import Request
     from a5_operator.workloads.needs import Needs
 
@@ -113,12 +112,11 @@ def plan(
         if (gangs := workloads[0].gangs) > 1:
             common.say(f"warning: {workloads[0].name} has {gangs:,} replicas, and the answer is for one of them")
     elif pods is not None:
-        request = flags.override(Request(pods, Needs(_DEFAULT_NPUS)))
+        request, gangs = flags.override(Request(pods, Needs(_DEFAULT_NPUS))), 1
         found = _cluster(cluster, kubeconfig, context)
     else:
         raise UserError("give --pods, or a manifest with -f")
-    snapshot = found.snapshot
-    answer = IdleCluster(snapshot, spare_nodes).explained(planner.plan(snapshot, request, spare_nodes))
+    answer = rehearsal.place_first(found.snapshot, request, gangs, spare_nodes)
     _answer_for_one(answer, request, found.node_infos, output)
 
 

@@ -10,12 +10,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from a5_operator.api import meta
+from a5_operator.api import keys, meta
 from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import Phase, RankTableStatus
 from a5_operator.api.reasons import Reason
 from a5_operator.controller import kueue, launchers, ranktables, workloads
 from a5_operator.controller.cache import Cache
+from a5_operator.controller.groups import Groups
 from a5_operator.controller.quota_obstacles import RECHECK_SECONDS
 from a5_operator.controller.quotas import QuotaQueues
 from a5_operator.controller.wakeups import Wakeups
@@ -27,8 +28,9 @@ from a5_operator.lifecycle import planning, quota_queue, spec
 from a5_operator.lifecycle.state import Limits, degraded, finished, not_ready
 from a5_operator.placement.occupancy import RankTableInfo
 from a5_operator.workloads import adapters
+from a5_operator.workloads.adapters.group import POD_GROUP
 from a5_operator.workloads.gang import Gang
-from a5_operator.workloads.info import Ref
+from a5_operator.workloads.info import Adapter, Ref
 from a5_operator.workloads.pods import Pod
 
 _STRANDED_SECONDS = 30
@@ -59,6 +61,7 @@ class Jobs:
     enqueue: Callable[[Key, float], None]
     limits: Limits
     quotas: QuotaQueues
+    replace_volcano: bool = False
     _terminating_since: dict[Key, float] = field(default_factory=dict)
     _empty_since: dict[Key, float] = field(default_factory=dict)
     _stranded_since: dict[Key, float] = field(default_factory=dict)
@@ -67,6 +70,10 @@ class Jobs:
     @functools.cached_property
     def _group_sizes(self) -> kueue.GroupSizes:
         return kueue.GroupSizes(self.tables.client)
+
+    @functools.cached_property
+    def _groups(self) -> Groups:
+        return Groups(self.cache, self.workloads, self.events, self.replace_volcano)
 
     @functools.cached_property
     def _wakeups(self) -> Wakeups:
@@ -83,6 +90,7 @@ class Jobs:
             self.quotas.note_table(key)
             self._wakeups.forget(key)
             return None
+        await self._groups.report_queue(key, job.workload, job.pods, job.table)
         wait = await self.quotas.wait_of(key)
         if wait or (job.table.spec and job.table.spec.quota and job.table.spec.quota.obstacle):
             self.enqueue(key, RECHECK_SECONDS)
@@ -113,7 +121,7 @@ class Jobs:
         if not ref.is_pods:
             ref = ref._replace(name=workload["metadata"]["name"])
         is_left_over = table is not None and spec.is_left_over(table, ref, workload, pods)
-        gang = spec.gang_of(adapter, workload, ref, key.name, pods, None if is_left_over else table)
+        gang, pods = await self._gang(key, ref, adapter, workload, pods, None if is_left_over else table)
         if all(pod.deleting for pod in pods):
             # Orphaned pods may still run with the table, and this workload is about to adopt them.
             in_use = table and any(pod.table_uid == table.uid and not pod.deleting for pod in candidates)
@@ -135,6 +143,17 @@ class Jobs:
         if not ref.is_pods:
             pods += [pod for pod in candidates if pod.owner is None and pod.deleting and pod.table_uid == table.uid]
         return Job(key, ref, workload, await self._with_launcher(key, workload, gang), pods, table)
+
+    async def _gang(
+        self, key: Key, ref: Ref, adapter: Adapter, workload: Json, pods: list[Pod], table: RankTableInfo | None
+    ) -> tuple[Gang, list[Pod]]:
+        """Also returns the pods that concern it. A group has no use for the spare ones of a rollout."""
+        if adapter is not POD_GROUP:
+            return spec.gang_of(adapter, workload, ref, key.name, pods, table), pods
+        group = await self._groups.resolve(key, ref.name, workload, pods, table)
+        gang = spec.gang_of(adapter, _with_size(workload, group.size), ref, key.name, group.pods, table)
+        problem = group.problem or gang.problem
+        return dataclasses.replace(gang, members=group.members, advice=group.advice, problem=problem), group.pods
 
     async def _with_launcher(self, key: Key, workload: Json, gang: Gang) -> Gang:
         if (launcher := gang.info.restart.launcher) is None:
@@ -251,8 +270,15 @@ class Jobs:
     def _forget(self, key: Key) -> None:
         self.workloads.forget(key)
         self._group_sizes.forget(key)
+        self._groups.forget(key)
         for memory in (self._terminating_since, self._empty_since, self._stranded_since, self._reported):
             memory.pop(key, None)
+
+
+def _with_size(pod: Json, size: int | None) -> Json:
+    """The pod that stands for a group, as if it stated this size."""
+    annotations = (pod["metadata"].get("annotations") or {}) | {keys.PODS: str(size)}
+    return pod | {"metadata": pod["metadata"] | {"annotations": annotations}} if size else pod
 
 
 def _lacks_some(status: RankTableStatus) -> bool:

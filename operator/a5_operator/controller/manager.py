@@ -108,7 +108,7 @@ class Manager:
             client,
             cache,
             queue,
-            Jobs(cache, self.workloads, tables, events, queue.add, options.limits, quotas),
+            Jobs(cache, self.workloads, tables, events, queue.add, options.limits, quotas, options.replace_volcano),
             Scheduler(client, cache, options.spare_nodes, options.limits.reservation_seconds, preemption),
             preemption,
             Chunks(client, cache.enqueue),

@@ -116,6 +116,15 @@ class Workloads:
             return None
         return unpack(found.packed)
 
+    async def named(self, job: Key, kind: OwnerKind, name: str) -> Json | None:
+        found = await self._get(job, kind, name)
+        return unpack(found.packed) if found else None
+
+    async def all_of(self, job: Key, kind: OwnerKind) -> list[Json]:
+        """All objects of this kind in the job's namespace. The empty name stands for any."""
+        await self._get(job, kind, "")
+        return [unpack(found.packed) for found in self._watch(kind, job.namespace or "").informer.values()]
+
     async def of_new_pod(self, body: Json) -> Json | None:
         """For the webhook, which must not wait for a list, nor trust a watch that may be behind the pod."""
         pod, namespace = pods.metadata_of(pods.with_made_by(body)["metadata"]), body["metadata"].get("namespace", "")
@@ -198,7 +207,7 @@ class Workloads:
         return watch
 
     def _report(self, jobs: dict[str, set[Key]], old: _Object | None, new: _Object | None) -> None:
-        for job in {job for each in (old, new) if each for job in jobs.get(each.name, ())}:
+        for job in {job for each in (old, new) if each for name in (each.name, "") for job in jobs.get(name, ())}:
             self.on_change(job)
 
 

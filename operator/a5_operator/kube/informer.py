@@ -96,7 +96,8 @@ class Informer(Mapping[Key, T], Generic[T]):
             except WatchSilent:
                 was_cut_off = True
             except ApiError as error:
-                _log.log(logging.DEBUG if error.status == 410 else logging.WARNING, "%s", error)
+                is_still_absent = error.status == 404 and self.error is not None and self.error.status == 404
+                _log.log(logging.DEBUG if error.status == 410 or is_still_absent else logging.WARNING, "%s", error)
                 self.error = error
                 self._attempted.set()
                 # A watch that was only cut off goes on where it was. Thousands of lists would not help the server.

@@ -37,6 +37,9 @@ _MAX_PAUSE_SECONDS = 1800
 def step(state: State, ranked: Mapping[int, Pod]) -> Decision | None:
     """`ranked` has the pods that have not succeeded. Returns None once nothing keeps them from kube-scheduler."""
     old, plan, pods = state.status, state.status.plan, list(ranked.values())
+    if superseded := [pod for pod in state.pods if pod.member.superseded]:
+        message = f"A workload of the group has rolled or shrunk, so {listed([p.name for p in superseded])} must go."
+        return Decision(not_ready(old, Reason.RESTARTING, message), restart=superseded)
     if plan is None and all(pod.node for pod in pods):
         return None
     is_active = plan is not None and plan.state is PlanState.ACTIVE
@@ -261,6 +264,10 @@ def _check_plan(state: State, plan: StoredPlan, ranked: Mapping[int, Pod]) -> De
         return _abandon(state, plan, pods, "The pods are of a new revision")
     is_new = all(pod.gated for pod in pods) and len(pods) == state.gang.size
     if is_new and not (_is_ours_to_place(state, pods) and occupancy.reserves_enough(plan, _request(state, pods))):
+        return _abandon(state, plan, pods, "The new pods ask for something else")
+    # A group's workloads roll by themselves, so a new template may bring only some of its pods.
+    has_newcomer = state.gang.members and len(pods) == state.gang.size and any(pod.gated for pod in pods)
+    if has_newcomer and not occupancy.reserves_enough(plan, _request(state, pods)):
         return _abandon(state, plan, pods, "The new pods ask for something else")
     # A job that has not yet run is better off with a fresh plan, which has the fewest racks.
     repairable = to_repair(plan) if state.status.pods else plan

@@ -57,6 +57,7 @@ def of(found: Gang, ref: Ref, table: RankTableInfo | None = None, quota: QuotaDe
         workload=Workload(api_version=ref.api_version, kind=ref.kind, name=ref.name, part=ref.part or None),
         pods=found.size,
         pod_sets=found.pod_sets,
+        members=found.members or None,
         submitted=found.created or None,
         priority=found.priority or None,
         quota=quota,

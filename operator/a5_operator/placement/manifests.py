@@ -1,6 +1,6 @@
 """Turns each NPU workload in the file of `a5ctl plan -f` into a request to the planner."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,10 +11,21 @@ from a5_operator.api.settings import Placement
 from a5_operator.errors import UserError, listed, quoted
 from a5_operator.placement import request
 from a5_operator.placement.request import PodSetRequest, Request
-from a5_operator.workloads import adapters, affinity, blocks, gang, mindcluster, pods, settings, volumes
+from a5_operator.workloads import (
+    adapters,
+    admission,
+    affinity,
+    blocks,
+    gang,
+    mindcluster,
+    podgroups,
+    pods,
+    settings,
+    volumes,
+)
 from a5_operator.workloads.adapters import group, job
 from a5_operator.workloads.blocks import BlockSizes
-from a5_operator.workloads.info import Adapter, Owner, PodSet, WorkloadInfo, group_of
+from a5_operator.workloads.info import Adapter, Owner, PodSet, WorkloadInfo, group_of, number
 from a5_operator.workloads.manifest import Metadata, Part
 
 _MAX_OWNERS = 8  # The longest real chain, from a LeaderWorkerSet's worker, has four.
@@ -95,6 +106,8 @@ class _Read:
     metadata: Json
     info: WorkloadInfo
     has_claim_templates: bool = False
+    pod_group: str = ""
+    """The Volcano PodGroup whose gang its pods join."""
 
     @property
     def roles(self) -> list[PodSet]:
@@ -123,6 +136,10 @@ def read(items: Iterable[Json], namespace: str) -> Manifest:
     if active := [each for each in found if not _has_no_replicas(each)]:
         warnings += [f"{each.name} has no replicas, and is left out" for each in found if _has_no_replicas(each)]
         found = active
+    minimums = {
+        name: podgroups.min_member(item) or 0 for name, item in objects if documents.kind_of(item) == "podgroup"
+    }
+    found = [each if isinstance(each, Unanswered) else _with_pod_group(each, minimums) for each in found]
     return Manifest([each if isinstance(each, Unanswered) else _workload(each) for each in _grouped(found)], warnings)
 
 
@@ -233,6 +250,25 @@ def _has_no_replicas(found: _Read | Unanswered) -> bool:
     return any(role.npus for role in found.info.roles) and not (found.roles and found.info.gangs)
 
 
+def _with_pod_group(found: _Read, minimums: Mapping[Name, int]) -> _Read:
+    """Groups the pods as the operator does when it replaces Volcano. `minimums` has the file's PodGroups."""
+    if found.adapter not in (*admission.SHARING_KINDS, group.POD) or not found.roles or _group_name(found):
+        return found
+    role = found.roles[0]
+    name = podgroups.group_of(role.template["metadata"], found.metadata)
+    stated = (
+        (each.get("annotations") or {}).get(keys.PODS, "") for each in (role.template["metadata"], found.metadata)
+    )
+    is_alone = number(next(filter(None, stated), "").strip()) == 1
+    if not name or is_alone or role.template["spec"].get("schedulerName") != mindcluster.VOLCANO:
+        return found
+    is_gang = found.adapter is job.JOB or (found.adapter is not group.POD and role.pods > 1)
+    if is_gang and minimums.get(Name("PodGroup", found.name.namespace, name), 0) <= role.pods:
+        return found
+    info = replace(found.info, roles=(replace(role, pods=role.pods * found.info.gangs),), gangs=1)
+    return replace(found, info=info, pod_group=name)
+
+
 def _grouped(found: list[_Read | Unanswered]) -> list[list[_Read] | Unanswered]:
     """Workloads whose pods name the same group are one gang."""
     groups: dict[object, list[_Read]] = {}
@@ -255,7 +291,7 @@ def _group_name(found: _Read) -> str | None:
         # Kueue's group label joins only bare pods: a workload claims its own pods first.
         if ref.kind == group.POD_GROUP.kind and (found.adapter is group.POD or marks.text(keys.POD_GROUP)):
             return ref.name
-    return None
+    return found.pod_group or None
 
 
 def _workload(members: Sequence[_Read]) -> Workload | Unanswered:
@@ -268,11 +304,13 @@ def _workload(members: Sequence[_Read]) -> Workload | Unanswered:
         if members[1:]:
             name, gangs = Name("Group", name.namespace, _group_name(first) or ""), 1
             # Each bare pod of a group already stands for all of it.
-            size = settings.pod_count(metadatas) or (roles[0].pods if first.adapter is group.POD else size)
+            size = settings.pod_count(metadatas) or (
+                roles[0].pods if first.adapter is group.POD and not first.pod_group else size
+            )
         job_settings = settings.of(metadatas)
     except UserError as error:
         return Unanswered(name, str(error))
-    samples = [_sample(role, name.namespace) for role in roles]
+    samples = [_sample(role, name.namespace, member.metadata) for member in members for role in member.roles]
     unplaced = next(filter(None, (gang.obstacle(member.info, member.metadata) for member in members)), None)
     opted_in = all(mindcluster.opts_in(each.adapter.kind, each.metadata, each.info.roles) for each in members)
     if not opted_in and not all(pod.managed for pod in samples):
@@ -305,8 +343,9 @@ def _workload(members: Sequence[_Read]) -> Workload | Unanswered:
     return Workload(name, asked, gangs, unplaced, tuple(samples), any(each.has_claim_templates for each in members))
 
 
-def _sample(role: PodSet, namespace: str) -> pods.Pod:
+def _sample(role: PodSet, namespace: str, workload: Json) -> pods.Pod:
     """Returns a pod as its controller and the webhook would create it."""
     metadata = role.template["metadata"]
-    identity = metadata | {"namespace": namespace, "labels": {**role.labels, **metadata.get("labels", {})}}
+    labels = {**settings.written(workload)["labels"], **role.labels, **metadata.get("labels", {})}
+    identity = metadata | {"namespace": namespace, "labels": labels}
     return pods.parse({"metadata": identity, "spec": affinity.without_node_name(role.template["spec"])})

@@ -6,12 +6,13 @@ unless its deadline ends it before they are needed.
 
 import contextlib
 import functools
+import itertools
 import operator
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from a5_operator.placement import planner, repair, reservations
+from a5_operator.placement import planner, repair, reservations, services
 from a5_operator.placement.nodeinfo import PodUsage, Unfit
 from a5_operator.placement.request import Plan, Refusal, Request, ReservedNodes, timestamp
 from a5_operator.placement.reservations import RESERVED
@@ -81,7 +82,13 @@ def schedule(
     refusals: dict[Request, Refusal] = {}
     reserved: dict[QueueKey, ReservedNodes] = {}
     # A repair that holds nodes goes first. Otherwise it and a job that wants those nodes would wait for each other.
-    for gang in sorted(pending, key=lambda gang: (not (gang.previous and gang.previous.reserved), gang.key)):
+    ordered = sorted(pending, key=lambda gang: (not (gang.previous and gang.previous.reserved), gang.key))
+    service_of = [services.of(gang.request) for gang in ordered]
+    unplanned: dict[services.Service | None, deque[Request]] = defaultdict(deque)
+    for gang, service in zip(ordered, service_of, strict=True):
+        unplanned[service].append(gang.request)
+    for gang, service in zip(ordered, service_of, strict=True):
+        unplanned[service].popleft()
         # A job that is planned again has kept its old plan until now, so that no other job took its nodes.
         available = snapshot
         if gang.key in with_plans or (gang.previous and gang.previous.has_pods):
@@ -93,6 +100,12 @@ def schedule(
         answer = known or plan(unreserved)
         if isinstance(answer, Refusal):
             answer = _backfill(available, plan, gang.end_if_started(now), reserved) or answer
+        elif service:
+            siblings = list(itertools.islice(unplanned[service], services.MAX_SIBLINGS))
+            previous = gang.previous.nodes if gang.previous else ()
+            instance = services.Instance(unreserved, service, gang.request, plan, answer, siblings, spares, previous)
+            with planning_of(gang.key):
+                answer = instance.best_plan()
         elif gang.endless and not gang.previous and not any(each.needs.preferences for each in gang.request.sets):
             answer = _beside_servers(unreserved, plan, answer)
         if isinstance(answer, Plan):

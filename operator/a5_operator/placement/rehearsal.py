@@ -1,15 +1,15 @@
 """Places the workloads of one file after each other, as the operator would after `kubectl apply -f`."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from a5_operator.errors import UserError, counted
-from a5_operator.placement import queue
+from a5_operator.placement import queue, services
 from a5_operator.placement.capacity import IdleCluster
 from a5_operator.placement.manifests import Workload
 from a5_operator.placement.nodeinfo import NodeInfo
-from a5_operator.placement.request import Plan, Refusal
+from a5_operator.placement.request import Plan, Refusal, Request
 from a5_operator.placement.snapshot import Snapshot
 
 MAX_GANGS = 1024
@@ -39,6 +39,21 @@ def joined(plans: Sequence[Plan]) -> Plan:
     return Plan(assignments, tuple(dict.fromkeys(constraint for plan in plans for constraint in plan.relaxed)))
 
 
+def place_first(snapshot: Snapshot, request: Request, gangs: int, spares: int) -> Plan | Refusal:
+    """Answers for one of a workload's gangs. An instance of a service goes where the others fit too."""
+    count = min(gangs, services.MAX_SIBLINGS + 1) if services.of(request) else 1
+    pending = _pending([request] * max(count, 1))
+    answer = queue.schedule(snapshot, pending, spares, reservation_seconds=0)[pending[0].key]
+    return IdleCluster(snapshot, spares).explained(answer)
+
+
+def _pending(requests: Iterable[Request]) -> list[queue.PendingGang]:
+    return [
+        queue.PendingGang(queue.QueueKey(0, _AFTER_EVERY_JOB, "", f"{position:09}"), request)
+        for position, request in enumerate(requests)
+    ]
+
+
 def place(snapshot: Snapshot, workloads: Sequence[Workload], spares: int) -> Iterator[Outcome]:
     """A workload that does not fit takes no nodes, and later ones may still be placed."""
     if (total := sum(workload.gangs for workload in workloads)) > MAX_GANGS:
@@ -46,10 +61,7 @@ def place(snapshot: Snapshot, workloads: Sequence[Workload], spares: int) -> Ite
             f"the workloads have {total:,} gangs, counting each replica, and at most {MAX_GANGS:,} are placed "
             "together; ask for fewer workloads at a time"
         )
-    pending = [
-        queue.PendingGang(queue.QueueKey(0, _AFTER_EVERY_JOB, "", f"{position:09}"), request)
-        for position, request in enumerate(each.request for each in workloads for _ in range(each.gangs))
-    ]
+    pending = _pending(each.request for each in workloads for _ in range(each.gangs))
     scheduled = queue.schedule(snapshot, pending, spares, reservation_seconds=0)
     answers = (scheduled[gang.key] for gang in pending)
     cluster, idle = dict(snapshot), IdleCluster(snapshot, spares)

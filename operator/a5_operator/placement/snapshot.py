@@ -106,6 +106,9 @@ class Snapshot(Mapping[str, NodeInfo]):
     def shards(self) -> Iterable[Shard]:
         return self._shards.values()
 
+    def shard_of(self, super_pod: int | None) -> Shard:
+        return self._shards[None if super_pod is None else super_pod % _SHARDS]
+
     def updated(self, changes: Mapping[str, NodeInfo | None]) -> "Snapshot":
         """Returns a snapshot with these nodes added or replaced. None removes a node."""
         by_shard: dict[int | None, dict[str, NodeInfo | None]] = defaultdict(dict)

@@ -21,12 +21,16 @@ from a5_operator.workloads import (
     mindcluster,
     mounts,
     needs,
+    podgroups,
     pods,
     settings,
 )
+from a5_operator.workloads.adapters import apps, job
 from a5_operator.workloads.info import Adapter, Owner, PodMetadata, PodSet
 
 _OPERATORS_OWN = (keys.PINNED_TO, keys.PINNED_AT, keys.POD_COUNT, keys.LEADER_ADDRESS)
+SHARING_KINDS = (job.JOB, apps.STATEFUL_SET, apps.DEPLOYMENT)
+"""Their pods can join the gang of a Volcano PodGroup. Other kinds' controllers make a PodGroup for their own gang."""
 
 
 class Admitted(NamedTuple):
@@ -77,6 +81,8 @@ def admit(original: Json, workload: Json | None = None, last_good: Settings | No
 
 
 def _problem_of_group(adapter: Adapter, pod: Json) -> str | None:
+    if podgroups.names(pod["metadata"]).group and not settings.pod_count([pod["metadata"]]):
+        return None  # The size that its blocks must divide is not known yet.
     found = gang.of(adapter, pod)
     has_blocks = any(settings.block_sizes([pod["metadata"]]))
     if found.problem and has_blocks and kueue.counts_all_pods(pods.metadata_of(pod["metadata"])):
@@ -94,7 +100,7 @@ def _without_wrong_settings(metadata: Json) -> Json:
     return kept
 
 
-def adopt(original: Json, workload: Json | None, replace_volcano: bool) -> Json:
+def adopt(original: Json, workload: Json | None, replace_volcano: bool, shares_pod_group: bool = False) -> Json:
     """Labels a pod that asks for a table in MindCluster's way. Raises UserError for a feature that we lack."""
     facts, spec = pods.parse(original), original["spec"]
     ref, above = facts.member.ref, workload["metadata"] if workload else {}
@@ -107,6 +113,8 @@ def adopt(original: Json, workload: Json | None, replace_volcano: bool) -> Json:
     rewritten = replace_volcano and spec.get("schedulerName") == mindcluster.VOLCANO
     if rewritten:
         spec = spec | {"schedulerName": pods.STOCK_SCHEDULER}
+        original = original | {"metadata": _in_pod_group(facts, original["metadata"], above, shares_pod_group)}
+        facts = pods.parse(original)
     # A job that was Volcano's expects to start whole or not at all.
     opted_in = rewritten or mindcluster.has_sign(original) or mindcluster.opts_in(ref.kind, above, roles)
     if not opted_in or not (facts.npus or any(role.npus for role in roles)):
@@ -115,7 +123,33 @@ def adopt(original: Json, workload: Json | None, replace_volcano: bool) -> Json:
     if facts.npus:
         _refuse(mindcluster.unsupported([original], above))
         metadata = metadata | {"labels": {keys.MANAGED: "true", **facts.labels}}
-    return original | {"metadata": metadata, "spec": mindcluster.with_table_volume(spec, ref.name)}
+    return original | {"metadata": metadata, "spec": mindcluster.with_table_volume(spec, facts.member.ref.name)}
+
+
+def _in_pod_group(pod: pods.Pod, metadata: Json, above: Json, shares_pod_group: bool) -> Json:
+    """Returns the metadata of a pod that was Volcano's, with the gang that its PodGroup stands for."""
+    ref, own = pod.member.ref, pods.metadata_of(metadata)
+    if not (group := podgroups.group_of(metadata, above)):
+        return metadata
+    if not pod.npus:
+        return metadata | {"labels": {**pod.labels, keys.IN_POD_GROUP: "true"}}
+    if ref.kind == "RayCluster":
+        stated = (above.get("annotations") or {}).get(keys.RAY_GANG)
+        return podgroups.with_settings(metadata, {"annotations": {keys.RAY_GANG: stated or "cluster"}})
+    count = settings.pod_count([metadata, above])
+    if own.text(keys.POD_GROUP) or own.text(kueue.GROUP) or count == 1:
+        return metadata
+    is_replica = adapters.of(ref) in SHARING_KINDS and ref.part and not count
+    return podgroups.as_member(metadata, group, above) if ref.is_pods or is_replica or shares_pod_group else metadata
+
+
+def size_if_it_could_share(pod: Json, workload: Json) -> int | None:
+    """The size of a Job, or of another gang of replicas, whose pod is Volcano's and names a PodGroup."""
+    if pod["spec"].get("schedulerName") != mindcluster.VOLCANO or not podgroups.names(pod["metadata"]).group:
+        return None
+    ref = pods.parse(pod).member.ref
+    adapter = adapters.of(ref)
+    return gang.of(adapter, workload).size if adapter and adapter in SHARING_KINDS and not ref.part else None
 
 
 def check_workload(workload: Json) -> None:
@@ -146,6 +180,8 @@ def _belongs_to_another(role: PodSet, workload: Json) -> bool:
     """A JobSet's Job is only a part of a gang, and so is any workload whose pods name a group."""
     own = role.template["metadata"]
     named = PodMetadata("", "", None, own.get("labels", {}), own.get("annotations", {})).text(keys.POD_GROUP)
+    if role.template["spec"].get("schedulerName") == mindcluster.VOLCANO:
+        named = named or podgroups.group_of(own, workload["metadata"])
     owner = Owner.of(workload["metadata"])
     return bool(named or (owner and owner.kind in ("JobSet", "LeaderWorkerSet", "MPIJob", "Pod")))
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from a5_operator.api.meta import Json
-from a5_operator.api.ranktable import MAX_PODS, PodSetSpec
+from a5_operator.api.ranktable import MAX_PODS, PodSetSpec, Workload
 from a5_operator.api.settings import Restart, Settings
 from a5_operator.errors import UserError
 from a5_operator.workloads import blocks, mindcluster, settings
@@ -36,6 +36,10 @@ class Gang:
     """By role, where the roles differ in their block sizes. The settings then have none."""
     priority: int = 0
     """As its RankTable stores it."""
+    members: tuple[Workload, ...] = ()
+    """The workloads whose replicas make up a group."""
+    advice: str | None = None
+    """Why a group lacks pods, and the fix."""
 
     @property
     def suspended(self) -> bool:

@@ -70,6 +70,10 @@ class Membership:
     """The UID of the pod that this one ends with."""
     size: int | None = None
     """Of the pod's gang, where the workload's may be newer."""
+    order: tuple[int, str, int] = (0, "", 0)
+    """In a group, free ranks are handed out by this, and then by age."""
+    superseded: bool = False
+    """In a group, its workload has given its place to a newer pod, or has been scaled down."""
 
     @property
     def run(self) -> tuple[int, str, str]:

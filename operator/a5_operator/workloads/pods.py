@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from a5_operator.api import keys, meta
 from a5_operator.api.meta import Json
-from a5_operator.workloads import adapters, commands, environment, failure, kueue, needs, retries, settings
+from a5_operator.workloads import adapters, commands, environment, failure, kueue, needs, podgroups, retries, settings
 from a5_operator.workloads.adapters import job
 from a5_operator.workloads.failure import Failure
 from a5_operator.workloads.info import Membership, Owner, PodMetadata, Ref, number
@@ -100,6 +100,7 @@ class Pod:
     kueue: PodInfo | None = None
     active_seconds: int | None = None
     """Its own activeDeadlineSeconds."""
+    volcano: podgroups.Names = podgroups.Names()  # noqa: RUF009 - It is a tuple.
     manifest: bytes = b""
     """The pod itself in packed form, where it stands for its workload and the operator has kept it."""
 
@@ -217,6 +218,7 @@ def parse(body: Json) -> Pod:
         preempts=spec.get("preemptionPolicy") != "Never",
         claims=_claims(spec, own.name),
         kueue=queued,
+        volcano=podgroups.names(metadata),
         interrupted=retries.is_interrupted(status),
         unready=any(each["type"] == "Ready" and each["status"] == "False" for each in status.get("conditions") or ()),
     )

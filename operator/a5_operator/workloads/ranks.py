@@ -22,8 +22,8 @@ class Ranks(NamedTuple):
 
 def assign_ranks(gang: Gang, pods: Iterable[Pod]) -> Ranks:
     # A pod that we restart may save its work and exit with 0. That does not complete its rank.
-    live = [pod for pod in pods if not pod.deleting and pod.phase != "Failed"]
-    live.sort(key=lambda pod: (pod.gated, pod.created, pod.name))
+    live = [pod for pod in pods if not pod.deleting and pod.phase != "Failed" and not pod.member.superseded]
+    live.sort(key=lambda pod: (pod.gated, pod.member.order, pod.created, pod.name))
     newest = max(live, key=lambda pod: (pod.member.attempt, pod.created, pod.gated), default=None)
     by_role, outdated = defaultdict(list), []
     for pod in live:
@@ -42,7 +42,7 @@ def assign_ranks(gang: Gang, pods: Iterable[Pod]) -> Ranks:
             strangers += _by_index(present, role, ranks, ranked, faults)
     # A controller that scales down will remove the pods that it has too many. Nobody does that for a group.
     if strangers and strangers[0].member.ref.is_pods:
-        faults.append(f"Pod {strangers[0].name} is beyond the group's {counted(gang.size, 'pod')}. Delete it.")
+        faults.append(_beyond(strangers[0], gang.size))
     elif len(ranked) < gang.size:
         faults += (_misfit(pod) for pod in itertools.chain(strangers, *by_role.values()) if pod.gated and _named(pod))
     return Ranks(ranked, outdated, next(iter(faults), None))
@@ -63,7 +63,7 @@ def describe_missing(gang: Gang, ranks: set[int]) -> str:
     if unlabelled and any(role.labelled for role in gang.roles):
         return f"{text} The template of {unlabelled[0]} asks for NPUs, so it needs the label {keys.MANAGED} too."
     if gang.kind == "PodGroup":
-        return f"{text} Only labelled pods with NPUs count."
+        return f"{text} {gang.advice or 'Only labelled pods with NPUs count.'}"
     return f"{text} If this lasts, see the {gang.kind}'s events."
 
 
@@ -97,6 +97,16 @@ def _by_index(pods: list[Pod], role: PodSet, ranks: range, ranked: dict[int, Pod
         elif ranked.setdefault(rank, pod) is not pod:
             faults.append(f"Pods {ranked[rank].name} and {pod.name} both have index {pod.index}. Delete one of them.")
     return beyond
+
+
+def _beyond(pod: Pod, size: int) -> str:
+    text = f"Pod {pod.name} is beyond the group's {counted(size, 'pod')}."
+    if pod.owner is None:
+        return f"{text} Delete it."
+    return (
+        f"{text} Its {pod.owner.kind} would only make it again, so scale its workload down, or raise the annotation "
+        f"{keys.PODS} on all the group's pods and in their templates."
+    )
 
 
 def _named(pod: Pod) -> bool:

@@ -243,18 +243,20 @@ class Cluster:
     async def create_pod(self, pod):
         if self.pod_quota is not None and len(self.api.items(kinds.POD)) >= self.pod_quota:
             raise ApiError(403, "exceeded quota")
+        if self.options.get("replace_volcano") and pod["spec"].get("schedulerName") == "volcano":
+            pod = await self._admit(pod, "adopt")
         if pod["metadata"].get("labels", {}).get(keys.MANAGED) == "true":
             pod = await self._admit(pod)
         quotas.admit(self.api, pod)
         return self.api.create(kinds.POD, pod)
 
-    async def _admit(self, pod):
+    async def _admit(self, pod, path="gate"):
         if self.operator is None or self.operator.hooks is None:
             raise ApiError(500, "failed calling webhook: connection refused")
         request = {"uid": "review", "operation": "CREATE", "namespace": NAMESPACE, "object": resources.copied(pod)}
         review = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request}
         # In a task of the operator's, which dies with it.
-        call = self.loop.create_task(self.operator.hooks.answer("gate", review))
+        call = self.loop.create_task(self.operator.hooks.answer(path, review))
         self.operator.tasks.add(call)
         await asyncio.wait([call])
         if call.cancelled():

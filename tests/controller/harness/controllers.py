@@ -14,6 +14,7 @@ from tests.controller.harness.resources import DEPLOYMENT, MAX_NAME, REPLICA_SET
 
 INDEX = "batch.kubernetes.io/job-completion-index"
 _TRACKING = "batch.kubernetes.io/job-tracking"
+_REVISION = "deployment.kubernetes.io/revision"
 
 
 def is_deleting(body):
@@ -81,12 +82,15 @@ class Controllers:
         return [] if "conditions" in new else sorted(set(range(spec["completions"])) - done - present)
 
     async def deployments(self):
-        """There are no rollouts: a Deployment has one ReplicaSet. True if a pod was refused."""
+        """True if a pod was refused."""
         sets = self._by_owner(REPLICA_SET)
         for deployment in self._api.items(DEPLOYMENT):
             if is_deleting(deployment):
                 continue
-            if found := sets[deployment["metadata"]["uid"]]:
+            found = sets[deployment["metadata"]["uid"]]
+            if found and "strategy" in deployment["spec"]:
+                self._roll(deployment, found)
+            elif found:
                 self._api.change(found[0], {"spec": {"replicas": deployment["spec"]["replicas"]}})
                 pods = self._by_owner(kinds.POD)[found[0]["metadata"]["uid"]]
                 self._api.change(deployment, {"status": {"replicas": sum(map(_is_live, pods))}}, "status")
@@ -95,11 +99,30 @@ class Controllers:
         owned, missing = self._by_owner(kinds.POD), []
         for found in self._api.items(REPLICA_SET):
             live = [pod for pod in owned[found["metadata"]["uid"]] if _is_live(pod)]
+            live.sort(key=lambda pod: "nodeName" not in pod["spec"])
             replicas = len(live) if is_deleting(found) else found["spec"]["replicas"]
             missing += [_pod(found, f"{found['metadata']['name']}-") for _ in range(replicas - len(live))]
             for pod in live[replicas:]:
                 self._api.delete(pod)
         return await self._create(missing)
+
+    def _roll(self, deployment, sets):
+        """One step of a rollout, for a Deployment that states its strategy. The surge is 1, and none is unavailable."""
+        wanted, replicas, pods = _replica_set(deployment), deployment["spec"]["replicas"], self._by_owner(kinds.POD)
+        old = [each for each in sets if each["metadata"]["name"] != wanted["metadata"]["name"]]
+        revision = str(max(map(_revision, old), default=0) + 1)
+        wanted["metadata"]["annotations"], wanted["spec"]["replicas"] = {_REVISION: revision}, 0
+        new = next((each for each in sets if each not in old), None) or self._api.create(REPLICA_SET, wanted)
+        if deployment["spec"]["strategy"]["type"] == "Recreate":
+            kept, made = 0, 0 if any(pods[each["metadata"]["uid"]] for each in old) else replicas
+        else:
+            ready = sum(_is_live(pod) and pod["status"]["phase"] == "Running" for pod in pods[new["metadata"]["uid"]])
+            kept = min(sum(each["spec"]["replicas"] for each in old), max(replicas - ready, 0))
+            made = min(replicas, replicas + 1 - kept)
+        self._api.change(new, {"metadata": {"annotations": {_REVISION: revision}}, "spec": {"replicas": made}})
+        for each in old:
+            self._api.change(each, {"spec": {"replicas": (own := min(kept, each["spec"]["replicas"]))}})
+            kept -= own
 
     async def collect_garbage(self):
         everything = self._api.everything()
@@ -151,6 +174,10 @@ class Controllers:
 
 def _is_live(pod):
     return not is_deleting(pod) and not has_ended(pod)
+
+
+def _revision(replica_set):
+    return int((replica_set["metadata"].get("annotations") or {}).get(_REVISION, 0))
 
 
 def _below(owner):

@@ -19,7 +19,8 @@ _process = contextvars.ContextVar("process", default=None)
 def assemble(client, lease, changes):
     """The only code of this tier that knows the operator's parts. Returns its pod webhook and its main coroutine."""
     options = Options(Limits(), 0, probe_seconds=0, mindcluster=False, replace_volcano=False, ascend_job=False)
-    manager = Manager(client, dataclasses.replace(options, **changes))
+    options = dataclasses.replace(options, **changes)
+    manager = Manager(client, options)
     return PodHooks(client, manager.workloads, manager.quotas, options.replace_volcano), manager.run(lease)
 
 

@@ -43,6 +43,7 @@ SERVED = {
     Kind("kubeflow.org/v1", "pytorchjobs"): Resource("PyTorchJob"),
     Kind("kubeflow.org/v2beta1", "mpijobs"): Resource("MPIJob"),
     Kind("batch.volcano.sh/v1alpha1", "jobs"): Resource("Job"),
+    Kind("scheduling.volcano.sh/v1beta1", "podgroups"): Resource("PodGroup"),
     Kind("kueue.x-k8s.io/v1beta2", "workloads"): Resource("Workload"),
     kinds.NPU_NODE: Resource("NPUNode", namespaced=False),
     kinds.RANK_TABLE: Resource("RankTable"),

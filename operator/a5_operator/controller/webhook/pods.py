@@ -17,6 +17,7 @@ from a5_operator.api.meta import Json
 from a5_operator.api.settings import Settings
 from a5_operator.controller import metrics
 from a5_operator.controller.quotas import ResourceQuotas
+from a5_operator.controller.webhook import groups
 from a5_operator.controller.webhook.quota import QuotaCheck
 from a5_operator.controller.webhook.successes import Successes
 from a5_operator.controller.workloads import Workloads
@@ -72,8 +73,9 @@ class PodHooks:
             return Admitted(shields.as_interrupted(pod, now()) if await self._successes.is_false(pod) else pod, [])
         workload = await self.workloads.of_new_pod(pod)
         if path == "adopt":
-            return Admitted(admission.adopt(pod, workload, self.replace_volcano), [])
-        admitted = await self._gated(pod, workload)
+            shares = self.replace_volcano and await groups.shares_pod_group(self.client, pod, workload)
+            return Admitted(admission.adopt(pod, workload, self.replace_volcano, shares), [])
+        admitted = await self._gated(await groups.with_service(self.workloads, pod), workload)
         await self._quota.check(admitted.pod, workload, dry_run)
         return admitted
 

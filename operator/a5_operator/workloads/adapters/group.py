@@ -4,7 +4,7 @@ from a5_operator import documents
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.errors import UserError
-from a5_operator.workloads import kueue, settings
+from a5_operator.workloads import kueue, podgroups, settings
 from a5_operator.workloads.adapters import job
 from a5_operator.workloads.info import Adapter, Membership, PodMetadata, PodSet, Ref, SafeRestart, WorkloadInfo, number
 from a5_operator.workloads.manifest import Pod
@@ -32,7 +32,8 @@ def _info(body: Json, _part: str | None) -> WorkloadInfo:
     marks = PodMetadata("", "", None, pod.metadata.labels or {}, pod.metadata.annotations or {})
     count = settings.pod_count([template["metadata"]]) or marks.number(kueue.GROUP_COUNT)
     named = marks.text(keys.POD_GROUP) or marks.text(kueue.GROUP)
-    if named and not count:
+    # The operator works out the size of a PodGroup's gang.
+    if named and not count and named != podgroups.names(template["metadata"]).group:
         raise UserError(f"A pod in a group needs the annotation {keys.PODS}: how many of the group's pods have NPUs")
     if not named and (count or 1) > 1 and not pod.metadata.owner_references:
         raise UserError(f"A pod with the annotation {keys.PODS} needs the label {keys.POD_GROUP}, to name its group")
