@@ -56,6 +56,10 @@ def start_group(cluster, strategy="RollingUpdate", **annotations):
     return until_one_gang(cluster, 4)
 
 
+def all_state(count):
+    return lambda pods: {pod["metadata"]["annotations"][keys.PODS] for pod in pods} == {count}
+
+
 def annotated(key, count):
     return lambda pods: sum(key in pod["metadata"]["annotations"] for pod in pods) == count
 
@@ -91,7 +95,7 @@ def test_a_group_follows_the_scale_of_a_deployment_also_under_a_new_leader(clust
     count = {keys.PODS: str(replicas + 2)} if edits_count else {}
     edit(cluster, "decode", replicas, **count)
     edit(cluster, "prefill", **count)
-    pods = until_one_gang(cluster, replicas + 2)
+    pods = until_one_gang(cluster, replicas + 2, check=all_state(count.get(keys.PODS, "4")))
     cluster.restart_operator()
     assert uids(until_one_gang(cluster, replicas + 2)) == uids(pods)
     edit(cluster, "decode", 2)
@@ -104,7 +108,7 @@ def test_a_group_that_has_lost_a_deployment_waits_with_advice_that_works(cluster
     cluster.until(lambda: "set it to 2 in each pod template" in cluster.condition(TABLE)["message"])
     assert set(uids(cluster.pods())) < set(uids(pods))
     edit(cluster, "prefill", **{keys.PODS: "2"})
-    until_one_gang(cluster, 2)
+    until_one_gang(cluster, 2, check=all_state("2"))
 
 
 @pytest.fixture
