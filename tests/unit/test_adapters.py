@@ -227,6 +227,7 @@ def test_no_two_gangs_share_a_table_name():
 
 
 SIZES = {"ascendjob": 4, "indexed-job": 4, "jobset": 4, "pytorchjob": 3, "volcano-job": 3, "deployment": 1}
+SIZES["prefill-decode"] = 1
 
 
 @pytest.mark.parametrize("path", sorted(examples.DIRECTORY.glob("*.yaml")), ids=lambda path: path.stem)
@@ -234,8 +235,8 @@ def test_every_example_is_accepted_and_can_be_planned(path):
     workloads = examples.load_all(path)
     admission.check_workload(workloads[0])
     board = load("deployment", template={"spec": {"containers": [manifests.container(0)]}})
-    found = manifests.to_plan([board, *workloads])
-    assert (found.unplaced, found.request.pods) == (None, SIZES.get(path.stem, 2))
+    for found in manifests.manifests.read([board, *workloads], "default").workloads:
+        assert (found.unplaced, found.request.pods) == (None, SIZES.get(path.stem, 2))
 
 
 def test_a_plan_has_room_for_the_largest_of_each_resource():

@@ -23,7 +23,7 @@ from a5_operator.workloads import (
     settings,
     volumes,
 )
-from a5_operator.workloads.adapters import group, job
+from a5_operator.workloads.adapters import apps, group, job
 from a5_operator.workloads.blocks import BlockSizes
 from a5_operator.workloads.info import Adapter, Owner, PodSet, WorkloadInfo, group_of, number
 from a5_operator.workloads.manifest import Metadata, Part
@@ -307,6 +307,8 @@ def _workload(members: Sequence[_Read]) -> Workload | Unanswered:
             size = settings.pod_count(metadatas) or (
                 roles[0].pods if first.adapter is group.POD and not first.pod_group else size
             )
+            if all(member.adapter in (apps.DEPLOYMENT, apps.STATEFUL_SET) for member in members):
+                size = max(size, sum(role.pods for role in roles))
         job_settings = settings.of(metadatas)
     except UserError as error:
         return Unanswered(name, str(error))

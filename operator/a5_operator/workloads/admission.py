@@ -137,7 +137,7 @@ def _in_pod_group(pod: pods.Pod, metadata: Json, above: Json, shares_pod_group: 
         stated = (above.get("annotations") or {}).get(keys.RAY_GANG)
         return podgroups.with_settings(metadata, {"annotations": {keys.RAY_GANG: stated or "cluster"}})
     count = settings.pod_count([metadata, above])
-    if own.text(keys.POD_GROUP) or own.text(kueue.GROUP) or count == 1:
+    if ref.kind == "PodGroup" or own.text(kueue.GROUP) or count == 1:
         return metadata
     is_replica = adapters.of(ref) in SHARING_KINDS and ref.part and not count
     return podgroups.as_member(metadata, group, above) if ref.is_pods or is_replica or shares_pod_group else metadata

@@ -157,7 +157,9 @@ def _of_replicas(facts: Facts, members: Sequence[Member], pods: list[Pod]) -> Gr
         least = minimum - facts.volcano.without_npus - len(outside) + len(own)
         source, fix = f"PodGroup {facts.name} has minMember {minimum:,}", "lower minMember"
     running_alone = sum(not pod.gated for pod in own)
-    if replicas >= least or (facts.known_members and set(facts.known_members) <= set(workloads)):
+    # An earlier release stored no members.
+    is_complete = set(facts.known_members) <= set(workloads) if facts.known_members else replicas == facts.planned_size
+    if replicas >= least or is_complete:
         advice = f"If this lasts, see the events of {names}."
         if waiting := [pod.name for pod in own if pod.gated]:
             advice = f"Delete {listed(waiting)}: only a new pod can join the gang of a PodGroup."

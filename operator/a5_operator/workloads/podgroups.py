@@ -56,7 +56,10 @@ def _spec(body: Json) -> Json:
 
 def as_member(pod: Json, group: str, workload: Json) -> Json:
     """Takes metadata. Only a new pod is put into a group, so none that runs is ever regrouped."""
-    return with_settings(pod, settings.written(workload), {keys.POD_GROUP: group, _GROUP_NAMES[0]: group})
+    inherited = settings.written(workload)
+    if queue := names(workload).queue:
+        inherited["annotations"][_QUEUE_NAMES[0]] = queue
+    return with_settings(pod, inherited, {keys.POD_GROUP: group, _GROUP_NAMES[0]: group})
 
 
 def with_settings(pod: Json, inherited: Json, annotations: Mapping[str, str] = {}) -> Json:
