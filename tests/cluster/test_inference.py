@@ -1,5 +1,7 @@
 """Inference under Kubernetes' own controllers."""
 
+import json
+
 from a5_operator.api import keys
 from a5_operator.fabric.products import Product
 from tests.cluster.test_kinds import one_gang
@@ -48,4 +50,5 @@ async def test_a_stateful_set_that_names_a_pod_group_is_one_gang(lab):
     workload["spec"]["podManagementPolicy"] = "Parallel"
     await lab.apply(workload)
     assert [pod.name for pod in await one_gang(lab, "pg.podgroup", 2)] == ["decode-0", "decode-1"]
+    assert json.loads((await lab.a5ctl("ranktable", "get", "sts/decode")).stdout)["rank_count"] == 16
     await lab.until_described("QueueIgnored", "statefulset", "decode")

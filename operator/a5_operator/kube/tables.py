@@ -38,8 +38,11 @@ async def find(client: Client, job: JobName, namespace: str) -> RankTable | None
     found = {
         body["metadata"]["name"]: body
         for body in await client.items(Query(kinds.RANK_TABLE, namespace))
-        if body["spec"]["workload"]["name"].lower() == name
-        and kind in ("", body["metadata"]["name"].rpartition(".")[2].partition("-")[0])
+        if (
+            body["spec"]["workload"]["name"].lower() == name
+            and kind in ("", body["metadata"]["name"].rpartition(".")[2].partition("-")[0])
+        )
+        or any(each["name"] == name and kind in ("", each["kind"].lower()) for each in body["spec"].get("members", ()))
     }
     if len(found) > 1:
         raise UserError(f"{name} has several RankTables. Name one of {listed(sorted(found), 8)}")

@@ -318,7 +318,9 @@ def _workload(members: Sequence[_Read]) -> Workload | Unanswered:
     if not opted_in and not all(pod.managed for pod in samples):
         unplaced = f'Its pod template lacks the label {keys.MANAGED}: "true".'
     elif job_settings.placement is Placement.OFF or any(pod.placed_by_another for pod in samples):
-        unplaced = unplaced or "It has placement off, or another scheduler."
+        is_volcanos = any(role.template["spec"].get("schedulerName") == mindcluster.VOLCANO for role in roles)
+        hint = " The answer holds where mindcluster.replaceVolcano is set." * is_volcanos
+        unplaced = unplaced or f"It has placement off, or another scheduler.{hint}"
     counts = [role.pods for role in roles]
     if sum(counts) != size:
         # The file has only some of a group's pods. Those that are missing are taken to be like the last.
