@@ -104,3 +104,11 @@ def test_volcano_keeps_its_pod_groups_unless_it_is_replaced():
     pod = bare_pod("a")
     pod["metadata"]["labels"][keys.MINDCLUSTER_OPT_IN] = "ascend-npu"
     assert admission.adopt(pod, None, False)["metadata"]["annotations"] == {GROUP_NAME: "pd"}
+
+
+@pytest.mark.parametrize(("stated", "wanted"), [({}, "cluster"), ({keys.RAY_GANG: "replica"}, "replica")])
+def test_a_ray_pod_that_names_a_pod_group_starts_with_its_cluster(stated, wanted):
+    pod = bare_pod("a")
+    owner = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "name": "ray", "uid": "uid", "controller": True}
+    pod["metadata"] |= {"ownerReferences": [owner], "annotations": {GROUP_NAME: "pd"} | stated}
+    assert admission.adopt(pod, None, True)["metadata"]["annotations"] == {GROUP_NAME: "pd", keys.RAY_GANG: wanted}

@@ -133,12 +133,12 @@ def _in_pod_group(pod: pods.Pod, metadata: Json, above: Json, shares_pod_group: 
         return metadata
     if not pod.npus:
         return metadata | {"labels": {**pod.labels, keys.IN_POD_GROUP: "true"}}
-    if ref.kind == "RayCluster":
-        stated = (above.get("annotations") or {}).get(keys.RAY_GANG)
-        return podgroups.with_settings(metadata, {"annotations": {keys.RAY_GANG: stated or "cluster"}})
     count = settings.pod_count([metadata, above])
     if ref.kind == "PodGroup" or own.text(kueue.GROUP) or count == 1:
         return metadata
+    if own.owner_of_kind("ray.io", "RayCluster"):
+        scope = (above.get("annotations") or {}).get(keys.RAY_GANG) or "cluster"
+        return metadata if count else podgroups.with_settings(metadata, {"annotations": {keys.RAY_GANG: scope}})
     is_replica = adapters.of(ref) in SHARING_KINDS and ref.part and not count
     return podgroups.as_member(metadata, group, above) if ref.is_pods or is_replica or shares_pod_group else metadata
 
