@@ -538,7 +538,7 @@ spec:
                     type: string
                     description: The kind and name of the RayJob or RayService that has made the workload, such
                       as RayJob/train.
-                required:
+                required: &id002
                 - kind
                 - name
                 type: object
@@ -728,12 +728,12 @@ spec:
                               last:
                                 description: The last of them.
                                 type: integer
-                            required: &id002
+                            required: &id003
                             - first
                             - last
                             type: object
                           type: array
-                      required: &id003
+                      required: &id004
                       - npus
                       type: object
                     superPodBlock:
@@ -749,6 +749,32 @@ spec:
                   type: object
                 maxItems: 64
                 type: array
+              members:
+                items:
+                  description: The workload that owns the table.
+                  properties:
+                    apiVersion:
+                      description: Its group and version.
+                      type: string
+                    kind:
+                      description: Such as Job or StatefulSet.
+                      type: string
+                    name:
+                      description: In the RankTable's namespace.
+                      maxLength: 253
+                      type: string
+                    part:
+                      type: string
+                      description: Which replica or group, for a workload that has several gangs.
+                    parent:
+                      type: string
+                      description: The kind and name of the RayJob or RayService that has made the workload, such
+                        as RayJob/train.
+                  required: *id002
+                  type: object
+                maxItems: 64
+                type: array
+                description: The Deployments and StatefulSets whose replicas make up a group of pods.
               submitted:
                 type: string
                 description: When the workload, or a group's first pod, was created. Among equal priorities, the
@@ -1209,10 +1235,10 @@ spec:
                                   last:
                                     description: The last of them.
                                     type: integer
-                                required: *id002
+                                required: *id003
                                 type: object
                               type: array
-                          required: *id003
+                          required: *id004
                           type: object
                         labels:
                           additionalProperties:
@@ -1657,7 +1683,7 @@ spec:
               networks:
                 description: The levels that the table has.
                 items:
-                  enum: &id004
+                  enum: &id005
                   - Mesh
                   - UB
                   - UBG
@@ -1666,7 +1692,7 @@ spec:
                   type: string
                 type: array
               scaleOut:
-                enum: *id004
+                enum: *id005
                 type: string
                 description: The scale-out level that was chosen, if any.
               digest:

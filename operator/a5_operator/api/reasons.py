@@ -50,6 +50,7 @@ class Reason(StrEnum):
     BLOCKS_NOT_PLANNED = "BlocksNotPlanned"
     PROCESS_COUNT_MISMATCH = "ProcessCountMismatch"
     SETTINGS_IGNORED = "SettingsIgnored"
+    QUEUE_IGNORED = "QueueIgnored"
     POD_STUCK = "PodStuck"
     RETRIES_STOPPED = "RetriesStopped"
     NO_LEADER_ADDRESS = "NoLeaderAddress"

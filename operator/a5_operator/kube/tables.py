@@ -45,6 +45,7 @@ async def find(client: Client, job: JobName, namespace: str) -> RankTable | None
             and kind in ("", body["metadata"]["name"].rpartition(".")[2].partition("-")[0])
         )
         or _has_parent(body, job)
+        or any(each["name"] == name and kind in ("", each["kind"].lower()) for each in body["spec"].get("members", ()))
     }
     if len(found) > 1:
         raise UserError(f"{name} has several RankTables. Name one of {listed(sorted(found), 8)}")

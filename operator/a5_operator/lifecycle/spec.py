@@ -59,6 +59,7 @@ def of(found: Gang, ref: Ref, table: RankTableInfo | None = None, quota: QuotaDe
         ),
         pods=found.size,
         pod_sets=found.pod_sets,
+        members=found.members or None,
         submitted=found.created or None,
         priority=found.priority or None,
         quota=quota,

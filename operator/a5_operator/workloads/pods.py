@@ -6,7 +6,18 @@ from typing import NamedTuple
 
 from a5_operator.api import keys, meta
 from a5_operator.api.meta import Json
-from a5_operator.workloads import adapters, commands, environment, failure, kueue, needs, processes, retries, settings
+from a5_operator.workloads import (
+    adapters,
+    commands,
+    environment,
+    failure,
+    kueue,
+    needs,
+    podgroups,
+    processes,
+    retries,
+    settings,
+)
 from a5_operator.workloads.adapters import job, ray
 from a5_operator.workloads.failure import Failure
 from a5_operator.workloads.info import Membership, Owner, PodMetadata, Ref, number
@@ -108,6 +119,7 @@ class Pod:
     msrun_lacks_address: bool = False
     follower_annotations: Mapping[str, str] = field(default_factory=dict)
     """What the operator has written on a pod without NPUs that asked for the gang's variables."""
+    volcano: podgroups.Names = podgroups.Names()  # noqa: RUF009 - It is a tuple.
     manifest: bytes = b""
     """The pod itself in packed form, where it stands for its workload and the operator has kept it."""
 
@@ -232,6 +244,7 @@ def parse(body: Json) -> Pod:
         follower_annotations={
             key: annotations[key] for key in FOLLOWER_ANNOTATIONS if not container and key in annotations
         },
+        volcano=podgroups.names(metadata),
         interrupted=retries.is_interrupted(status),
         unready=any(each["type"] == "Ready" and each["status"] == "False" for each in status.get("conditions") or ()),
     )

@@ -32,7 +32,7 @@ _KEYS = {
         keys.VARIABLES,
     ),
     "labels": (
-        *(keys.MINDCLUSTER_SCALE_OUT, keys.MINDCLUSTER_AFFINITY),
+        *(keys.MINDCLUSTER_SCALE_OUT, keys.MINDCLUSTER_AFFINITY, keys.SERVICE, keys.MINDCLUSTER_SERVICE),
         *(keys.MINDCLUSTER_REPAIR, keys.MINDCLUSTER_POD_REPAIR, keys.MINDCLUSTER_RETRIES),
     ),
 }

@@ -18,6 +18,7 @@ from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import Settings
 from a5_operator.controller import launchers, metrics
 from a5_operator.controller.quotas import ResourceQuotas
+from a5_operator.controller.webhook import groups
 from a5_operator.controller.webhook.quota import QuotaCheck
 from a5_operator.controller.webhook.successes import Successes
 from a5_operator.controller.workloads import Workloads
@@ -75,9 +76,10 @@ class PodHooks:
             return Admitted(await launchers.admit(self.client, pod), [])
         workload = await self.workloads.of_new_pod(pod)
         if path == "adopt":
-            return Admitted(admission.adopt(pod, workload, self.replace_volcano), [])
+            shares = self.replace_volcano and await groups.shares_pod_group(self.client, pod, workload)
+            return Admitted(admission.adopt(pod, workload, self.replace_volcano, shares), [])
         try:
-            admitted = await self._gated(pod, workload)
+            admitted = await self._gated(await groups.with_service(self.workloads, pod), workload)
         except UserError as error:
             # The refusal itself shows only on a Job, two owners below the TrainJob.
             if workload and trainjob.owner_of(workload) and not dry_run:
