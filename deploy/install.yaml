@@ -2337,6 +2337,9 @@ rules:
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get, list, watch]}
   - {apiGroups: [kubeflow.org], resources: [pytorchjobs, mpijobs], verbs: [get, list, watch]}
   - {apiGroups: [mindxdl.gitee.com], resources: [ascendjobs], verbs: [get, list, watch]}
+  # For warnings: a Lease shows that a scheduler runs, and a TrainJob's label is in its runtime.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainingruntimes, clustertrainingruntimes], verbs: [get]}
   # Gangs take turns under a quota. A patch of the status ends a controller's backoff, and a policy allows nothing else.
   - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
   - {apiGroups: [apps], resources: [replicasets/status, statefulsets/status], verbs: [patch]}
@@ -2924,6 +2927,74 @@ webhooks:
         namespace: a5-operator
         port: 9443
         path: /check
+  # This one only warns. It admits everything, and is skipped if the operator is down or slow, or the condition errs.
+  - name: mistakes.a5-operator.io
+    namespaceSelector: {}
+    # The parts are one condition, since the API server would evaluate each of several. In order: a workload's kind;
+    # not a copy that a controller makes; an update that may bring a mistake; a key like ours. CEL has no recursion, so
+    # each of the last lines searches one level deeper in the spec, as far as a pod's spec.
+    matchConditions:
+      - name: written-with-a-key-like-ours
+        expression: >-
+          (request.resource.group.contains('.')
+            ? !request.resource.group.matches('([.]k8s[.]io|^kueue[.]x-k8s[.]io|^a5-operator[.]io)$')
+            : request.resource.resource.matches('^(pods|replicationcontrollers|(cron)?jobs|deployments|[a-z]+sets)$')) &&
+          [request.userInfo.username.matches('^system:(serviceaccount:|node:|kube-)')].all(program,
+            object.metadata.?ownerReferences.orValue([]).exists(owner, owner.?controller.orValue(false))
+              ? oldObject == null && !program
+              : oldObject == null || !program || request.resource.resource != 'pods' &&
+                ['generation', 'labels', 'annotations'].exists(f, object.metadata[?f] != oldObject.metadata[?f])) &&
+          (['labels', 'annotations'].exists(f, object.metadata[?f].orValue({}).exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)'))) ||
+          has(object.spec) && [object.spec].exists(v,
+          (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          false))))))))))))))
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    rules:
+      # A kind that we do not know can have any name.
+      - {operations: [CREATE], apiGroups: ["*"], apiVersions: ["*"], resources: ["*"], scope: Namespaced}
+      - {operations: [CREATE], apiGroups: [trainer.kubeflow.org], apiVersions: ["*"], resources: [clustertrainingruntimes]}
+      - {operations: [UPDATE], apiGroups: [""], apiVersions: ["*"], resources: [pods]}
+      - {operations: [UPDATE], apiGroups: ["apps"], apiVersions: ["*"], resources: [deployments, statefulsets, replicasets, daemonsets]}
+      - {operations: [UPDATE], apiGroups: ["batch"], apiVersions: ["*"], resources: [jobs, cronjobs]}
+      - {operations: [UPDATE], apiGroups: ["batch.volcano.sh"], apiVersions: ["*"], resources: [jobs]}
+      - {operations: [UPDATE], apiGroups: ["jobset.x-k8s.io"], apiVersions: ["*"], resources: [jobsets]}
+      - {operations: [UPDATE], apiGroups: ["kubeflow.org"], apiVersions: ["*"], resources: [pytorchjobs, mpijobs]}
+      - {operations: [UPDATE], apiGroups: ["leaderworkerset.x-k8s.io"], apiVersions: ["*"], resources: [leaderworkersets]}
+      - {operations: [UPDATE], apiGroups: ["mindxdl.gitee.com"], apiVersions: ["*"], resources: [ascendjobs]}
+      - {operations: [UPDATE], apiGroups: ["ray.io"], apiVersions: ["*"], resources: [rayclusters, rayjobs, rayservices]}
+      - {operations: [UPDATE], apiGroups: ["trainer.kubeflow.org"], apiVersions: ["*"], resources: [trainjobs, trainingruntimes, clustertrainingruntimes]}
+    sideEffects: None
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service:
+        name: a5-operator
+        namespace: a5-operator
+        port: 9443
+        path: /advise
 
 ---
 # Source: a5-operator/templates/kueue.yaml

@@ -17,7 +17,7 @@ async def test_a_break_is_named_with_its_fix_and_the_bundle_has_no_secret(lab, t
         report = json.loads(done.stdout)
         problems = [found for found in report["findings"] if found["severity"] != "note"]
         assert (done.returncode, report["namespace"], report["skipped"]) == (bool(problems), cluster.NAMESPACE, [])
-        return {found["check"]: found for found in problems if found["check"] not in ("jobs", "gates")}
+        return {found["check"]: found for found in problems if found["check"] not in ("jobs", "gates", "workloads")}
 
     async def is_healthy():
         return not await doctor()

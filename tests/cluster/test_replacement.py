@@ -146,7 +146,7 @@ async def test_with_the_operator_down_only_labelled_pods_wait(lab):
         await lab.until(stopped, "the operator to stop")
         await lab.submit(pods=1, containers=[reader(4)])
         plain = manifests.container(4, command=["python", "-c", "import os, json; print(json.dumps(dict(os.environ)))"])
-        await lab.submit("plain", pods=1, containers=[plain], managed=False)
+        await lab.submit("plain", pods=1, containers=[plain], managed=False, annotations={keys.REPAIR: "on"})
         ((_, env),) = await lab.reports(1, "plain")
         assert (len(env[keys.VISIBLE_DEVICES].split(",")), keys.TABLE_VARIABLE in env) == (4, False)
         await lab.until_described("failed calling webhook", "job", "train")

@@ -346,6 +346,28 @@ def forgotten_pod(it):
     gated(it, seconds=61)
 
 
+def mislabelled(it, **status):
+    job = manifests.job(managed=False) | {"status": status}
+    job["metadata"] |= {"namespace": "team", "labels": {keys.MANAGED: "true"}}
+    it[Source.WORKLOADS].append(job)
+
+
+@finds("workloads", "warning", "Job team/train", "in spec.template.metadata.labels")
+def label_on_the_workload(it):
+    mislabelled(it)
+
+
+@finds("workloads", "note", "Job team/train")
+def mistake_in_a_job_that_has_ended(it):
+    mislabelled(it, conditions=[{"type": "Failed", "status": "True"}])
+
+
+@finds("workloads", "warning", "'second', which does not seem to run")
+def absent_scheduler(it):
+    it[Source.WORKLOADS].append(manifests.job(pod_spec={"schedulerName": "second"}))
+    it[Source.SCHEDULERS].append({"name": "second", "presence": "stalled"})
+
+
 @pytest.mark.parametrize(("break_it", "check", "severity", "words"), CASES)
 def test_a_break_is_named_once_with_its_fix(break_it, check, severity, words):
     it = Install()

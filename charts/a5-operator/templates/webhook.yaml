@@ -171,3 +171,48 @@ webhooks:
       - {operations: [CREATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs]}
       - {operations: [CREATE], apiGroups: [apps], apiVersions: [v1], resources: [statefulsets, deployments]}
     {{- include "a5.webhookClient" (dict "root" . "path" "/check") | nindent 4 }}
+  # This one only warns. It admits everything, and is skipped if the operator is down or slow, or the condition errs.
+  - name: mistakes.a5-operator.io
+    {{- $namespaces | nindent 4 }}
+    {{- $trace := "k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')" }}
+    # The parts are one condition, since the API server would evaluate each of several. In order: a workload's kind;
+    # not a copy that a controller makes; an update that may bring a mistake; a key like ours. CEL has no recursion, so
+    # each of the last lines searches one level deeper in the spec, as far as a pod's spec.
+    matchConditions:
+      - name: written-with-a-key-like-ours
+        expression: >-
+          (request.resource.group.contains('.')
+            ? !request.resource.group.matches('([.]k8s[.]io|^kueue[.]x-k8s[.]io|^a5-operator[.]io)$')
+            : request.resource.resource.matches('^(pods|replicationcontrollers|(cron)?jobs|deployments|[a-z]+sets)$')) &&
+          [request.userInfo.username.matches('^system:(serviceaccount:|node:|kube-)')].all(program,
+            object.metadata.?ownerReferences.orValue([]).exists(owner, owner.?controller.orValue(false))
+              ? oldObject == null && !program
+              : oldObject == null || !program || request.resource.resource != 'pods' &&
+                ['generation', 'labels', 'annotations'].exists(f, object.metadata[?f] != oldObject.metadata[?f])) &&
+          (['labels', 'annotations'].exists(f, object.metadata[?f].orValue({}).exists(k, {{ $trace }})) ||
+          has(object.spec) && [object.spec].exists(v,
+          {{- range until 12 }}
+          (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
+          type(v) == map && v.exists(k, {{ $trace }}) ||
+          {{- end }}
+          false{{ repeat 14 ")" }}
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    rules:
+      # A kind that we do not know can have any name.
+      - {operations: [CREATE], apiGroups: ["*"], apiVersions: ["*"], resources: ["*"], scope: Namespaced}
+      - {operations: [CREATE], apiGroups: [trainer.kubeflow.org], apiVersions: ["*"], resources: [clustertrainingruntimes]}
+      {{- range $group, $resources := dict
+        "" "pods"
+        "apps" "deployments, statefulsets, replicasets, daemonsets"
+        "batch" "jobs, cronjobs"
+        "batch.volcano.sh" "jobs"
+        "jobset.x-k8s.io" "jobsets"
+        "kubeflow.org" "pytorchjobs, mpijobs"
+        "leaderworkerset.x-k8s.io" "leaderworkersets"
+        "mindxdl.gitee.com" "ascendjobs"
+        "ray.io" "rayclusters, rayjobs, rayservices"
+        "trainer.kubeflow.org" "trainjobs, trainingruntimes, clustertrainingruntimes" }}
+      - {operations: [UPDATE], apiGroups: [{{ quote $group }}], apiVersions: ["*"], resources: [{{ $resources }}]}
+      {{- end }}
+    {{- include "a5.webhookClient" (dict "root" . "path" "/advise") | nindent 4 }}

@@ -44,6 +44,10 @@ MINDCLUSTER_AFFINITY = "super-pod-affinity"
 MINDCLUSTER_SUPER_POD_BLOCK = "sp-block"
 MINDCLUSTER_RACK_BLOCK = "ra-block"
 MINDCLUSTER_MEMORY_DOMAIN = "huawei.com/schedule_ubmemory"
+FOR_USERS = frozenset(
+    key for key in list(globals().values()) if str(key).startswith(f"{GROUP}/") and key != API_VERSION
+) - {MANAGED_SELECTOR}
+"""Our keys above this line. A warning about a misspelt key offers the nearest of them."""
 
 # On a pod, from the webhook and the operator.
 GATE = f"{GROUP}/gang"
@@ -68,6 +72,10 @@ PINNED_AT = f"{GROUP}/pinned-at"
 RESTARTING = f"{GROUP}/restarting"
 """The operator is about to delete the pod. The value has the pod's UID, so that a copy of the pod is not affected."""
 
+# On an AscendJob, and on its pods.
+RETRIES = f"{GROUP}/retries"
+JOB_SHAPE = f"{GROUP}/job-shape"
+
 # On the Job of an MPIJob's launcher.
 STOPPED = f"{GROUP}/stopped"
 
@@ -87,6 +95,7 @@ OPERATOR = "a5-operator"
 WEBHOOK = "a5-operator-webhook"
 ELECTS = f"{GROUP}/elects"
 """A label of the operator's pods."""
+CONFIG_CHECKSUM = f"{GROUP}/config-checksum"
 
 # On MindCluster's ConfigMap, which also has TABLE.
 NOTE = f"{GROUP}/note"

@@ -13,7 +13,7 @@ LEADERS = {"pytorch": "Master", "mindspore": "Scheduler", "tensorflow": "Chief"}
 FRAMEWORK = "framework"
 FAULT_RETRIES = "fault-retry-times"
 POD_RESCHEDULING = "pod-rescheduling"
-RETRIES = f"{keys.GROUP}/retries"
+RETRIES = keys.RETRIES
 """An annotation, since MindCluster's CustomResourceDefinition would prune it from the status."""
 
 # On its pods.
@@ -23,4 +23,4 @@ OPERATOR_NAME = "ascendjob-controller"
 JOB_NAME = f"{PREFIX}job-name"
 ROLE = f"{PREFIX}replica-type"
 ATTEMPT = "version"
-SHAPE = f"{keys.GROUP}/job-shape"
+SHAPE = keys.JOB_SHAPE

@@ -98,6 +98,7 @@ def plan(
         raise UserError("only one of -f and --cluster can be standard input")
     if files:
         objects = _objects(files)
+        _warn_of_mistakes(objects, namespace or "default", None if cluster else (kubeconfig, context))
         with _about_all(files):
             workloads, unanswered = _workloads(objects, namespace or "default", flags)
             others = list(sources.others(objects, namespace or "default"))
@@ -131,6 +132,24 @@ def _objects(files: list[str]) -> "list[Json]":
         with common.about(file):
             objects += documents.objects(common.read_whole(file))
     return objects
+
+
+def _warn_of_mistakes(objects: "list[Json]", namespace: str, live: tuple[Path | None, str | None] | None) -> None:
+    from a5_operator.placement import manifests
+    from a5_operator.workloads import mistakes, outline
+
+    bodies = [
+        body | {"metadata": {"namespace": namespace} | outline.mapping(body, "metadata")}
+        for body in manifests.opened(objects)
+    ]
+    known = mistakes.Evidence(runtimes=mistakes.runtimes_among(bodies))
+    if live and any(mistakes.depends_on_cluster(body) for body in bodies):
+        from a5_operator.kube import evidence
+
+        known = common.live(*live, lambda client: evidence.for_files(client, bodies, known))
+    for body in bodies:
+        for warning in mistakes.warnings(body, known):
+            common.say(f"warning: {warning}")
 
 
 def _about_all(files: list[str]) -> AbstractContextManager[None]:

@@ -13,6 +13,7 @@ from a5_operator.api import keys
 from a5_operator.controller import kopf_session, metrics
 from a5_operator.controller.manager import Manager, Options
 from a5_operator.controller.webhook import server, workloads
+from a5_operator.controller.webhook.advice import Advisor
 from a5_operator.controller.webhook.certificates import CertRotator
 from a5_operator.controller.webhook.pods import PodHooks
 from a5_operator.kube import probes
@@ -48,7 +49,8 @@ async def run(client: Client, listener: Listener, options: Options, replica: Rep
         lease = Lease(client, replica.namespace, keys.OPERATOR, replica.pod, replica.lease_seconds)
         rotator = CertRotator(client, replica.namespace, listener.certificates, replica.certificate_life)
     hooks = PodHooks(client, manager.workloads, manager.quotas, options.replace_volcano)
-    webhook = server.Server(listener.address, listener.webhook_port, rotator or listener.certificates, hooks)
+    advisor = Advisor(client, options.mindcluster, options.replace_volcano)
+    webhook = server.Server(listener.address, listener.webhook_port, rotator or listener.certificates, hooks, advisor)
     metrics.REGISTRY.register(metrics.Gauges(lambda: manager.cache, lambda: rotator.serving if rotator else None))
 
     registry = kopf.OperatorRegistry()

@@ -44,6 +44,7 @@ CHECKS = (
     Check("mindcluster", nodes.mindcluster, wants=_MINDCLUSTER, of_install=False),
     Check("jobs", jobs.tables, (Source.RANK_TABLES,)),
     Check("gates", jobs.gates, (Source.RANK_TABLES, Source.JOB_PODS), of_install=False),
+    Check("workloads", jobs.workloads, wants=(Source.WORKLOADS, Source.SCHEDULERS, Source.DEPLOYMENTS)),
 )
 
 

@@ -48,6 +48,10 @@ class Source(StrEnum):
     JOB_PODS = "labelled-pods"
     MINDCLUSTER_PLUGINS = "mindcluster-plugins"
     MINDCLUSTER_OPERATORS = "mindcluster-operators"
+    WORKLOADS = "workloads"
+    """Only those that may have a mistake, and TrainJobs' runtimes."""
+    SCHEDULERS = "schedulers"
+    """This is not a list of objects. It holds the `name` and `presence` of each one that those workloads name."""
     PING = "ping"
     """This is not a list of objects. It holds `{"error": ...}` if the webhook did not answer."""
     # These are read only for a support bundle.

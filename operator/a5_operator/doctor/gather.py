@@ -7,12 +7,13 @@ from collections.abc import Awaitable
 
 from a5_operator.api import keys, meta
 from a5_operator.api.meta import Json
-from a5_operator.doctor import install
+from a5_operator.doctor import install, workloads
 from a5_operator.doctor.facts import CHART_SELECTOR, NAME, NEEDS, Facts, Source, name_of
 from a5_operator.errors import UserError
-from a5_operator.kube import kinds, ping
+from a5_operator.kube import evidence, kinds, ping
 from a5_operator.kube.client import ApiError, Client, Query, named
 from a5_operator.kube.kinds import Kind
+from a5_operator.workloads import mistakes
 
 _ADMISSION = "admissionregistration.k8s.io/v1"
 _DEPLOYMENT = Kind("apps/v1", "deployments")
@@ -34,6 +35,7 @@ async def gather(client: Client, namespace: str | None, for_bundle: bool = False
         reader.get(Source.NAMESPACE, Kind("v1", "namespaces"), [home]),
         reader.get(Source.DEFINITIONS, _DEFINITION, list(map(name_of, install.wanted_definitions()))),
         reader.ping(home),
+        reader.workloads(now),
     )
     return Facts(now, version["gitVersion"], home, reader.objects, reader.gaps)
 
@@ -128,6 +130,17 @@ class _Reader:
             return []
 
         await self._keep(Source.PING, failures(), f"create {kinds.CHUNK.plural} in {home} (a dry run)")
+
+    async def workloads(self, now: int) -> None:
+        self.objects[Source.WORKLOADS], gap = await workloads.read(self._client, self._fallback)
+        if gap:
+            self.gaps[Source.WORKLOADS] = gap
+
+        async def presences() -> list[Json]:
+            names = mistakes.schedulers_of(self.objects[Source.WORKLOADS])
+            return [{"name": name, "presence": await evidence.scheduler(self._client, name, now)} for name in names]
+
+        await self._keep(Source.SCHEDULERS, presences(), "list pods, leases and deployments cluster-wide")
 
     async def _keep(self, source: Source, reading: Awaitable[list[Json]], right: str) -> None:
         try:

@@ -1,14 +1,17 @@
 """Checks of the jobs that are in the cluster now."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from a5_operator.api import meta, ranktable
+from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import Phase
 from a5_operator.api.reasons import Reason
 from a5_operator.doctor.facts import Facts, Source, full_name
 from a5_operator.doctor.findings import Severity, Symptom
 from a5_operator.placement import occupancy
-from a5_operator.workloads import adapters, pods
+from a5_operator.workloads import adapters, mistakes, outline, pods
+from a5_operator.workloads.schedulers import Presence
 
 LONG_WAIT_MINUTES = 15
 _TABLE_SECONDS = 60
@@ -40,3 +43,26 @@ def gates(facts: Facts) -> Iterator[Symptom]:
         if overdue and f"{pod.namespace}/{adapters.table_name(pod.member.ref)}" not in known:
             problem = "A gated pod has no RankTable, so nothing will release it."
             yield Symptom(Severity.ERROR, problem, fix, f"{pod.namespace}/{pod.name}")
+
+
+def workloads(facts: Facts) -> Iterator[Symptom]:
+    evidence = dataclasses.replace(
+        mistakes.of_install(facts[Source.DEPLOYMENTS]),
+        schedulers={each["name"]: Presence(each["presence"]) for each in facts[Source.SCHEDULERS]},
+        runtimes=mistakes.runtimes_among(facts[Source.WORKLOADS]),
+    )
+    for body in facts[Source.WORKLOADS]:
+        # The mistake in a pod is in its controller's template.
+        metadata = body["metadata"]
+        owner = outline.controller_of(body) if body["kind"] == outline.POD.kind else {}
+        name = "/".join(filter(None, (metadata.get("namespace"), owner.get("name") or metadata["name"])))
+        severity = Severity.NOTE if _has_ended(body) else Severity.WARNING
+        for problem, fix in mistakes.find(body, evidence):
+            yield Symptom(severity, problem, fix, f"{owner.get('kind') or body['kind']} {name}")
+
+
+def _has_ended(body: Json) -> bool:
+    conditions = outline.maps(outline.mapping(body, "status").get("conditions"))
+    ends = ("Complete", "Completed", "Succeeded", "Failed")
+    has_end = any(each.get("type") in ends and each.get("status") == "True" for each in conditions)
+    return has_end or outline.mapping(body, "status").get("phase") in ends

@@ -103,7 +103,7 @@ class _Read:
 
 def read(items: Iterable[Json], namespace: str) -> Manifest:
     """Raises UserError if the file has no workload. Services, helpers without NPUs and the like are skipped."""
-    objects = [(_name(item, namespace), item) for item in _opened(items)]
+    objects = [(_name(item, namespace), item) for item in opened(items)]
     chosen = _outermost(objects, [(name, item) for name, item in objects if any(_npu_resources(item))])
     # With no NPUs anywhere, the first workload is read so that its error can be shown.
     chosen = chosen or [(name, item) for name, item in objects if _is_readable(item)][:1]
@@ -126,11 +126,11 @@ def read(items: Iterable[Json], namespace: str) -> Manifest:
     return Manifest([each if isinstance(each, Unanswered) else _workload(each) for each in _grouped(found)], warnings)
 
 
-def _opened(items: Iterable[Json]) -> Iterator[Json]:
+def opened(items: Iterable[Json]) -> Iterator[Json]:
     """A List may hold Lists."""
     for item in items:
         if documents.kind_of(item).endswith("list") and isinstance(item.get("items"), list):
-            yield from _opened(inner for inner in item["items"] if isinstance(inner, dict))
+            yield from opened(inner for inner in item["items"] if isinstance(inner, dict))
         else:
             yield item
 

@@ -1,4 +1,4 @@
-"""kopf's webhook server, with the pods' hooks beside its handlers."""
+"""kopf's webhook server, with the pods' hooks and the warnings beside its handlers."""
 
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -6,16 +6,19 @@ from typing import Any
 
 import kopf
 
-from a5_operator.controller.webhook import pods
+from a5_operator.controller.webhook import advice, pods
+from a5_operator.controller.webhook.advice import Advisor
 from a5_operator.controller.webhook.certificates import CertRotator
 from a5_operator.controller.webhook.pods import PodHooks
 
 
 class Server(kopf.WebhookServer):
-    def __init__(self, address: str, port: int, certificates: CertRotator | Path, hooks: PodHooks) -> None:
+    def __init__(
+        self, address: str, port: int, certificates: CertRotator | Path, hooks: PodHooks, advisor: Advisor
+    ) -> None:
         super().__init__(addr=address, port=port)
         self.listening = False
-        self._hooks = hooks
+        self._hooks, self._advisor = hooks, advisor
         if isinstance(certificates, Path):
             self.certfile, self.pkeyfile = certificates / "tls.crt", certificates / "tls.key"
         else:
@@ -27,6 +30,8 @@ class Server(kopf.WebhookServer):
         async def route(request: Any, webhook: str | None = None, **rest: Any) -> Any:
             if webhook in pods.PATHS:
                 return await self._hooks.answer(webhook, request)
+            if webhook == advice.PATH:
+                return await self._advisor.answer(request)
             return await fn(request, webhook=webhook, **rest)
 
         async for config in super().__call__(route):

@@ -1,0 +1,61 @@
+"""Reads what `mistakes.find` needs to know of the cluster. What cannot be read gives no warning."""
+
+import contextlib
+import dataclasses
+import time
+
+from a5_operator.api import keys
+from a5_operator.api.meta import Json
+from a5_operator.kube import kinds
+from a5_operator.kube.client import ApiError, Client, Query, named
+from a5_operator.kube.kinds import Kind
+from a5_operator.workloads import mistakes, outline, schedulers
+from a5_operator.workloads.mistakes import Evidence, RuntimeRef
+from a5_operator.workloads.schedulers import Presence
+
+_DEPLOYMENT = Kind("apps/v1", "deployments")
+_MAX_PODS = 100
+
+
+async def scheduler(client: Client, name: str, now: int) -> Presence:
+    """Raises ApiError. A scheduler that is in use costs one request."""
+    selector = named(kinds.POD, name).fields.replace("metadata.name", "spec.schedulerName", 1)
+    async with contextlib.aclosing(client.pages(Query(kinds.POD, fields=selector, page=_MAX_PODS))) as pages:
+        page = await anext(pages)
+    presence = schedulers.by_pods(page["items"], now)
+    # The pods that were not read may be the ones that it has bound.
+    if presence is Presence.RUNS or (page["metadata"].get("continue") and schedulers.any_handled(page["items"])):
+        return Presence.RUNS
+    leases = await client.items(Query(kinds.LEASE, fields="metadata.namespace!=kube-node-lease"))
+    if schedulers.holds_lease(name, leases, now):
+        return Presence.RUNS
+    async for page in client.pages(Query(_DEPLOYMENT, metadata_only=True)):
+        for metadata in (item["metadata"] for item in page["items"]):
+            if schedulers.is_named_after(name, metadata["name"]):
+                found = await client.get(_DEPLOYMENT, metadata["name"], metadata["namespace"])
+                if outline.mapping(found, "status").get("readyReplicas"):
+                    return Presence.RUNS
+    return presence
+
+
+async def runtime(client: Client, ref: RuntimeRef) -> dict[RuntimeRef, bool]:
+    """Raises ApiError. The answer is empty if there is no such runtime."""
+    kind = outline.RUNTIME if ref.kind == outline.RUNTIME.kind else outline.CLUSTER_RUNTIME
+    found = await client.get(Kind(kind.api_version, kind.plural), ref.name, ref.namespace)
+    return mistakes.runtimes_among([found] if found else [])
+
+
+async def for_files(client: Client, bodies: list[Json], known: Evidence) -> Evidence:
+    """Adds to what the files themselves say, with the rights of whoever runs `a5ctl plan`."""
+    presences, runtimes = {}, dict(known.runtimes)
+    with contextlib.suppress(ApiError):
+        known = mistakes.of_install(
+            await client.items(Query(_DEPLOYMENT, labels=f"app.kubernetes.io/name={keys.OPERATOR}"))
+        )
+    for name in mistakes.schedulers_of(bodies):
+        with contextlib.suppress(ApiError):
+            presences[name] = await scheduler(client, name, int(time.time()))
+    for ref in set(filter(None, map(mistakes.runtime_of, bodies))) - runtimes.keys():
+        with contextlib.suppress(ApiError):
+            runtimes |= await runtime(client, ref)
+    return dataclasses.replace(known, schedulers=presences, runtimes=runtimes)

@@ -1,0 +1,52 @@
+"""Says which of our names a misspelt key or resource was meant to be."""
+
+import difflib
+import functools
+import re
+
+from a5_operator.api import keys
+from a5_operator.workloads import mindcluster
+
+TRACE = "(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)"
+"""A key that may be meant as ours. The chart has the same pattern, and calls the webhook only for such keys."""
+_PREFIX = f"{keys.GROUP}/"
+_KNOWN = frozenset(key for key in vars(keys).values() if isinstance(key, str) and key.startswith(_PREFIX))
+_NAMES = sorted(key.removeprefix(_PREFIX) for key in keys.FOR_USERS)
+_MAX_LENGTH = 317
+"""Of a key that the API server accepts."""
+
+
+def has_trace(key: object) -> bool:
+    return isinstance(key, str) and re.match(TRACE, key) is not None
+
+
+def meant(key: object) -> str | None:
+    """The key itself if we know it, or else the nearest that users write: "" if none is near, None if not ours."""
+    if not isinstance(key, str) or not has_trace(key):
+        return None
+    return key if key in _KNOWN else _nearest(key[:_MAX_LENGTH].strip().lower())
+
+
+@functools.lru_cache(1024)
+def _nearest(key: str) -> str | None:
+    prefix, slash, name = key.partition("/")
+    if not slash:
+        prefix, name = keys.GROUP, re.sub("^.*?operator([-_.]io)?[-_.]?", "", key)
+    is_ours = bool(slash) and prefix == keys.GROUP
+    if prefix not in ("a5", "a5.io") and not _is_like(prefix, keys.GROUP):
+        return None
+    # Under another prefix the key may be another program's, so its name must be close.
+    close = difflib.get_close_matches(name, _NAMES, 1, 0.6 if is_ours else 0.8)
+    return _PREFIX + close[0] if close else "" if is_ours else None
+
+
+def is_like_npu(resource: str) -> bool:
+    """Whether this is a Huawei chip's resource or a misspelling of ours, as against a NIC's."""
+    vendor, _, name = resource[:_MAX_LENGTH].strip().lower().rpartition("/")
+    is_huawei = not vendor or _is_like(vendor, "huawei.com") or vendor.startswith(("huawei.", "ascend."))
+    is_chip = "npu" in name or name.startswith("ascend") or sorted(name) == sorted("npu")
+    return resource != keys.RESOURCE and (mindcluster.is_older_chip(resource) or (is_huawei and is_chip))
+
+
+def _is_like(text: str, right: str) -> bool:
+    return difflib.SequenceMatcher(None, text, right).ratio() >= 0.75
