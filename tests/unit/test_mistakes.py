@@ -81,7 +81,8 @@ WRONG = {
     "on a runtime": (workload("TrainingRuntime", annotations=REPAIR), "is not read there"),
     "on a DaemonSet": (workload("DaemonSet", template(LABEL, ALONE), annotations=REPAIR), "is not read there"),
     "on a launcher": (mpi_job(template(LABEL, REPAIR, npus=0)), "no NPUs. Move it to spec.mpiReplicaSpecs.Worker"),
-    "variables without the label": (mpi_job(template({}, {keys.VARIABLES: "on"}, npus=0)), "lacks a5-operator's label"),
+    "on an unlabelled role": (mpi_job(template({}, REPAIR)), "lacks a5-operator's label"),
+    "Ray's on a Job": (job(LABEL, {keys.RAY_GANG: "cluster"}), "counts only on a RayCluster"),
     "unlabelled": (job({}, REPAIR), f"No pod template has a5-operator's label, so it ignores {keys.REPAIR}"),
     "unlabelled, with a sign that is off": (job({keys.MINDCLUSTER_OPT_IN: "x"}, REPAIR), "No pod template has"),
     "no key": (job(LABEL, {"a5-operator.io/zzz": "1"}), "is ignored. Remove it"),
@@ -107,6 +108,12 @@ RIGHT = {
     "group as an annotation": job(LABEL, {keys.POD_GROUP: "g", keys.PODS: "2"}),
     "service on the workload": workload("Deployment", labels={keys.SERVICE: "chat"}),
     "variables": mpi_job(template(LABEL, {keys.VARIABLES: "on"}, npus=0)),
+    "variables without the label": mpi_job(template({}, {keys.VARIABLES: "on"}, npus=0)),
+    "a lone launcher": workload("Pod", template({keys.POD_GROUP: "g"}, {keys.VARIABLES: "on"}, npus=0)),
+    "on the workload and a launcher": mpi_job(template({}, REPAIR, npus=0), annotations=REPAIR),
+    "a Job's copy of its template's labels": workload(
+        "Job", template(LABEL | {keys.POD_GROUP: "g"}), {keys.POD_GROUP: "g"}
+    ),
     "on a TrainJob": train_job(annotations=REPAIR),
     "on a RayService": workload("RayService", annotations=REPAIR | {keys.RAY_GANG: "cluster"}),
     "AscendJob": workload("AscendJob", template({}), annotations=REPAIR),

@@ -83,5 +83,8 @@ def _has_trace(item: Json) -> bool:
 def _is_of_interest(body: Json) -> bool:
     if body["metadata"].get("deletionTimestamp") or outline.is_copy(body):
         return False
-    is_runtime = outline.kind_of(body) in (outline.RUNTIME, outline.CLUSTER_RUNTIME)
-    return is_runtime or bool(mistakes.find(body, mistakes.Evidence())) or mistakes.depends_on_cluster(body)
+    if outline.kind_of(body) in (outline.RUNTIME, outline.CLUSTER_RUNTIME):
+        return True
+    return mistakes.has_keys(body) and bool(
+        mistakes.find(body, mistakes.Evidence()) or mistakes.depends_on_cluster(body)
+    )

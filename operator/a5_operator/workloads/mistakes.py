@@ -27,7 +27,13 @@ _LABELS = (keys.MANAGED, keys.SERVICE)
 _EITHER_FIELD = (keys.POD_GROUP, keys.INDEX)
 _OF_ONE_POD = (keys.MANAGED, *_EITHER_FIELD)
 """These count only on a pod. All other keys count on its workload too."""
-_NAMES_A_GANG = (keys.POD_GROUP, keys.PODS, kueue.GROUP, "scheduling.k8s.io/group-name")
+_NAMES_A_GANG = (
+    keys.POD_GROUP,
+    keys.PODS,
+    kueue.GROUP,
+    "scheduling.k8s.io/group-name",
+    "scheduling.volcano.sh/group-name",
+)
 
 
 class Mistake(NamedTuple):
@@ -81,6 +87,11 @@ def of_install(deployments: Iterable[Json]) -> Evidence:
     return Evidence()
 
 
+def has_keys(body: Json) -> bool:
+    """Whether the object has a key like ours. Without one it has no mistake."""
+    return any(any(map(spelling.has_trace, place[each])) for place in Outline(body).places for each in FIELDS)
+
+
 def depends_on_cluster(body: Json) -> bool:
     return bool(
         schedulers_of([body]) or runtime_of(body) or find(body, Evidence()) != find(body, Evidence(False, False))
@@ -97,8 +108,7 @@ def runtime_of(body: Json) -> RuntimeRef | None:
     if outline.kind_of(body) is not outline.TRAIN_JOB:
         return None
     written = mapping(body, "spec", "runtimeRef")
-    has_keys = any(any(map(spelling.has_trace, place[each])) for place in Outline(body).places for each in FIELDS)
-    return _ref(written.get("kind"), body, written.get("name")) if has_keys and written.get("name") else None
+    return _ref(written.get("kind"), body, written.get("name")) if has_keys(body) and written.get("name") else None
 
 
 def runtimes_among(bodies: Iterable[Json]) -> dict[RuntimeRef, bool]:
@@ -147,6 +157,10 @@ class _Entry(NamedTuple):
     def right_field(self) -> str:
         return self.field if self.key in _EITHER_FIELD else LABELS if self.key in _LABELS else ANNOTATIONS
 
+    @property
+    def is_well_written(self) -> bool:
+        return self.written == self.key and self.field == self.right_field
+
     def __str__(self) -> str:
         return f"{self.key} in {self.place.field(self.field)}"
 
@@ -177,14 +191,8 @@ class _Review:
                     misspelt += key != written
                     entries += [_Entry(place, name, written, key, value)] * (key in keys.FOR_USERS or not key)
         # The API server gives a Job without labels those of its template, and charts write theirs everywhere.
-        on_pods = {(each.field, each.written) for each in entries if each.place.is_pod}
-        return [
-            each
-            for each in entries
-            if each.place.is_pod
-            or (each.field, each.written) not in on_pods
-            or (each.written == keys.MANAGED and each.field == LABELS)
-        ]
+        on_pods = {(each.field, each.written) for each in entries if each.place.is_pod and not each.is_well_written}
+        return [each for each in entries if each.place.is_pod or (each.field, each.written) not in on_pods]
 
     @functools.cached_property
     def _opt_ins(self) -> list[_Entry]:
@@ -198,7 +206,11 @@ class _Review:
         is_meant = any(not place.is_pod for place in tried) and tried.isdisjoint(self._templates)
         if is_adopted or is_meant or self._found.kind in (outline.ASCEND_JOB, outline.TRAIN_JOB):
             tried.update(each for each in self._with_npus or self._templates if keys.MANAGED not in each.labels)
-        return tried.intersection(self._templates)
+        managed = tried.intersection(self._templates)
+        if managed or not self._with_npus:
+            # The webhook labels a pod without NPUs that asks for its gang's variables.
+            managed.update(each for each in self._templates if keys.VARIABLES in each.annotations and not each.has_npus)
+        return managed
 
     def _has_mindcluster_sign(self, place: Place) -> bool:
         spec = {"volumes": [{"name": str(each.get("name"))} for each in outline.maps(place.spec.get("volumes"))]}
@@ -267,7 +279,9 @@ class _Review:
             return
         home = next(iter(ranked or self._with_npus or self._templates), None)
         for entry in entries:
-            if entry.key in in_force and not (entry.key == keys.VARIABLES and entry.place.is_pod):
+            if entry.key == keys.RAY_GANG and found.kind and found.group != outline.RAY:
+                yield Mistake(f"{entry} counts only on a RayCluster, RayJob or RayService.", "Remove it.")
+            if entry.key in in_force:
                 continue
             if not self._is_read(entry, readers if is_labelled else set(self._templates)):
                 yield from self._unread(entry, home)
@@ -282,13 +296,13 @@ class _Review:
             is_workload = entry.place is self._found.workload or entry.place.path.endswith("RuntimeSpec.template.")
             return is_workload and entry.key not in _OF_ONE_POD
         is_for_helpers = entry.key in (keys.VARIABLES, *_EITHER_FIELD, keys.SERVICE)
-        return entry.place in readers or (is_for_helpers and entry.place in self._managed)
+        return entry.place in readers or (is_for_helpers and (entry.place in self._managed or not entry.place.has_npus))
 
     def _unread(self, entry: _Entry, home: Place | None) -> Iterator[Mistake]:
         place = entry.place
         if place.is_pod and _is_off(place.labels.get(keys.MANAGED)):
             return
-        if place.is_pod and place not in self._managed and (place.has_npus or entry.key == keys.VARIABLES):
+        if place.is_pod and place not in self._managed and place.has_npus:
             problem = f"{entry} has no effect: that pod template lacks a5-operator's label."
             yield Mistake(problem, f"Put {_OPT_IN} in {place.field(LABELS)}.")
             return
