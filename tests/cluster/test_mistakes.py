@@ -1,4 +1,4 @@
-"""Warnings from the real API server, whose match condition decides when the operator is called."""
+"""Warnings from the real API server. These tests run alone, since a busy operator is skipped and calls are counted."""
 
 import json
 import re
@@ -11,7 +11,6 @@ from a5_operator.kube.kinds import Kind
 from a5_operator.workloads import outline
 from tests.support import examples
 from tests.support.kinds import LABEL, controlled, template, workload
-from tests.support.side_by_side import side_by_side
 
 TYPO = {"a5-operator.io/repiar": "on"}
 ALONE = {keys.PODS: "1"}
@@ -48,7 +47,6 @@ async def define(lab, kind):
     await lab.until(is_served, f"the CRD of {kind.plural}")
 
 
-@side_by_side
 async def test_apply_plan_and_doctor_say_the_same(lab, tmp_path):
     elsewhere = {"nodeSelector": {"none": "such"}}
     bodies = [
@@ -99,10 +97,10 @@ async def test_only_what_users_write_with_our_keys_calls_the_operator(lab, tmp_p
     built_in = [workload(kind, plain) for kind in outline.KINDS if "." not in kind.api_version]
     odd = [fleet("odd", {"a": [None, 1, [{}], "b"], "template": 5}), fleet("text", "x")]
     assert await apply(lab, tmp_path, *built_in, *layouts(plain), *odd) == []
-    await lab.submit(pods=3, managed=False, annotations=TYPO, pod_spec={"nodeSelector": {"none": "such"}})
+    await lab.submit("copied", pods=3, managed=False, annotations=TYPO, pod_spec={"nodeSelector": {"none": "such"}})
 
     async def has_pods():
-        return len(await lab.pods()) == 3
+        return len(await lab.pods("copied")) == 3
 
     await lab.until(has_pods, "the Job's pods")
     assert await counts(lab) == [before + 1, errors]
