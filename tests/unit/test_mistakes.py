@@ -85,6 +85,7 @@ WRONG = {
     "Ray's on a Job": (job(LABEL, {keys.RAY_GANG: "cluster"}), "counts only on a RayCluster"),
     "unlabelled": (job({}, REPAIR), f"No pod template has a5-operator's label, so it ignores {keys.REPAIR}"),
     "unlabelled, with a sign that is off": (job({keys.MINDCLUSTER_OPT_IN: "x"}, REPAIR), "No pod template has"),
+    "no template": (workload("RayJob", annotations={f"{keys.REPAIR}s": "on"}) | {"spec": {}}, "Did you mean"),
     "no key": (job(LABEL, {"a5-operator.io/zzz": "1"}), "is ignored. Remove it"),
     "misspelt label": (job({"a5-operator.io/manged": "true"}, REPAIR), f"the label {keys.MANAGED}?"),
     **{
@@ -109,6 +110,7 @@ RIGHT = {
     "service on the workload": workload("Deployment", labels={keys.SERVICE: "chat"}),
     "variables": mpi_job(template(LABEL, {keys.VARIABLES: "on"}, npus=0)),
     "variables without the label": mpi_job(template({}, {keys.VARIABLES: "on"}, npus=0)),
+    "a router": workload("Deployment", template({keys.SERVICE: "chat"}, npus=0)),
     "a lone launcher": workload("Pod", template({keys.POD_GROUP: "g"}, {keys.VARIABLES: "on"}, npus=0)),
     "on the workload and a launcher": mpi_job(template({}, REPAIR, npus=0), annotations=REPAIR),
     "a Job's copy of its template's labels": workload(

@@ -27,6 +27,7 @@ _LABELS = (keys.MANAGED, keys.SERVICE)
 _EITHER_FIELD = (keys.POD_GROUP, keys.INDEX)
 _OF_ONE_POD = (keys.MANAGED, *_EITHER_FIELD)
 """These count only on a pod. All other keys count on its workload too."""
+_SHARED = (*_EITHER_FIELD, keys.SERVICE, keys.PODS)
 _NAMES_A_GANG = (
     keys.POD_GROUP,
     keys.PODS,
@@ -189,7 +190,8 @@ class _Review:
             for written, value in place[name].items():
                 if misspelt < MAX_MISTAKES and (key := spelling.meant(written)) is not None:
                     misspelt += key != written
-                    entries += [_Entry(place, name, written, key, value)] * (key in keys.FOR_USERS or not key)
+                    if key in keys.FOR_USERS or not key:
+                        entries.append(_Entry(place, name, written, key, value))
         # The API server gives a Job without labels those of its template, and charts write theirs everywhere.
         on_pods = {(each.field, each.written) for each in entries if each.place.is_pod and not each.is_well_written}
         return [each for each in entries if each.place.is_pod or (each.field, each.written) not in on_pods]
@@ -263,6 +265,11 @@ class _Review:
     def _of_settings(self) -> Iterator[Mistake]:
         found = self._found
         entries = [entry for entry in self._entries if entry.written == entry.key != keys.MANAGED]
+        if found.group != outline.TRAINER and not self._with_npus:
+            # A router or a launcher may share these with the pods that have NPUs, and the label would change nothing.
+            entries = [entry for entry in entries if entry.key not in _SHARED or not entry.is_well_written]
+        if not self._templates and found.kind is not outline.TRAIN_JOB:
+            return
         # A job's settings are those of the pods that take ranks. A runtime's pods get their NPUs from the TrainJob.
         ranked = [each for each in self._templates if each in self._managed and (each.has_npus or not self._with_npus)]
         readers = self._managed if found.group == outline.TRAINER else set(ranked)
@@ -277,13 +284,14 @@ class _Review:
             yield Mistake(problem, self._label_fix(self._with_npus or self._templates))
         if not is_labelled and self._opt_ins:
             return
+        readers = readers if is_labelled else set(self._templates)
         home = next(iter(ranked or self._with_npus or self._templates), None)
         for entry in entries:
             if entry.key == keys.RAY_GANG and found.kind and found.group != outline.RAY:
                 yield Mistake(f"{entry} counts only on a RayCluster, RayJob or RayService.", "Remove it.")
             if entry.key in in_force:
                 continue
-            if not self._is_read(entry, readers if is_labelled else set(self._templates)):
+            if not self._is_read(entry, readers):
                 yield from self._unread(entry, home)
             elif entry.field != entry.right_field and entry.key not in entry.place[entry.right_field]:
                 yield _in_wrong_field(entry.place, entry.key, entry.field)

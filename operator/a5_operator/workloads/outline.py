@@ -162,7 +162,7 @@ class Outline:
         inner = () if is_pod else value.items() if path else [("spec", spec)]
         below = [place for key, item in inner for place in self._walk(item, f"{path}{_word(key)}.", value, depth + 1)]
         is_holder = not path or path.lower().endswith("template.")
-        if is_pod or (is_holder and (below or self.kind is TRAIN_JOB)):
+        if is_pod or (is_holder and (below or self.kind is TRAIN_JOB or (self.kind and not path))):
             labels, annotations = (mapping(value, "metadata", field) for field in FIELDS)
             # KubeRay adds a group's own labels to its pods.
             added = mapping(parent, LABELS) if is_pod and self.group == RAY else {}
