@@ -2941,7 +2941,8 @@ webhooks:
             : request.resource.resource.matches('^(pods|replicationcontrollers|(cron)?jobs|deployments|[a-z]+sets)$')) &&
           [request.userInfo.username.matches('^system:(serviceaccount:|node:|kube-)')].all(program,
             object.metadata.?ownerReferences.orValue([]).exists(owner, owner.?controller.orValue(false))
-              ? oldObject == null && !program
+              ? oldObject == null && !program && !object.metadata.ownerReferences.exists(owner,
+                owner.apiVersion.matches('^(apps|batch|batch.volcano.sh|jobset.x-k8s.io|kubeflow.org|leaderworkerset.x-k8s.io|mindxdl.gitee.com|ray.io|trainer.kubeflow.org)/'))
               : oldObject == null || !program || request.resource.resource != 'pods' &&
                 ['generation', 'labels', 'annotations'].exists(f, object.metadata[?f] != oldObject.metadata[?f])) &&
           (['labels', 'annotations'].exists(f, object.metadata[?f].orValue({}).exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)'))) ||

@@ -95,8 +95,10 @@ async def test_only_what_users_write_with_our_keys_calls_the_operator(lab, tmp_p
     before, errors = await counts(lab)
     plain = template({}, nodeSelector={keys.SOC: "x"})
     built_in = [workload(kind, plain) for kind in outline.KINDS if "." not in kind.api_version]
+    made = controlled(workload("Pod", template({keys.MANAGED: "yes"})), "ray.io/v1", "RayCluster")
+    made["metadata"]["name"] = "made"
     odd = [fleet("odd", {"a": [None, 1, [{}], "b"], "template": 5}), fleet("text", "x")]
-    assert await apply(lab, tmp_path, *built_in, *layouts(plain), *odd) == []
+    assert await apply(lab, tmp_path, *built_in, *layouts(plain), *odd, made) == []
     await lab.submit("copied", pods=3, managed=False, annotations=TYPO, pod_spec={"nodeSelector": {"none": "such"}})
 
     async def has_pods():

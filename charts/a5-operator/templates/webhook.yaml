@@ -175,6 +175,17 @@ webhooks:
   - name: mistakes.a5-operator.io
     {{- $namespaces | nindent 4 }}
     {{- $trace := "k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')" }}
+    {{- $kinds := dict
+      "" "pods"
+      "apps" "deployments, statefulsets, replicasets, daemonsets"
+      "batch" "jobs, cronjobs"
+      "batch.volcano.sh" "jobs"
+      "jobset.x-k8s.io" "jobsets"
+      "kubeflow.org" "pytorchjobs, mpijobs"
+      "leaderworkerset.x-k8s.io" "leaderworkersets"
+      "mindxdl.gitee.com" "ascendjobs"
+      "ray.io" "rayclusters, rayjobs, rayservices"
+      "trainer.kubeflow.org" "trainjobs, trainingruntimes, clustertrainingruntimes" }}
     # The parts are one condition, since the API server would evaluate each of several. In order: a workload's kind;
     # not a copy that a controller makes; an update that may bring a mistake; a key like ours. CEL has no recursion, so
     # each of the last lines searches one level deeper in the spec, as far as a pod's spec.
@@ -186,7 +197,8 @@ webhooks:
             : request.resource.resource.matches('^(pods|replicationcontrollers|(cron)?jobs|deployments|[a-z]+sets)$')) &&
           [request.userInfo.username.matches('^system:(serviceaccount:|node:|kube-)')].all(program,
             object.metadata.?ownerReferences.orValue([]).exists(owner, owner.?controller.orValue(false))
-              ? oldObject == null && !program
+              ? oldObject == null && !program && !object.metadata.ownerReferences.exists(owner,
+                owner.apiVersion.matches('^({{ keys $kinds | compact | sortAlpha | join "|" }})/'))
               : oldObject == null || !program || request.resource.resource != 'pods' &&
                 ['generation', 'labels', 'annotations'].exists(f, object.metadata[?f] != oldObject.metadata[?f])) &&
           (['labels', 'annotations'].exists(f, object.metadata[?f].orValue({}).exists(k, {{ $trace }})) ||
@@ -202,17 +214,7 @@ webhooks:
       # A kind that we do not know can have any name.
       - {operations: [CREATE], apiGroups: ["*"], apiVersions: ["*"], resources: ["*"], scope: Namespaced}
       - {operations: [CREATE], apiGroups: [trainer.kubeflow.org], apiVersions: ["*"], resources: [clustertrainingruntimes]}
-      {{- range $group, $resources := dict
-        "" "pods"
-        "apps" "deployments, statefulsets, replicasets, daemonsets"
-        "batch" "jobs, cronjobs"
-        "batch.volcano.sh" "jobs"
-        "jobset.x-k8s.io" "jobsets"
-        "kubeflow.org" "pytorchjobs, mpijobs"
-        "leaderworkerset.x-k8s.io" "leaderworkersets"
-        "mindxdl.gitee.com" "ascendjobs"
-        "ray.io" "rayclusters, rayjobs, rayservices"
-        "trainer.kubeflow.org" "trainjobs, trainingruntimes, clustertrainingruntimes" }}
+      {{- range $group, $resources := $kinds }}
       - {operations: [UPDATE], apiGroups: [{{ quote $group }}], apiVersions: ["*"], resources: [{{ $resources }}]}
       {{- end }}
     {{- include "a5.webhookClient" (dict "root" . "path" "/advise") | nindent 4 }}
