@@ -244,3 +244,11 @@ def test_a_queue_gets_one_event(replacing, where, queue):
     assert replacing.table_names() == ["train.vcjob" if where == "Job" else TABLE]
     events = [(event["count"], "research" in event["message"]) for event in replacing.events(reason="QueueIgnored")]
     assert events == [(1, True)] * (queue == "research")
+
+
+def test_a_pod_groups_topology_is_not_ignored_in_silence(replacing):
+    pod_group(replacing, minMember=2, networkTopology={"mode": "hard"})
+    replacing.apply(for_volcano("train", 2))
+    replacing.run(3)
+    (event,) = replacing.events(reason="SettingsIgnored")
+    assert event["count"] == 1 and "spec.networkTopology" in event["message"]

@@ -118,6 +118,19 @@ def test_what_the_answer_leaves_out_is_named(ask):
     assert "leaves out the ResourceQuota of namespace default" in ask(job(), named("ResourceQuota", "team"))[2]
 
 
+WORKLOAD_EXAMPLES = [
+    path for path in sorted(examples.DIRECTORY.rglob("*.yaml")) if path.name not in ("queues.yaml", "runtime.yaml")
+]
+
+
+@pytest.mark.parametrize("path", WORKLOAD_EXAMPLES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_every_example_fits_on_one_rack(ask, path):
+    runtime = examples.load_all(examples.DIRECTORY / "trainjob/runtime.yaml")
+    status, _, messages = ask(*examples.load_all(path), *runtime)
+    assert status == 0
+    assert all("the answer is for one of them" in line for line in messages.splitlines())
+
+
 def test_beside_other_workloads_every_replica_counts(ask):
     status, answer, _ = ask(job("train", 2), deployment("serve", 6, containers=[container(4)]))
     serve = answer["workloads"][1]

@@ -26,8 +26,8 @@ class Groups:
     workloads: Workloads
     events: Recorder
     replace_volcano: bool
-    _queues: dict[Key, str] = field(default_factory=dict)
-    """The Volcano queue that each job named in its last run."""
+    _reported: dict[Key, list[tuple[Reason, str]]] = field(default_factory=dict)
+    """The warnings of each job's last run."""
 
     async def resolve(
         self, key: Key, name: str, oldest: Json, pods: list[Pod], table: RankTableInfo | None
@@ -55,24 +55,26 @@ class Groups:
             volcano = await self._volcano(key, name, pods, sum(each.replicas for each in members))
         return groups.resolve(groups.Facts(name, pods, members, revisions, stated, known, planned_size, volcano))
 
-    async def report_queue(self, key: Key, workload: Json, pods: list[Pod], table: RankTableInfo) -> None:
-        """Says once that a job's Volcano queue has no effect. A new leader does not repeat it for a job that runs."""
+    async def report_ignored(self, key: Key, workload: Json, pods: list[Pod], table: RankTableInfo) -> None:
+        """Says once which of Volcano's settings have no effect. A new leader does not repeat it for a job that runs."""
         if (pod := next((pod for pod in pods if not pod.placed_by_another), None)) is None:
             return
-        queue = podgroups.ignored_queue(pod.volcano.queue, workload, await self._pod_group(key, pod.volcano.group))
-        before = self._queues.get(key, queue if table.status.pods else "")
-        self._queues[key] = queue
-        if queue and queue != before:
-            owner = groups.workload_of(pod) if workload["kind"] == "Pod" else None
+        pod_group = await self._pod_group(key, pod.volcano.group)
+        found = [(Reason.SETTINGS_IGNORED, message) for message in podgroups.ignored_fields(pod_group)]
+        if queue := podgroups.ignored_queue(pod.volcano.queue, workload, pod_group):
             message = (
                 f"Volcano's queue {quoted(queue)} does not apply, because a5-operator places these pods, by priority "
                 "and then by age. For a share of the cluster, use a ResourceQuota or Kueue."
             )
-            about = (owner and await self._read(key, owner)) or workload
-            self.events.record(about, Reason.QUEUE_IGNORED, message, warning=True)
+            found.append((Reason.QUEUE_IGNORED, message))
+        before = self._reported.get(key, found if table.status.pods else [])
+        self._reported[key] = found
+        for reason, message in (each for each in found if each not in before):
+            owner = groups.workload_of(pod) if workload["kind"] == "Pod" else None
+            self.events.record((owner and await self._read(key, owner)) or workload, reason, message, warning=True)
 
     def forget(self, key: Key) -> None:
-        self._queues.pop(key, None)
+        self._reported.pop(key, None)
 
     async def _read(self, key: Key, workload: Workload) -> Json | None:
         if workload.kind not in ("Deployment", "StatefulSet"):

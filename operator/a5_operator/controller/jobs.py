@@ -90,7 +90,7 @@ class Jobs:
             self.quotas.note_table(key)
             self._wakeups.forget(key)
             return None
-        await self._groups.report_queue(key, job.workload, job.pods, job.table)
+        await self._groups.report_ignored(key, job.workload, job.pods, job.table)
         wait = await self.quotas.wait_of(key)
         if wait or (job.table.spec and job.table.spec.quota and job.table.spec.quota.obstacle):
             self.enqueue(key, RECHECK_SECONDS)

@@ -15,6 +15,11 @@ _GROUP_NAMES = ("scheduling.k8s.io/group-name", "scheduling.volcano.sh/group-nam
 _QUEUE_NAMES = ("scheduling.volcano.sh/queue-name", "volcano.sh/queue-name")
 _MIN_MEMBER = "scheduling.volcano.sh/group-min-member"
 _MAX_NAME = 253
+_IGNORED_FIELDS = {
+    "priorityClassName": "The pods' own priorityClassName counts.",
+    "networkTopology": f"Use the annotations {keys.SUPER_POD_BLOCK} and {keys.RACK_BLOCK}.",
+    "subGroupPolicy": f"Use the annotation {keys.RACK_BLOCK}.",
+}
 
 
 class Names(NamedTuple):
@@ -48,6 +53,15 @@ def ignored_queue(named_by_pod: str, workload: Json, pod_group: Json | None) -> 
     stated = [_spec(pod_group or {}).get("queue"), is_volcano_job and _spec(workload).get("queue")]
     queues = (str(queue or "").strip() for queue in (*stated, named_by_pod, names(workload["metadata"]).queue))
     return next((queue for queue in queues if queue.lower() not in ("", "default")), "")
+
+
+def ignored_fields(pod_group: Json | None) -> tuple[str, ...]:
+    """Says of each of these fields that it has no effect, and what has."""
+    return tuple(
+        f"spec.{name} of the PodGroup has no effect, because a5-operator places these pods. {advice}"
+        for name, advice in _IGNORED_FIELDS.items()
+        if _spec(pod_group or {}).get(name)
+    )
 
 
 def _spec(body: Json) -> Json:
