@@ -252,3 +252,29 @@ def test_a_pod_groups_topology_is_not_ignored_in_silence(replacing):
     replacing.run(3)
     (event,) = replacing.events(reason="SettingsIgnored")
     assert event["count"] == 1 and "spec.networkTopology" in event["message"]
+
+
+def test_a_min_member_of_one_makes_no_gang(replacing):
+    pod_group(replacing, minMember=1)
+    replacing.apply(for_volcano("decode", 7))
+    replacing.until(lambda: sum(pod["status"]["phase"] == "Running" for pod in replacing.pods()) == 6)
+    assert TABLE not in replacing.table_names()
+
+
+def test_a_pod_groups_router_can_ask_for_the_gangs_variables(replacing):
+    pod_group(replacing, minMember=3)
+    replacing.apply(for_volcano("decode", 2))
+    router = bare_pod("router", 0)
+    router["metadata"]["annotations"][keys.VARIABLES] = "true"
+    replacing.apply(router)
+    until_one_gang(replacing, 2)
+    assert replacing.get(kinds.POD, "router")["metadata"]["annotations"][keys.RANK_COUNT] == "16"
+
+
+def test_settings_on_a_groups_deployment_count(cluster):
+    cluster.add_nodes(2)
+    workload = deployment("decode", 2, 8, {keys.MANAGED: "true", keys.POD_GROUP: "pd"}, {keys.PODS: "2"})
+    workload["metadata"]["annotations"] = {keys.REPAIR: "true"}
+    cluster.apply(workload)
+    until_one_gang(cluster, 2)
+    assert cluster.get(kinds.RANK_TABLE, TABLE)["spec"]["repair"] is True

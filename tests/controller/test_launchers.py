@@ -132,6 +132,17 @@ def launcher_pods(cluster):
     return cluster.get(kinds.JOB, "train-launcher")["spec"]["parallelism"]
 
 
+def test_a_launcher_does_not_wait_for_ever_for_workers_that_need_it_to_become_ready(cluster):
+    neighbours.mpi(cluster)
+    cluster.until_reason("WaitingForCapacity", "train.mpijob")
+    for pod in cluster.pods():
+        cluster.api.change(pod, {"status": {"conditions": [{"type": "Ready", "status": "False"}]}}, "status")
+    cluster.add_nodes(2)
+    cluster.run(590)
+    assert launcher_pods(cluster) == 0
+    cluster.until(lambda: launcher_pods(cluster) == 1, 20)
+
+
 def test_a_launcher_that_the_webhook_missed_is_stopped_while_the_gang_waits(cluster):
     neighbours.mpi(cluster)
     cluster.until_reason("WaitingForCapacity", "train.mpijob")

@@ -159,6 +159,13 @@ def test_mindclusters_signs_stand_for_the_label():
         assert (mistakes.find(body, Evidence()), mistakes.depends_on_cluster(body)) == ([], True)
 
 
+def test_a_ray_cluster_for_volcano_needs_no_label_where_we_replace_it():
+    body = workload("RayCluster", template({}, REPAIR))
+    assert mistakes.find(body, Evidence()) != []
+    body["metadata"]["labels"] = {"ray.io/scheduler-name": "volcano"}
+    assert mistakes.find(body, Evidence()) == []
+
+
 def test_a_train_job_has_the_label_of_its_runtime():
     def find(body, labels):
         runtime = workload("ClusterTrainingRuntime", template(labels, npus=0), name="torch")
@@ -192,8 +199,8 @@ def test_every_key_for_users_is_offered_and_every_key_in_the_source_is_known():
     assert {keys.MANAGED, keys.VARIABLES} <= keys.FOR_USERS
     assert keys.FOR_USERS.isdisjoint({keys.API_VERSION, keys.MANAGED_SELECTOR, keys.TABLE})
     assert [key for key in keys.FOR_USERS if spelling.meant(f"{key}x") != key] == []
-    # These go on Nodes, NPUNodes and NetworkFaults.
-    elsewhere = {"quarantine-npu-", "release-npu-", "found-by", "role"}
+    # These go on Nodes, NPUNodes and NetworkFaults, and the last is in Trainer's group.
+    elsewhere = {"quarantine-npu-", "release-npu-", "found-by", "role", "trainjob-ancestor-step"}
     paths = [*(ROOT / "operator").rglob("*.py"), *(ROOT / "charts/a5-operator/templates").glob("*.yaml")]
     pattern = r"(?:GROUP}|[\s'\"{]a5-operator\.io)/([a-z-]+)(?![a-z0-9-])"
     used = {f"{keys.GROUP}/{name}" for path in paths for name in set(re.findall(pattern, path.read_text())) - elsewhere}

@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from a5_operator.api import keys
-from a5_operator.workloads import admission, pods, trainjob
+from a5_operator.workloads import admission, pods, processes, trainjob
 from tests.support import examples, manifests, trainjobs
 from tests.support.trainjobs import COUNT, count_of, train_job
 
@@ -116,3 +116,16 @@ def test_a_pytorch_job_is_told_its_own_field():
     pod = next(examples.pytorch_pods(examples.load("pytorchjob")))
     pod["spec"]["containers"][0]["env"] = variables(PET_NPROC_PER_NODE="8") + variables(PET_NPROC_PER_NODE="2")
     assert "set spec.nprocPerNode of the PyTorchJob to 8" in pods.parse(pod).process_warning
+
+
+@pytest.mark.parametrize(
+    ("script", "count"),
+    [
+        ("# torchrun --nproc_per_node=1 debug.py\ntorchrun train.py", "8"),
+        ("torchrun --nproc_per_node=1 prepare.py && torchrun train.py", "8"),
+        ("export PET_NPROC_PER_NODE=8; torchrun train.py", "1"),
+    ],
+)
+def test_a_script_that_ends_up_with_the_right_count_gets_no_warning(script, count):
+    main = manifests.container(8, command=["sh", "-c", script], env=[{"name": processes.VARIABLE, "value": count}])
+    assert processes.warning({"containers": [main]}, {}) is None

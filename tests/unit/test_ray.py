@@ -105,7 +105,7 @@ def test_plan_reads_every_gang_of_each_kind(kind, field):
 
 def test_plan_refuses_a_huge_minimum_at_once():
     body = kuberay.cluster(group(minimum=2**31 - 1), head_npus=8, annotations={keys.RAY_GANG: "cluster"})
-    assert "a gang can have 8,192 pods" in manifests.read([body], "default").workloads[0].reason
+    assert "at most 8,192 pods" in manifests.read([body], "default").workloads[0].reason
 
 
 def test_plan_names_a_malformed_field():

@@ -1,11 +1,15 @@
 """Lets a decision restart pods only in a way that neither ends their workload nor costs it a retry."""
 
 import dataclasses
+import math
 
-from a5_operator.api.ranktable import Phase
+from a5_operator.api import meta
+from a5_operator.api.ranktable import Phase, RankTableStatus
 from a5_operator.api.reasons import Reason
 from a5_operator.errors import listed
 from a5_operator.lifecycle.state import Decision, State, not_ready
+
+_READINESS_SECONDS = 600
 
 
 def obstacle(state: State) -> str | None:
@@ -46,6 +50,16 @@ def _with_rest_of_gang(state: State, decided: Decision) -> Decision:
     return dataclasses.replace(decided, restart=list({pod.uid: pod for pod in (*decided.restart, *rest)}.values()))
 
 
+def launcher_deadline(state: State, status: RankTableStatus) -> int | None:
+    """The Unix time from which a stopped launcher no longer waits for readiness, which may depend on the launcher."""
+    launcher, stored = state.gang.info.restart.launcher, state.status
+    if launcher is None or not launcher.stopped or status.phase is not Phase.READY:
+        return None
+    # A condition gets its time only when it is stored.
+    since = meta.unix_time(stored.ready.last_transition_time) if stored.ready and stored.phase is Phase.READY else 0
+    return (since or state.now) + _READINESS_SECONDS
+
+
 def _stops_launcher(state: State, decided: Decision) -> bool | None:
     """True while the workers wait, and from before one goes. False once the launcher can run, or must end the job."""
     launcher, status = state.gang.info.restart.launcher, decided.status
@@ -55,7 +69,10 @@ def _stops_launcher(state: State, decided: Decision) -> bool | None:
     if decided.restart or any(pod.awaits_deletion or (pod.deleting and pod.uid in in_table) for pod in state.pods):
         return True
     live = [pod for pod in state.pods if not pod.deleting]
-    all_run = status.phase is Phase.READY and all(pod.phase == "Running" and not pod.unready for pod in live)
+    is_overdue = state.now >= (launcher_deadline(state, status) or math.inf)
+    all_run = status.phase is Phase.READY and all(
+        pod.phase == "Running" and (is_overdue or not pod.unready) for pod in live
+    )
     # mpi-operator does not replace a worker that has ended.
     if all_run or any(pod.finished for pod in live):
         return False if launcher.stopped else None

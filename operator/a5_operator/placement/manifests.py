@@ -279,7 +279,8 @@ def _with_pod_group(found: _Read, minimums: Mapping[Name, int]) -> _Read:
     if not name or is_alone or role.template["spec"].get("schedulerName") != mindcluster.VOLCANO:
         return found
     is_gang = found.adapter is job.JOB or (found.adapter is not group.POD and role.pods > 1)
-    if is_gang and minimums.get(Name("PodGroup", found.name.namespace, name), 0) <= role.pods:
+    minimum = minimums.get(Name("PodGroup", found.name.namespace, name))
+    if minimum in (0, 1) or (is_gang and (minimum or 0) <= role.pods):
         return found
     info = replace(found.info, roles=(replace(role, pods=role.pods * found.info.gangs),), gangs=1)
     return replace(found, info=info, pod_group=name)
@@ -318,7 +319,7 @@ def _workload(members: Sequence[_Read]) -> Workload | Unanswered:
         if not roles:
             raise UserError(f"no container has {keys.RESOURCE} in resources.limits, or there are no replicas")
         if roles[1:] and size > MAX_PODS:
-            raise UserError(f"it has {size:,} pods with NPUs, and a gang can have {MAX_PODS:,} pods")
+            raise UserError(f"it has {size:,} pods with NPUs, and a gang can have at most {MAX_PODS:,} pods")
         if members[1:]:
             name, gangs = Name("Group", name.namespace, _group_name(first) or ""), 1
             # Each bare pod of a group already stands for all of it.

@@ -30,6 +30,7 @@ from a5_operator.workloads import (
 )
 from a5_operator.workloads.adapters import apps, job
 from a5_operator.workloads.info import Adapter, Owner, PodMetadata, PodSet
+from a5_operator.workloads.podgroups import Sharing
 
 _OPERATORS_OWN = (keys.PINNED_TO, keys.PINNED_AT, keys.POD_COUNT, keys.LEADER_ADDRESS)
 SHARING_KINDS = (job.JOB, apps.STATEFUL_SET, apps.DEPLOYMENT)
@@ -107,7 +108,7 @@ def _without_wrong_settings(metadata: Json) -> Json:
     return kept
 
 
-def adopt(original: Json, workload: Json | None, replace_volcano: bool, shares_pod_group: bool = False) -> Json:
+def adopt(original: Json, workload: Json | None, replace_volcano: bool, sharing: Sharing = Sharing.REPLICAS) -> Json:
     """Labels a pod that asks for a table in MindCluster's way. Raises UserError for a feature that we lack."""
     facts, spec = pods.parse(pods.with_made_by(original)), original["spec"]
     ref, above = facts.member.ref, workload["metadata"] if workload else {}
@@ -120,7 +121,7 @@ def adopt(original: Json, workload: Json | None, replace_volcano: bool, shares_p
     rewritten = replace_volcano and spec.get("schedulerName") == mindcluster.VOLCANO
     if rewritten:
         spec = spec | {"schedulerName": pods.STOCK_SCHEDULER}
-        original = original | {"metadata": _in_pod_group(facts, original["metadata"], above, shares_pod_group)}
+        original = original | {"metadata": _in_pod_group(facts, original["metadata"], above, sharing)}
         facts = pods.parse(original)
     # A job that was Volcano's expects to start whole or not at all.
     opted_in = rewritten or mindcluster.has_sign(original) or mindcluster.opts_in(ref.kind, above, roles)
@@ -133,13 +134,16 @@ def adopt(original: Json, workload: Json | None, replace_volcano: bool, shares_p
     return original | {"metadata": metadata, "spec": mindcluster.with_table_volume(spec, facts.member.ref.name)}
 
 
-def _in_pod_group(pod: pods.Pod, metadata: Json, above: Json, shares_pod_group: bool) -> Json:
+def _in_pod_group(pod: pods.Pod, metadata: Json, above: Json, sharing: Sharing) -> Json:
     """Returns the metadata of a pod that was Volcano's, with the gang that its PodGroup stands for."""
     ref, own = pod.member.ref, pods.metadata_of(metadata)
-    if not (group := podgroups.group_of(metadata, above)):
+    if sharing is Sharing.NONE or not (group := podgroups.group_of(metadata, above)):
         return metadata
     if not pod.npus:
-        return metadata | {"labels": {**pod.labels, keys.IN_POD_GROUP: "true"}}
+        counted_in = metadata | {"labels": {**pod.labels, keys.IN_POD_GROUP: "true"}}
+        # A pod that asks for the gang's variables must name the gang, unless its own workload has the NPUs.
+        follows = (ref.is_pods or adapters.of(ref) in SHARING_KINDS) and settings.shares_variables([metadata])
+        return podgroups.as_member(counted_in, group, above) if follows and ref.kind != "PodGroup" else counted_in
     count = settings.pod_count([metadata, above])
     if ref.kind == "PodGroup" or own.text(kueue.GROUP) or count == 1:
         return metadata
@@ -147,13 +151,12 @@ def _in_pod_group(pod: pods.Pod, metadata: Json, above: Json, shares_pod_group: 
         scope = (above.get("annotations") or {}).get(keys.RAY_GANG) or "cluster"
         return metadata if count else podgroups.with_settings(metadata, {"annotations": {keys.RAY_GANG: scope}})
     is_replica = adapters.of(ref) in SHARING_KINDS and ref.part and not count
-    return podgroups.as_member(metadata, group, above) if ref.is_pods or is_replica or shares_pod_group else metadata
+    joins = ref.is_pods or is_replica or sharing is Sharing.GANGS
+    return podgroups.as_member(metadata, group, above) if joins else metadata
 
 
 def size_if_it_could_share(pod: Json, workload: Json) -> int | None:
-    """The size of a Job, or of another gang of replicas, whose pod is Volcano's and names a PodGroup."""
-    if pod["spec"].get("schedulerName") != mindcluster.VOLCANO or not podgroups.names(pod["metadata"]).group:
-        return None
+    """The size of a Job, or of another gang of replicas. Such a workload may be only a part of its PodGroup."""
     ref = pods.parse(pod).member.ref
     adapter = adapters.of(ref)
     return gang.of(adapter, workload).size if adapter and adapter in SHARING_KINDS and not ref.part else None

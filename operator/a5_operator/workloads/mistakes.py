@@ -116,7 +116,10 @@ def runtimes_among(bodies: Iterable[Json]) -> dict[RuntimeRef, bool]:
     found = (Outline(body) for body in bodies if outline.kind_of(body) in (outline.RUNTIME, outline.CLUSTER_RUNTIME))
     return {
         _ref(each.body["kind"], each.body, mapping(each.body, "metadata").get("name")): any(
-            template.is_labelled or keys.MINDCLUSTER_OPT_IN in template.labels for template in each.templates
+            template.is_labelled
+            or keys.MINDCLUSTER_OPT_IN in template.labels
+            or template.spec.get("schedulerName") == mindcluster.VOLCANO
+            for template in each.templates
         )
         for each in found
     }
@@ -216,9 +219,8 @@ class _Review:
 
     def _has_mindcluster_sign(self, place: Place) -> bool:
         spec = {"volumes": [{"name": str(each.get("name"))} for each in outline.maps(place.spec.get("volumes"))]}
-        is_for_volcano = (
-            place.spec.get("schedulerName") == mindcluster.VOLCANO or self._found.kind is outline.VOLCANO_JOB
-        )
+        schedulers = (place.spec.get("schedulerName"), place.labels.get("ray.io/scheduler-name"))
+        is_for_volcano = mindcluster.VOLCANO in schedulers or self._found.kind is outline.VOLCANO_JOB
         return mindcluster.has_sign({"metadata": {LABELS: place.labels}, "spec": spec}) or (
             is_for_volcano and self._evidence.replace_volcano
         )

@@ -1,6 +1,7 @@
 """Volcano's PodGroups and queues, as the pods and workloads that were written for Volcano name them."""
 
 from collections.abc import Mapping
+from enum import Enum, auto
 from typing import NamedTuple
 
 from a5_operator.api import keys
@@ -20,6 +21,17 @@ _IGNORED_FIELDS = {
     "networkTopology": f"Use the annotations {keys.SUPER_POD_BLOCK} and {keys.RACK_BLOCK}.",
     "subGroupPolicy": f"Use the annotation {keys.RACK_BLOCK}.",
 }
+
+
+class Sharing(Enum):
+    """Which of the pods that name a PodGroup join its gang."""
+
+    NONE = auto()
+    """Its minMember is at most 1, so Volcano would start each pod by itself."""
+    REPLICAS = auto()
+    """Those that would otherwise run alone."""
+    GANGS = auto()
+    """Also those of a workload that is a gang by itself, and smaller than minMember."""
 
 
 class Names(NamedTuple):

@@ -15,6 +15,7 @@ VARIABLE = "PET_NPROC_PER_NODE"
 ADDRESS = "PET_MASTER_ADDR"
 _FLAG = re.compile(r"""(--(?:nproc[-_]per[-_]node|local_worker_num))[=\s]+["']?([^\s"';\\]+)""")
 """torchrun's and msrun's."""
+_COMMENT = re.compile(r"(?m)^[ \t]*#.*$")
 _REFERENCE = re.compile(r"\$[({]?(\w+)[)}]?")
 _JOB_SET_NAME = "jobset.sigs.k8s.io/jobset-name"
 _REPLICATED_JOB = "jobset.sigs.k8s.io/replicatedjob-name"
@@ -50,10 +51,13 @@ def warning(spec: Json, labels: Mapping[str, str]) -> str | None:
     if container is None:
         return None
     npus, values = needs.npus_of(container), _values(container)
-    script = " ".join(map(str, [*(container.get("command") or ()), *(container.get("args") or ())]))
+    words = map(str, [*(container.get("command") or ()), *(container.get("args") or ())])
+    script = " ".join(_COMMENT.sub("", word) for word in words)
     # A flag wins over the variable. A script may have several, as when one process prepares the data.
     counts = [(flag, _expanded(text, values, script)) for flag, text in _FLAG.findall(script)]
-    effects = [_effect(text, npus, values) for _, text in counts or [(VARIABLE, values.get(VARIABLE, ""))]]
+    by_variable = [(VARIABLE, _expanded(f"${VARIABLE}", values, script))]
+    used = counts + by_variable * (not counts or script.count("torchrun") > len(counts))
+    effects = [_effect(text, npus, values) for _, text in used]
     if not all(effects):
         return None
     source, text = counts[-1] if counts else (VARIABLE, values[VARIABLE])
@@ -65,7 +69,8 @@ def warning(spec: Json, labels: Mapping[str, str]) -> str | None:
     has = f"Container {quoted(container.get('name'))} has {counted(npus, 'NPU')}"
     if field == _IN_TRAIN_JOB and _tunes_alone(container):
         return f"{has}, but Trainer has chosen torchtune's recipe for one device. Set {_IN_TRAIN_JOB} to {npus}."
-    return f"{has}, but {source} is {text.strip()}, so {effects[-1]}. For a process on each NPU, set {field} to {npus}."
+    effect = _effect(text, npus, values)
+    return f"{has}, but {source} is {text.strip()}, so {effect}. For a process on each NPU, set {field} to {npus}."
 
 
 def _effect(text: str, npus: int, values: Mapping[str, str]) -> str | None:

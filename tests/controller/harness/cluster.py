@@ -245,7 +245,8 @@ class Cluster:
             raise ApiError(403, "exceeded quota")
         if self.options.get("replace_volcano") and pod["spec"].get("schedulerName") == "volcano":
             pod = await self._admit(pod, "adopt")
-        if pod["metadata"].get("labels", {}).get(keys.MANAGED) == "true":
+        asks_for_variables = keys.VARIABLES in (pod["metadata"].get("annotations") or {})
+        if asks_for_variables or pod["metadata"].get("labels", {}).get(keys.MANAGED) == "true":
             pod = await self._admit(pod)
         quotas.admit(self.api, pod)
         return self.api.create(kinds.POD, pod)

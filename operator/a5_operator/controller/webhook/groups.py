@@ -1,4 +1,4 @@
-"""Puts a new pod that names a Volcano PodGroup into the right gang, and gives a group's pod its workload's service."""
+"""Finds the gang of a new pod that names a Volcano PodGroup, and gives a group's pod its workload's settings."""
 
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
@@ -6,34 +6,34 @@ from a5_operator.controller.workloads import Workloads
 from a5_operator.kube import kinds
 from a5_operator.kube.client import Client
 from a5_operator.kube.kinds import Kind
-from a5_operator.workloads import adapters, admission, podgroups, pods
+from a5_operator.workloads import adapters, admission, mindcluster, podgroups, pods, settings
+from a5_operator.workloads.podgroups import Sharing
 
-_SERVICE_LABELS = (keys.SERVICE, keys.MINDCLUSTER_SERVICE)
 
-
-async def shares_pod_group(client: Client, pod: Json, workload: Json | None) -> bool:
-    """Whether a workload that is a gang by itself is only a part of its PodGroup."""
-    if workload is None or not (size := admission.size_if_it_could_share(pod, workload)):
-        return False
-    namespace, kind = workload["metadata"]["namespace"], podgroups.POD_GROUP
-    pod_group = await client.get(Kind(kind.api_version, kind.plural), podgroups.names(pod["metadata"]).group, namespace)
-    if (podgroups.min_member(pod_group) or 0) <= size:
-        return False
+async def sharing(client: Client, pod: Json, workload: Json | None) -> Sharing:
+    name, kind = podgroups.names(pod["metadata"]).group, podgroups.POD_GROUP
+    if not name or pod["spec"].get("schedulerName") != mindcluster.VOLCANO:
+        return Sharing.REPLICAS
+    namespace = pod["metadata"].get("namespace", "")
+    minimum = podgroups.min_member(await client.get(Kind(kind.api_version, kind.plural), name, namespace))
+    if minimum in (0, 1):
+        return Sharing.NONE
+    if workload is None or not (size := admission.size_if_it_could_share(pod, workload)) or (minimum or 0) <= size:
+        return Sharing.REPLICAS
     # One that has begun as a gang of its own stays one.
     table = await client.get(kinds.RANK_TABLE, adapters.table_name(pods.parse(pod).member.ref), namespace)
     owners = table["metadata"].get("ownerReferences") or () if table else ()
-    return all(owner["uid"] != workload["metadata"]["uid"] for owner in owners)
+    return Sharing.GANGS if all(owner["uid"] != workload["metadata"]["uid"] for owner in owners) else Sharing.REPLICAS
 
 
-async def with_service(workloads: Workloads, pod: Json) -> Json:
-    """Other pods get the label with the rest of their workload's settings."""
+async def with_workloads_settings(workloads: Workloads, pod: Json) -> Json:
+    """For a pod that names a group. `admission.admit` does this for the others."""
     metadata = pod["metadata"]
     own = pods.metadata_of(metadata)
-    if not own.owner or not own.text(keys.POD_GROUP) or any(map(own.labels.get, _SERVICE_LABELS)):
+    if not own.owner or not own.text(keys.POD_GROUP):
         return pod
     ungrouped = podgroups.with_settings(metadata, {}, {keys.POD_GROUP: ""})
     ungrouped["labels"][keys.POD_GROUP] = ""
-    workload = await workloads.of_new_pod(pod | {"metadata": ungrouped})
-    above = (workload["metadata"].get("labels") or {}) if workload else {}
-    inherited = {key: above[key] for key in _SERVICE_LABELS if above.get(key)}
-    return pod | {"metadata": podgroups.with_settings(metadata, {"labels": inherited})} if inherited else pod
+    if (workload := await workloads.of_new_pod(pod | {"metadata": ungrouped})) is None:
+        return pod
+    return pod | {"metadata": podgroups.with_settings(metadata, settings.written(workload["metadata"]))}

@@ -29,6 +29,7 @@ from a5_operator.lifecycle import spec
 from a5_operator.placement import occupancy
 from a5_operator.workloads import adapters, admission, pods, retries, shields, trainjob
 from a5_operator.workloads.admission import Admitted
+from a5_operator.workloads.podgroups import Sharing
 
 PATHS = ("gate", "adopt", "excuse", "interrupt", "succeed", "hold", "ping")
 """As in the chart's webhook configuration."""
@@ -76,10 +77,10 @@ class PodHooks:
             return Admitted(await launchers.admit(self.client, pod), [])
         workload = await self.workloads.of_new_pod(pod)
         if path == "adopt":
-            shares = self.replace_volcano and await groups.shares_pod_group(self.client, pod, workload)
-            return Admitted(admission.adopt(pod, workload, self.replace_volcano, shares), [])
+            sharing = await groups.sharing(self.client, pod, workload) if self.replace_volcano else Sharing.NONE
+            return Admitted(admission.adopt(pod, workload, self.replace_volcano, sharing), [])
         try:
-            admitted = await self._gated(await groups.with_service(self.workloads, pod), workload)
+            admitted = await self._gated(await groups.with_workloads_settings(self.workloads, pod), workload)
         except UserError as error:
             # The refusal itself shows only on a Job, two owners below the TrainJob.
             if workload and trainjob.owner_of(workload) and not dry_run:

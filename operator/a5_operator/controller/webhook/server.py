@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import kopf
+from aiohttp import web
 
 from a5_operator.controller.webhook import advice, pods
 from a5_operator.controller.webhook.advice import Advisor
@@ -37,3 +38,11 @@ class Server(kopf.WebhookServer):
         async for config in super().__call__(route):
             self.listening = True
             yield config
+
+    @staticmethod
+    async def _serve(fn: Any, request: web.Request) -> web.Response:
+        try:
+            return await kopf.WebhookServer._serve(fn, request)
+        except RecursionError:
+            # A custom resource may nest deeper than Python's parser can follow. The webhook's failurePolicy applies.
+            raise web.HTTPBadRequest(reason="The object is nested too deeply") from None
