@@ -6,7 +6,7 @@ from a5_operator.api import keys
 from a5_operator.kube import kinds, tables
 from a5_operator.workloads.adapters import ray as adapter
 from tests.controller.harness.client import MemoryClient, Traffic
-from tests.controller.harness.cluster import NAMESPACE, are_gated, nodes_of, uids
+from tests.controller.harness.cluster import NAMESPACE, Cluster, are_gated, nodes_of, uids
 from tests.controller.harness.kuberay import RAY_JOB, KubeRay
 from tests.support import kuberay
 from tests.support.kuberay import group
@@ -29,6 +29,34 @@ def settled(cluster):
     """Each table's reason, once nothing more happens."""
     cluster.run(5)
     return {name.removeprefix(WHOLE): cluster.condition(name)["reason"] for name in cluster.table_names()}
+
+
+def under_volcano(loop, nodes, indexed=True):
+    """KubeRay's Volcano plugin names the scheduler and the PodGroup on each pod."""
+    cluster = Cluster(loop)
+    cluster.options = {"mindcluster": True, "replace_volcano": True}
+    cluster.start_operator()
+    cluster.add_nodes(nodes, rack_nodes=4)
+    create = cluster.create_pod
+
+    def for_volcano(pod):
+        if "ray.io/cluster" in pod["metadata"]["labels"]:
+            pod["spec"]["schedulerName"] = "volcano"
+            pod["metadata"]["annotations"]["scheduling.k8s.io/group-name"] = "ray-ray-pg"
+            if not indexed:
+                pod["metadata"]["labels"].pop(kuberay.INDEX, None)
+        return create(pod)
+
+    cluster.create_pod = for_volcano
+    return cluster
+
+
+def variables(pod):
+    return {variable["name"]: variable for variable in pod["spec"]["containers"][0]["env"]}
+
+
+def has_own_address(pod):
+    return variables(pod)["A5_LEADER_ADDR"]["valueFrom"]["fieldRef"]["fieldPath"] == "status.podIP"
 
 
 def test_each_replica_is_a_gang_in_the_order_of_its_hosts(cluster):
@@ -234,3 +262,117 @@ def test_a_ray_job_names_its_cluster_and_keeps_its_head(cluster):
     cluster.run(5)
     assert "Nothing is evicted. The RayJob's driver runs on the head" in cluster.condition(name, "Degraded")["message"]
     assert uids(cluster.items(kinds.POD)) == uids(old)
+
+
+def test_under_volcano_a_cluster_waits_quietly_for_a_quota(loop):
+    cluster = under_volcano(loop, 4)
+    cluster.set_quota({f"requests.{keys.RESOURCE}": "24"})
+    cluster.submit()
+    cluster.until_running()
+    ray = KubeRay(cluster, kuberay.cluster(group(replicas=2)))
+    assert settled(cluster)[""] == "WaitingForQuota"
+    seen = len(cluster.api.history)
+    cluster.run(20)
+    assert [change.kind for change in cluster.api.history[seen:] if change.old is None] == []
+    cluster.finish()
+    assert noted(ray.until_running(2), keys.TABLE) == [WHOLE] * 2
+
+
+@pytest.mark.parametrize("head_npus", [0, 8])
+def test_under_volcano_workers_without_an_index_are_plain_pods(loop, head_npus):
+    cluster = under_volcano(loop, 3, indexed=False)
+    ray = KubeRay(cluster, kuberay.cluster(group(replicas=2), head_npus=head_npus))
+    assert all(name.startswith("ray.pod-") for name in noted(ray.until_running(2), keys.TABLE))
+    ray.until_running(1, group="headgroup")
+
+
+def test_under_volcano_an_empty_replica_gives_its_node_back_to_the_cluster(loop):
+    cluster = under_volcano(loop, 3)
+    ray = KubeRay(cluster, kuberay.cluster(group(replicas=3)))
+    first = ray.until_running(3)
+    assert list(map(has_own_address, first)) == [True, False, False]
+    cluster.api.delete(first[0])
+    ray.until_running(1, besides=first)
+    old = ray.pods()
+    for pod in old:
+        cluster.api.delete(pod)
+    ray.until_running(3, besides=old)
+    assert settled(cluster) == {"": "Published"}
+
+
+def test_a_plain_group_has_one_value_of_the_table_variable(cluster, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(adapter, "is_cluster", lambda _owner: False)
+        ray = start(cluster, 3, group(replicas=2, annotations={keys.PODS: "2"}))
+        old = ray.until_running(2)
+        cluster.operator.kill()
+    cluster.start_operator()
+    cluster.api.delete(old[1])
+    ray.until_running(1, besides=old)
+    assert uids(ray.pods(0)) == uids(old[:1])
+    assert all(keys.TABLE_VARIABLE in variables(pod) for pod in ray.pods())
+
+    old = ray.pods()
+    ray.patch({"metadata": {"annotations": {keys.RANK_TABLE: "file"}}})
+    cluster.run(2)
+    cluster.api.delete(old[1])
+    assert not any(keys.TABLE_VARIABLE in variables(pod) for pod in ray.until_running(2, besides=old))
+
+
+@pytest.mark.parametrize(("head_npus", "expected"), [(0, ["npu", "spare"]), (8, ["headgroup", "spare"])])
+def test_only_a_certain_pod_rank_0_gets_its_own_address(cluster, head_npus, expected):
+    groups = group(replicas=3, minimum=2, hosts=2), group("rollout", replicas=2, minimum=1), group("spare")
+    start(cluster, 10, *groups, head_npus=head_npus, annotations=TOGETHER)
+    assert set(settled(cluster).values()) == {"Published"}
+    leaders = [pod for pod in cluster.pods() if keys.MANAGED in pod["metadata"]["labels"] and has_own_address(pod)]
+    assert sorted(pod["metadata"]["labels"][kuberay.GROUP] for pod in leaders) == expected
+    assert noted(leaders, keys.POD_RANK) == ["0", "0"]
+
+
+def test_a_head_without_npus_gets_the_variables_of_the_minimum_size(cluster):
+    cluster.add_nodes(3)
+    body = kuberay.cluster(group(replicas=3, minimum=2), annotations=TOGETHER)
+    metadata = {"labels": {keys.MANAGED: "true"}, "annotations": {keys.VARIABLES: "true"}}
+    body["spec"]["headGroupSpec"]["template"]["metadata"] = metadata
+    ray = KubeRay(cluster, body)
+    head, workers = ray.until_running(1, group="headgroup"), ray.until_running(3)
+    assert noted(head, keys.RANK_COUNT) == ["16"]
+    assert noted(head, keys.LEADER_ADDRESS) == noted(workers[:1], keys.LEADER_ADDRESS)
+    assert settled(cluster) == {"": "Published", "-npu-2": "Published"}
+
+    # A new head starts even when none of the first replicas is left.
+    for worker in workers[:2]:
+        ray.scale(3)
+        ray.until_running(3)
+        ray.scale(2, remove=[worker])
+        cluster.run(5)
+        cluster.api.delete(head[0])
+        head = ray.until_running(1, besides=head, group="headgroup")
+        assert noted(head, keys.RANK_COUNT) == ["16"]
+    assert settled(cluster) == {"-npu-0": "Published", "-npu-2": "Published"}
+
+
+@pytest.mark.parametrize("annotations", [{}, TOGETHER, {keys.PODS: "2"}], ids=["replica", "cluster", "plain"])
+def test_a_wrong_edit_does_not_keep_a_worker_from_being_replaced(cluster, annotations):
+    ray = start(cluster, 3, group(replicas=2, minimum=2), annotations=annotations)
+    old = ray.until_running(2)
+    ray.patch({"metadata": {"annotations": {keys.REPAIR: "maybe"}}})
+    cluster.run(2)
+    cluster.api.delete(old[0])
+    ray.until_running(1, besides=old)
+    assert (set(settled(cluster).values()), uids(ray.pods(1))) == ({"Published"}, uids(old[1:]))
+
+
+@pytest.mark.parametrize(("hosts", "prefix"), [(1, "ray.pod-"), (2, "ray.podgroup")])
+def test_workers_that_restart_in_place_are_plain(cluster, hosts, prefix):
+    ray = start(cluster, 2, group(hosts=hosts, annotations={keys.RESTART: "in-place", keys.PODS: str(hosts)}))
+    assert all(name.startswith(prefix) for name in noted(ray.until_running(hosts), keys.TABLE))
+
+
+def test_a_replica_that_comes_back_as_a_plain_pod_frees_its_node(cluster):
+    ray = start(cluster, 1, group())
+    old = ray.until_running(1)
+    ray.patch({"metadata": {"annotations": {keys.RESTART: "in-place"}}})
+    cluster.run(2)
+    cluster.api.delete(old[0])
+    assert nodes_of(ray.until_running(1, besides=old)) == nodes_of(old)

@@ -85,6 +85,28 @@ def test_pods_without_a_replica_index_are_plain_pods():
         outcome(annotations={keys.RAY_GANG: "cluster"})
 
 
+def test_a_head_without_npus_has_no_replica_to_follow():
+    cluster = kuberay.cluster(group(), annotations={keys.VARIABLES: "true"})
+    cluster["metadata"]["uid"] = "uid"
+    head = kuberay.head(cluster)
+    assert admission.admit(head, cluster).pod == head
+    head["metadata"]["annotations"] = {keys.VARIABLES: "true"}
+    with pytest.raises(UserError, match=f"Set {keys.RAY_GANG}: cluster"):
+        admission.admit(head, cluster)
+
+
+def test_only_plain_pods_restart_in_place():
+    workers = group(replicas=2, hosts=2, annotations={keys.RESTART: " In-Place"})
+    cluster = kuberay.cluster(workers)
+    cluster["metadata"]["uid"] = "uid"
+    admission.check_workload(cluster)
+    pod, warnings = admission.admit(kuberay.replica(cluster, workers, 0)[0], cluster)
+    assert (pods.parse(pod).member.ref.kind, pods.parse(pod).supervised) == ("Pod", True)
+    assert "each host of a replica is a gang of its own" in "".join(warnings)
+    with pytest.raises(UserError, match="cannot restart in place"):
+        admission.check_workload(kuberay.cluster(workers, annotations={keys.RAY_GANG: "replica"}))
+
+
 def planned(body):
     found = manifests.read([body], "default")
     assert not found.warnings

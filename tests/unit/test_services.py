@@ -111,4 +111,5 @@ def test_a_ray_pod_that_names_a_pod_group_starts_with_its_cluster(stated, wanted
     pod = bare_pod("a")
     owner = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "name": "ray", "uid": "uid", "controller": True}
     pod["metadata"] |= {"ownerReferences": [owner], "annotations": {GROUP_NAME: "pd"} | stated}
+    pod["metadata"]["labels"] = {"ray.io/group": "npu", "ray.io/worker-group-replica-index": "0"}
     assert admission.adopt(pod, None, True)["metadata"]["annotations"] == {GROUP_NAME: "pd", keys.RAY_GANG: wanted}

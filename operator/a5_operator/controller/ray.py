@@ -4,8 +4,9 @@ from a5_operator.api.meta import Json
 from a5_operator.controller.cache import Cache
 from a5_operator.kube import kinds, parallel
 from a5_operator.kube.client import Client, ignoring
+from a5_operator.kube.informer import Key
 from a5_operator.placement.occupancy import RankTableInfo
-from a5_operator.workloads import ray_gangs
+from a5_operator.workloads import adapters, ray_gangs
 from a5_operator.workloads.adapters import ray
 from a5_operator.workloads.info import Adapter, Ref
 from a5_operator.workloads.pods import Pod
@@ -24,7 +25,9 @@ async def arrange(
     if adapter is not ray.RAY_CLUSTER:
         return adapter, pods
     stored = ray_gangs.Stored(table.spec.pod_sets, table.status.pods) if table and table.spec else ray_gangs.Stored()
-    found = ray_gangs.arrange(workload, ref.part, pods, cache.pods_of_ray_cluster(workload["metadata"]["uid"]), stored)
+    all_pods = cache.pods_of_ray_cluster(workload["metadata"]["uid"])
+    followers = cache.followers_of(Key(workload["metadata"]["namespace"], adapters.table_name(ref)))
+    found = ray_gangs.arrange(workload, ref.part, pods, all_pods, stored, followers)
     await parallel.run(_hand_over(client, cache, pod) for pod in found.leaving)
     return found.adapter, found.pods
 

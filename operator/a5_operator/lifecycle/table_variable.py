@@ -9,15 +9,20 @@ from a5_operator.api.meta import Json
 from a5_operator.api.reasons import Reason
 from a5_operator.errors import counted
 from a5_operator.lifecycle.state import Decision, State, not_ready
+from a5_operator.workloads.adapters import ray
 from a5_operator.workloads.pods import Pod
 
 
 def step(state: State, pods: list[Pod]) -> Decision | None:
     new = [pod for pod in pods if pod.gated]
-    if not new or not state.status.pods or state.gang.ignored_edit or pods[0].member.ref.is_pods:
+    if not new or not state.status.pods or state.gang.ignored_edit:
+        return None
+    # An edit replaces the pods of other plain groups anyway, but KubeRay leaves those that run.
+    if pods[0].member.ref.is_pods and not all(ray.is_cluster(pod.owner) for pod in pods):
         return None
     # Roles may differ on purpose. Those whose templates say nothing have the workload's value, as their new pods show.
-    templates = {role.name: role.template["metadata"] for role in state.gang.roles}
+    # A plain group has no template, only the oldest pod that stands for one.
+    templates = {role.name: role.template["metadata"] for role in state.gang.roles if not pods[0].member.ref.is_pods}
     own = {
         role: _is_file(found) for role, found in templates.items() if keys.RANK_TABLE in found.get("annotations", {})
     }

@@ -28,7 +28,7 @@ from a5_operator.workloads import (
     ray_admission,
     settings,
 )
-from a5_operator.workloads.adapters import apps, job
+from a5_operator.workloads.adapters import apps, job, ray
 from a5_operator.workloads.info import Adapter, Owner, PodMetadata, PodSet
 
 _OPERATORS_OWN = (keys.PINNED_TO, keys.PINNED_AT, keys.POD_COUNT, keys.LEADER_ADDRESS)
@@ -144,6 +144,8 @@ def _in_pod_group(pod: pods.Pod, metadata: Json, above: Json, shares_pod_group: 
     if ref.kind == "PodGroup" or own.text(kueue.GROUP) or count == 1:
         return metadata
     if own.owner_of_kind("ray.io", "RayCluster"):
+        if ray.Replica.of(own.labels) is None:
+            return metadata
         scope = (above.get("annotations") or {}).get(keys.RAY_GANG) or "cluster"
         return metadata if count else podgroups.with_settings(metadata, {"annotations": {keys.RAY_GANG: scope}})
     is_replica = adapters.of(ref) in SHARING_KINDS and ref.part and not count

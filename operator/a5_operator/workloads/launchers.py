@@ -5,8 +5,8 @@ import copy
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.errors import UserError
-from a5_operator.workloads import adapters, affinity, environment, gang, needs, pods, settings
-from a5_operator.workloads.adapters import kubeflow
+from a5_operator.workloads import adapters, affinity, environment, gang, needs, pods, ray_admission, ray_gangs, settings
+from a5_operator.workloads.adapters import kubeflow, ray
 from a5_operator.workloads.info import Owner, number
 from a5_operator.workloads.pods import Pod
 
@@ -25,6 +25,8 @@ def leads(pod: Pod, workload: Json | None) -> bool:
         return False
     if workload is None or (adapter := adapters.of(ref)) is None:
         return False
+    if adapter is ray.RAY_CLUSTER and not ref.part:
+        return index == 0 and ray_gangs.is_first_in_any_gang(workload, pod)
     first = next(iter(gang.of(adapter, workload, ref).roles), None)
     return bool(first and first.index_key and (first.name, first.first_index) == (pod.member.role, index))
 
@@ -34,6 +36,10 @@ def admit_without_npus(original: Json, workload: Json | None) -> Json:
     if needs.npu_containers(original["spec"]) or not _asks_for_variables(original, workload):
         return original
     pod = copy.deepcopy(pods.with_made_by(original))
+    if pods.parse(pod).member.ref.kind == ray.RAY_CLUSTER.kind:
+        if (follower := ray_admission.as_follower(pod, workload)) is None:
+            return original
+        pod = follower
     facts, metadata = pods.parse(pod), pod["metadata"]
     ref = facts.member.ref
     if ref.kind == "Pod" or (

@@ -44,23 +44,39 @@ class Arranged(NamedTuple):
         return ray.RAY_CLUSTER._replace(info=lambda _body, _part: info) if info else ray.RAY_CLUSTER
 
 
-def arrange(workload: Json, part: str, pods: Sequence[Pod], all_pods: Collection[Pod], stored: Stored) -> Arranged:
-    """`pods` name this gang, and `all_pods` are the cluster's."""
+def arrange(
+    workload: Json, part: str, pods: Sequence[Pod], all_pods: Collection[Pod], stored: Stored, followers: Sequence[Pod]
+) -> Arranged:
+    """`pods` name this gang, `all_pods` are the cluster's, and `followers` have asked for this gang's variables."""
     # KubeRay replaces a pod that has ended in any way, so its rank is never done.
     pods = [replace(pod, phase="Failed") if pod.phase == "Succeeded" else pod for pod in pods]
     with contextlib.suppress(UserError):
         cluster = ray.read(workload)
         if part:
             return _replica(cluster, part, pods, all_pods)
-        groups = (cluster.groups.get(pod.member.role) for pod in pods)
-        if any(group and not cluster.stated_scope(group) for group in groups):
+        if _stands_for_pod_group(cluster, pods, all_pods, stored):
             cluster = cluster.as_pod_group()
         in_table = {allocation.uid for allocation in stored.allocations}
         is_whole = sum(each.count for each in stored.pod_sets) == len(stored.allocations)
         if is_whole and any(pod.uid in in_table and _is_live(pod) for pod in pods):
             return _running(cluster, pods, stored)
-        return _starting(cluster, pods, all_pods)
+        found = _starting(cluster, pods, all_pods)
+        if found.info and not found.info.roles and any(pod.gated for pod in followers):
+            # Every replica is now a gang of its own, and a new head must not wait for ever for its variables.
+            return found._replace(info=cluster.together(cluster.minimum()))
+        return found
     return Arranged(None, pods)
+
+
+def _stands_for_pod_group(cluster: Cluster, pods: list[Pod], all_pods: Collection[Pod], stored: Stored) -> bool:
+    """Whether the pods start together although the RayCluster does not say so."""
+    groups = (cluster.groups.get(pod.member.role) for pod in pods)
+    if any(group and not cluster.stated_scope(group) for group in groups):
+        return True
+    # While a quota keeps the pods away, only the RankTable shows it.
+    stored_groups = (cluster.groups.get(each.name) for each in stored.pod_sets)
+    is_unstated = any(group and not cluster.stated_scope(group) for group in stored_groups)
+    return is_unstated and not any(map(_is_live, all_pods))
 
 
 def _is_live(pod: Pod) -> bool:
@@ -93,8 +109,11 @@ def _replica(cluster: Cluster, part: str, pods: list[Pod], all_pods: Collection[
         return Arranged(replace(info, lasting=lacking > 0), pods)
     comes_back = own in present or index - sum(position < index for position in taken) < lacking
     started = {Replica.of(pod.labels) for pod in live if _is_in_cluster_gang(pod) and not pod.gated}
-    joins_cluster_gang = is_beyond_minimum and (not started or own in started)
-    return Arranged(replace(info, lasting=comes_back and not joins_cluster_gang), pods)
+    # In place of a PodGroup, only the new pods show that they start together.
+    joined = {Replica.of(pod.labels) for pod in live if _is_in_cluster_gang(pod)}
+    has_joined = own in joined and bool(cluster.as_pod_group().minimum())
+    joins_cluster_gang = (is_beyond_minimum or has_joined) and (not started or own in started)
+    return Arranged(replace(info, lasting=comes_back and not joins_cluster_gang and not cluster.is_plain(group)), pods)
 
 
 def _running(cluster: Cluster, pods: list[Pod], stored: Stored) -> Arranged:
@@ -124,12 +143,14 @@ def _starting(cluster: Cluster, pods: list[Pod], all_pods: Collection[Pod]) -> A
     if not outside and (refused := cluster.lack_of_minimum()):
         return Arranged(replace(refused, lasting=False), pods)
     elsewhere = Counter(replica.group for replica in outside if replica)
+    # Workers without a replica index are plain pods, and the head must not wait for them.
+    unindexed = {pod.labels.get(ray.GROUP) for pod in all_pods if _is_live(pod) and not Replica.of(pod.labels)}
     waiting: dict[str, dict[int, list[Pod]]] = defaultdict(lambda: defaultdict(list))
     for pod in filter(_is_live, pods):
         if replica := Replica.of(pod.labels):
             waiting[replica.group][replica.position].append(pod)
     roles, members = [], [pod for pod in pods if not _is_live(pod)]
-    for group in (cluster.groups[role.name] for role in cluster.minimum()):
+    for group in (cluster.groups[role.name] for role in cluster.minimum() if role.name not in unindexed):
         # KubeRay counts the replicas that are gangs of their own, and makes only the rest.
         count = max(min(group.minimum, group.replicas - elsewhere[group.name]), 0)
         replicas = waiting[group.name]
@@ -140,6 +161,18 @@ def _starting(cluster: Cluster, pods: list[Pod], all_pods: Collection[Pod]) -> A
         roles += [group.times(count)] * bool(count)
     rest = itertools.chain.from_iterable(hosts for replicas in waiting.values() for hosts in replicas.values())
     return Arranged(cluster.together(roles), members, [pod for pod in rest if not roles or not pod.gated])
+
+
+def is_first_in_any_gang(workload: Json, pod: Pod) -> bool:
+    """Whether the replica of a new pod of the cluster's gang has the first ranks, if it stays there or not."""
+    with contextlib.suppress(UserError):
+        cluster, replica = ray.read(workload), Replica.of(pod.labels)
+        if replica and (group := cluster.groups.get(replica.group)):
+            if pod.volcano.group or not cluster.stated_scope(group):
+                cluster = cluster.as_pod_group()
+            names = [role.name for role in cluster.minimum()]
+            return group.name not in names or replica == Replica(names[0], 0)
+    return False
 
 
 def _placed(pod: Pod, role: str, index: int) -> Pod:

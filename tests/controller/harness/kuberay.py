@@ -32,7 +32,7 @@ class KubeRay:
     def pods(self, index=None, group="npu"):
         """Those that are not being deleted, by replica and host."""
         found = [pod for pod in self._of(group) if not is_deleting(pod) and index in (None, int(label(pod, INDEX, 0)))]
-        return sorted(found, key=lambda pod: (label(pod, INDEX), label(pod, HOST)))
+        return sorted(found, key=lambda pod: (label(pod, INDEX, ""), label(pod, HOST, "")))
 
     def until_running(self, count, besides=(), group="npu"):
         old = {pod["metadata"]["uid"] for pod in besides}
@@ -79,7 +79,7 @@ class KubeRay:
         for hosts in replicas.values():
             if len(hosts) < workers["numOfHosts"] or any(has_ended(p) or p["metadata"]["name"] in named for p in hosts):
                 self._delete(hosts)
-        taken = {int(label(hosts[0], INDEX)) for hosts in replicas.values()}
+        taken = {int(label(hosts[0], INDEX, 0)) for hosts in replicas.values()}
         free = (index for index in itertools.count() if index not in taken)
         indexes = itertools.islice(free, max(workers["replicas"] - len(replicas), 0))
         return [pod for index in indexes for pod in kuberay.replica(body, workers, index)]

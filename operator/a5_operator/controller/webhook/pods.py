@@ -99,10 +99,17 @@ class PodHooks:
 
     async def _last_good_settings(self, pod: Json, workload: Json) -> Settings | None:
         """A wrong edit of a running job's settings must not keep its pods from being replaced."""
-        ref = pods.parse(pods.with_made_by(pod)).member.ref._replace(part="")
-        body = await self.client.get(kinds.RANK_TABLE, adapters.table_name(ref), workload["metadata"]["namespace"])
-        table = occupancy.parse_table(body) if body else None
-        return spec.last_good_settings(table) if table and workload["metadata"]["uid"] in table.owner_uids else None
+        own, metadata = pods.parse(pods.with_made_by(pod)).member.ref, workload["metadata"]
+        refs = [own._replace(part="")]
+        if own.kind == "RayCluster":  # Its pod is in its replica's gang, in the cluster's, or in a plain group.
+            refs = [own, *refs, own._replace(api_version="v1", kind="PodGroup", part="")]
+        for ref in refs:
+            body = await self.client.get(kinds.RANK_TABLE, adapters.table_name(ref), metadata["namespace"])
+            table = occupancy.parse_table(body) if body else None
+            is_ours = table and (ref.is_pods or metadata["uid"] in table.owner_uids)
+            if table and is_ours and (found := spec.last_good_settings(table)):
+                return found
+        return None
 
 
 def json_patch(old: Json, new: Json) -> Iterator[Json]:

@@ -16,6 +16,7 @@ import pydantic
 from a5_operator import documents
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
+from a5_operator.api.settings import Restart
 from a5_operator.errors import UserError, quoted
 from a5_operator.workloads import settings
 from a5_operator.workloads.info import (
@@ -40,8 +41,8 @@ _REPLICA_INDEX = "ray.io/worker-group-replica-index"
 _REPLICA_NAME = "ray.io/worker-group-replica-name"
 _HOST_INDEX = "ray.io/replica-host-index"
 _NOT_IN_PLACE = (
-    f"KubeRay makes a whole replica again when it loses a pod, so nothing can restart in place. Remove {keys.RESTART}, "
-    f'and set {keys.REPAIR}: "true".'
+    "KubeRay makes a whole replica again when it loses a pod, so a gang of replicas cannot restart in place. "
+    f'Remove {keys.RESTART}, and set {keys.REPAIR}: "true".'
 )
 _HEAD_OF_JOB = (
     "The RayJob's driver runs on the head, so the RayJob would fail with it. Give the head no NPUs, and add a worker."
@@ -167,10 +168,13 @@ class Cluster:
     autoscales: bool
     default_scope: Scope = Scope.REPLICA
 
-    def stated_scope(self, group: Group, *first: Json) -> str:
+    def _annotation(self, key: str, group: Group, *first: Json) -> str:
         metadatas = (*first, group.role.template["metadata"], self.metadata)
-        texts = ((each.get("annotations") or {}).get(keys.RAY_GANG, "").strip() for each in metadatas)
+        texts = ((each.get("annotations") or {}).get(key, "").strip() for each in metadatas)
         return next(filter(None, texts), "")
+
+    def stated_scope(self, group: Group, *first: Json) -> str:
+        return self._annotation(keys.RAY_GANG, group, *first)
 
     def scope(self, group: Group, *first: Json) -> Scope:
         """`first` is a pod's own metadata. Raises UserError."""
@@ -187,11 +191,19 @@ class Cluster:
     def stated_size(self, group: Group) -> int | None:
         """The size of the plain group that its pods form, if the user has stated one that is not a replica's."""
         count = settings.pod_count([group.role.template["metadata"], self.metadata])
-        if count in (None, group.role.pods):
+        if count in (None, 1 if self.restarts_in_place(group) else group.role.pods):
             return None
         if self.scope(group) is Scope.CLUSTER:
             raise UserError(f"Annotations {keys.PODS} and {keys.RAY_GANG} both give the gang's size. Remove the first")
         return count
+
+    def restarts_in_place(self, group: Group) -> bool:
+        """Only plain pods and groups can. Beside `ray-gang` the annotation is a mistake, which the gang reports."""
+        return self._annotation(keys.RESTART, group).lower() == Restart.IN_PLACE and not self.stated_scope(group)
+
+    def is_plain(self, group: Group) -> bool:
+        """Whether its pods are plain pods or a plain group. Raises UserError."""
+        return bool(self.stated_size(group)) or self.restarts_in_place(group)
 
     def with_npus(self) -> list[Group]:
         """The labelled groups. If there is none, MindCluster's label may have opted the pods in."""
@@ -201,7 +213,7 @@ class Cluster:
     def minimum(self) -> list[PodSet]:
         """The pods that start together."""
         groups = (group for group in self.with_npus() if self.scope(group) is Scope.CLUSTER and not group.suspended)
-        return [group.times(group.minimum) for group in groups if group.minimum]
+        return [group.times(group.minimum) for group in groups if group.minimum and not self.restarts_in_place(group)]
 
     def together(self, roles: Sequence[PodSet]) -> WorkloadInfo:
         """The gang of the cluster's minimum size, or of what there is to start of it."""
@@ -239,16 +251,23 @@ class Cluster:
             found.append(("", first))
         asking = [group for group in self.groups.values() if group.role.npus]
         if plain := [group.times(group.replicas) for group in asking if self.stated_size(group)]:
-            found.append(("", self._gang(plain)))
+            found.append(("", replace(self._gang(plain), in_place_problem=None)))
         for group in asking:
-            info = self.replica(group)
+            info = self._own_gangs(group)
             if self.scope(group) is Scope.CLUSTER:
                 role = self.with_blocks_for(group.role, group.role.pods * group.role.npus)
                 info = replace(info, roles=(role,), gangs=info.gangs - group.minimum * (group.name in minimum))
             if info.gangs and not self.stated_size(group):
                 found.append((group.name, info))
         # A cluster that starts with no NPUs is asked about for the replica that the autoscaler would add.
-        return found or [(group.name, replace(self.replica(group), gangs=1)) for group in asking]
+        return found or [(group.name, replace(self._own_gangs(group), gangs=1)) for group in asking]
+
+    def _own_gangs(self, group: Group) -> WorkloadInfo:
+        info = self.replica(group)
+        if not self.restarts_in_place(group):
+            return info
+        alone = replace(group.role, pods=1)
+        return replace(info, roles=(alone,), gangs=info.gangs * group.role.pods, in_place_problem=None)
 
     def _gang(self, roles: Sequence[PodSet]) -> WorkloadInfo:
         owner = Owner.of(self.metadata)
