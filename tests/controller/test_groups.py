@@ -254,6 +254,15 @@ def test_a_pod_groups_topology_is_not_ignored_in_silence(replacing):
     assert event["count"] == 1 and "spec.networkTopology" in event["message"]
 
 
+def test_deleting_a_workload_of_a_grown_group_blames_no_pod(cluster):
+    start_group(cluster)
+    edit(cluster, "decode", 3)
+    until_one_gang(cluster, 5)
+    cluster.api.delete(cluster.get(DEPLOYMENT, "prefill"))
+    cluster.until_reason("WaitingForPods", TABLE)
+    assert "InvalidIndex" not in str(cluster.statuses(TABLE))
+
+
 def test_a_min_member_of_one_makes_no_gang(replacing):
     pod_group(replacing, minMember=1)
     replacing.apply(for_volcano("decode", 7))

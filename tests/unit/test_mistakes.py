@@ -51,6 +51,11 @@ def train_job(**options):
 
 
 WRONG = {
+    "a wrong value on a custom kind": (
+        workload("RayCluster", annotations={keys.RAY_GANG: "all"}),
+        "replica or cluster",
+    ),
+    "one role without the label": (mpi_job(template({})), "so the gang waits for its pods in vain"),
     "on the workload": (workload("Job", template({}), LABEL, REPAIR), '"true" in spec.template.metadata.labels.'),
     "on the workload and a head": (
         mpi_job(template(npus=0), template({}), labels=LABEL),

@@ -14,6 +14,7 @@ from a5_operator.cli import plan
 from a5_operator.cli.common import Format
 from a5_operator.cli.main import app
 from a5_operator.errors import UserError
+from a5_operator.placement import manifests as plan_manifests
 from tests.support import examples, manifests
 from tests.support.manifests import container, job
 from tests.support.snapshots import Snapshot
@@ -129,6 +130,15 @@ def test_every_example_fits_on_one_rack(ask, path):
     status, _, messages = ask(*examples.load_all(path), *runtime)
     assert status == 0
     assert all("the answer is for one of them" in line for line in messages.splitlines())
+
+
+def test_volcanos_pods_are_placed_where_it_is_replaced_unless_they_start_in_order():
+    spec = {"schedulerName": "volcano"}
+    body = deployment("serve", 2, pod_spec=spec, annotations={"scheduling.k8s.io/group-name": "serve"})
+    (found,) = plan_manifests.read([body], "default").workloads
+    assert "another scheduler" in found.unplaced and found.unplaced_without_volcano is None
+    (found,) = plan_manifests.read([body | {"kind": "StatefulSet"}], "default").workloads
+    assert "OrderedReady" in found.unplaced_without_volcano
 
 
 def test_beside_other_workloads_every_replica_counts(ask):

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 _DEFAULT_NPUS = 8
 
+_Live = tuple[Path | None, str | None] | None
+"""The kubeconfig and the context, unless the answer is for a snapshot."""
+
 
 class _Flags(NamedTuple):
     pods: int | None
@@ -102,10 +105,11 @@ def plan(
     saved = functools.cache(lambda: _objects(cluster)) if cluster else None
     if files:
         objects = _objects(files)
-        _warn_of_mistakes(objects, namespace or "default", None if cluster else (kubeconfig, context))
+        live = None if cluster else (kubeconfig, context)
+        _warn_of_mistakes(objects, namespace or "default", live)
         objects = runtimes.attached(objects, namespace or "default", saved, kubeconfig, context)
         with _about_all(files):
-            workloads, unanswered = _workloads(objects, namespace or "default", flags)
+            workloads, unanswered = _workloads(objects, namespace or "default", flags, live)
             others = list(sources.others(objects, namespace or "default"))
         found = _cluster(cluster, saved, kubeconfig, context).with_objects(others)
         workloads = [_with_volumes(workload, found) for workload in workloads]
@@ -138,7 +142,7 @@ def _objects(files: list[str]) -> "list[Json]":
     return objects
 
 
-def _warn_of_mistakes(objects: "list[Json]", namespace: str, live: tuple[Path | None, str | None] | None) -> None:
+def _warn_of_mistakes(objects: "list[Json]", namespace: str, live: _Live) -> None:
     from a5_operator.placement import manifests
     from a5_operator.workloads import mistakes, outline
 
@@ -160,12 +164,20 @@ def _about_all(files: list[str]) -> AbstractContextManager[None]:
     return common.about(", ".join("standard input" if file == "-" else file for file in files))
 
 
-def _workloads(objects: "list[Json]", namespace: str, flags: _Flags) -> "tuple[list[Workload], list[Unanswered]]":
+def _workloads(
+    objects: "list[Json]", namespace: str, flags: _Flags, live: _Live
+) -> "tuple[list[Workload], list[Unanswered]]":
     """Reads the workloads. Raises UserError unless at least one of them can be planned."""
     from a5_operator.placement import manifests
     from a5_operator.placement.manifests import Unanswered
 
     found, warnings = manifests.read(objects, namespace)
+    differ = (each.unplaced != each.unplaced_without_volcano for each in found if not isinstance(each, Unanswered))
+    replaces_volcano = False
+    if live and any(differ):
+        from a5_operator.kube import evidence
+
+        replaces_volcano = common.live(*live, evidence.of_install).replace_volcano
     workloads, unanswered = [], []
     for each in found:
         if isinstance(each, Unanswered):
@@ -177,9 +189,9 @@ def _workloads(objects: "list[Json]", namespace: str, flags: _Flags) -> "tuple[l
             unanswered.append(Unanswered(each.name, str(error)))
         counts = dict.fromkeys(pod.process_warning for pod in each.samples if pod.process_warning)
         warnings += [f"{each.name}: {warning}" for warning in counts]
-        if each.unplaced:
+        if unplaced := each.unplaced_without_volcano if replaces_volcano else each.unplaced:
             which = each.name if found[1:] else "this workload"
-            warnings.append(f"the operator would not place {which} as it stands. {each.unplaced}")
+            warnings.append(f"the operator would not place {which} as it stands. {unplaced}")
     for warning in warnings:
         common.say(f"warning: {warning}")
     if not workloads:

@@ -45,13 +45,17 @@ async def runtime(client: Client, ref: RuntimeRef) -> dict[RuntimeRef, bool]:
     return mistakes.runtimes_among([found] if found else [])
 
 
+async def of_install(client: Client) -> Evidence:
+    with contextlib.suppress(ApiError):
+        ours = Query(_DEPLOYMENT, labels=f"app.kubernetes.io/name={keys.OPERATOR}")
+        return mistakes.of_install(await client.items(ours))
+    return Evidence()
+
+
 async def for_files(client: Client, bodies: list[Json], known: Evidence) -> Evidence:
     """Adds to what the files themselves say, with the rights of whoever runs `a5ctl plan`."""
     presences, runtimes = {}, dict(known.runtimes)
-    with contextlib.suppress(ApiError):
-        known = mistakes.of_install(
-            await client.items(Query(_DEPLOYMENT, labels=f"app.kubernetes.io/name={keys.OPERATOR}"))
-        )
+    known = await of_install(client)
     for name in mistakes.schedulers_of(bodies):
         with contextlib.suppress(ApiError):
             presences[name] = await scheduler(client, name, int(time.time()))

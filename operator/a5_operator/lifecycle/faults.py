@@ -128,8 +128,9 @@ def _advice(state: State, found: list[JobFault]) -> tuple[Reason, str]:
         return Reason.HARDWARE_FAULT, f"Nothing is evicted. {obstacle}"
     if count := _paused(state, disruptive):
         return Reason.REPAIR_PAUSED, (
-            f"{count:,} of {state.outage.nodes:,} nodes failed together, so nothing is evicted. Repair or delete them, "
-            "raise the chart's operator.maxFailedPercent, or delete the job's pods."
+            f"{count:,} of {state.outage.nodes:,} nodes failed together, so nothing is evicted. A node counts until "
+            "it has been well for five minutes. Repair or delete them, raise the chart's "
+            "operator.maxFailedPercent, or delete the job's pods."
         )
     return Reason.HARDWARE_FAULT, ""
 

@@ -8,7 +8,7 @@ from a5_operator import documents
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import MAX_PODS
-from a5_operator.api.settings import Placement
+from a5_operator.api.settings import Placement, Settings
 from a5_operator.errors import UserError, listed, quoted
 from a5_operator.placement import request
 from a5_operator.placement.request import PodSetRequest, Request
@@ -53,6 +53,8 @@ class Workload:
     samples: tuple[pods.Pod, ...] = ()
     """A pod of each role."""
     has_claim_templates: bool = False
+    unplaced_without_volcano: str | None = None
+    """Like `unplaced`, where the operator replaces Volcano."""
 
     def with_volumes(self, storage: volumes.Storage) -> tuple["Workload", str | None]:
         """Returns the workload with its volumes' node affinity, and why its pods would wait for a claim."""
@@ -110,6 +112,8 @@ class _Read:
     has_claim_templates: bool = False
     pod_group: str = ""
     """The Volcano PodGroup whose gang its pods join."""
+    problem_in_group: str | None = None
+    """Why its replicas could not be in one gang."""
 
     @property
     def roles(self) -> list[PodSet]:
@@ -239,7 +243,8 @@ def _read(name: Name, item: Json) -> _Read | Unanswered:
             raise UserError("it asks for NPUs, but a5ctl cannot read this kind. Ask for it with --pods in place of -f")
         metadata = documents.validate(_Named, body).metadata.json_object()
         info = adapter.info(body, None)
-        return _Read(name, adapter, metadata, info, bool(body["spec"].get("volumeClaimTemplates")))
+        in_group = adapter.info(body, "").problem if adapter is apps.STATEFUL_SET else None
+        return _Read(name, adapter, metadata, info, bool(body["spec"].get("volumeClaimTemplates")), "", in_group)
     except UserError as error:
         return Unanswered(name, str(error))
 
@@ -332,14 +337,8 @@ def _workload(members: Sequence[_Read]) -> Workload | Unanswered:
     except UserError as error:
         return Unanswered(name, str(error))
     samples = [_sample(role, name.namespace, member.metadata) for member in members for role in member.roles]
-    unplaced = next(filter(None, (gang.obstacle(member.info, member.metadata) for member in members)), None)
-    opted_in = all(mindcluster.opts_in(each.adapter.kind, each.metadata, each.info.roles) for each in members)
-    if not opted_in and not all(pod.managed for pod in samples):
-        unplaced = f'Its pod template lacks the label {keys.MANAGED}: "true".'
-    elif job_settings.placement is Placement.OFF or any(pod.placed_by_another for pod in samples):
-        is_volcanos = any(role.template["spec"].get("schedulerName") == mindcluster.VOLCANO for role in roles)
-        hint = " The answer holds where mindcluster.replaceVolcano is set." * is_volcanos
-        unplaced = unplaced or f"It has placement off, or another scheduler.{hint}"
+    unplaced = _why_unplaced(members, samples, job_settings, replace_volcano=False)
+    without_volcano = _why_unplaced(members, samples, job_settings, replace_volcano=True)
     counts = [role.pods for role in roles]
     if sum(counts) != size:
         # The file has only some of a group's pods. Those that are missing are taken to be like the last.
@@ -363,7 +362,26 @@ def _workload(members: Sequence[_Read]) -> Workload | Unanswered:
             asked = request.of(parts, name.namespace, job_settings)
     except UserError as error:
         return Unanswered(name, str(error))
-    return Workload(name, asked, gangs, unplaced, tuple(samples), any(each.has_claim_templates for each in members))
+    has_claim_templates = any(each.has_claim_templates for each in members)
+    return Workload(name, asked, gangs, unplaced, tuple(samples), has_claim_templates, without_volcano)
+
+
+def _why_unplaced(
+    members: Sequence[_Read], samples: Sequence[pods.Pod], job_settings: Settings, replace_volcano: bool
+) -> str | None:
+    schedulers = {role.template["spec"].get("schedulerName") for member in members for role in member.roles}
+    is_replaced = replace_volcano and schedulers == {mindcluster.VOLCANO}
+    opted_in = all(mindcluster.opts_in(each.adapter.kind, each.metadata, each.info.roles) for each in members)
+    if not (opted_in or is_replaced or all(pod.managed for pod in samples)):
+        return f'Its pod template lacks the label {keys.MANAGED}: "true".'
+    for member in members:
+        in_group = member.problem_in_group if _group_name(member) else None
+        if problem := gang.obstacle(member.info, member.metadata) or in_group:
+            return problem
+    if job_settings.placement is Placement.OFF or (not is_replaced and any(pod.placed_by_another for pod in samples)):
+        hint = " The answer holds where mindcluster.replaceVolcano is set." * (mindcluster.VOLCANO in schedulers)
+        return f"It has placement off, or another scheduler.{hint}"
+    return None
 
 
 def _sample(role: PodSet, namespace: str, workload: Json) -> pods.Pod:

@@ -173,7 +173,10 @@ def _of_replicas(facts: Facts, members: Sequence[Member], pods: list[Pod]) -> Gr
 
 def _of_stated_size(facts: Facts, pods: list[Pod]) -> Group:
     """Some pod has no controller, or one whose replicas we do not read."""
-    volcano = facts.volcano
+    volcano, live = facts.volcano, [pod for pod in pods if _is_live(pod)]
+    if facts.known_members and all(workload_of(pod) in facts.known_members for pod in live):
+        # A member has been deleted, and its pods are about to go. The group may have grown past its annotation.
+        return Group(max(facts.planned_size or 0, len(live), 1), pods, facts.known_members)
     if volcano is None or facts.stated:
         return Group(None, pods, facts.known_members)
     present = [pod for pod in pods if _is_live(pod) and not pod.member.superseded]

@@ -181,6 +181,8 @@ class _Review:
                 yield self._misspelt(entry)
         yield from self._of_the_label()
         yield from self._of_settings()
+        yield from self._of_values()
+        yield from self._of_roles()
         yield from self._of_resources()
         yield from self._of_schedulers()
         yield from self._of_the_controller()
@@ -333,6 +335,26 @@ class _Review:
                         in_force.add(key)
                         yield _in_wrong_field(place, key, wrong)
 
+    def _of_values(self) -> Iterator[Mistake]:
+        """Kubernetes' own kinds are refused for a wrong value. Those of a custom kind only get no pods."""
+        for entry in self._entries if "." in self._found.group else ():
+            is_setting = entry.is_well_written and entry.field == ANNOTATIONS and isinstance(entry.value, str)
+            if is_setting and (problem := settings.problem_of_value(entry.key, str(entry.value))):
+                yield Mistake(problem, f"Correct it in {entry.place.field(ANNOTATIONS)}, or its pods are refused.")
+
+    def _of_roles(self) -> Iterator[Mistake]:
+        """In a JobSet or a RayCluster, a role stays out of the gang by having no label."""
+        found = self._found
+        is_choice = found.kind is outline.JOB_SET or found.group in (outline.RAY, outline.TRAINER)
+        said_above = any(not entry.place.is_pod for entry in self._opt_ins)
+        if is_choice or said_above or not found.has_adapter or not any(each.is_labelled for each in self._with_npus):
+            return
+        for each in self._with_npus:
+            # A setting on such a template gets the same advice already.
+            if each not in self._managed and all(entry.place is not each for entry in self._entries):
+                problem = f"{each.path}spec asks for NPUs but has no label, so the gang waits for its pods in vain."
+                yield Mistake(problem, self._label_fix([each]))
+
     def _of_resources(self) -> Iterator[Mistake]:
         asked = [(f"{each.path}spec", each.resources) for each in self._templates if each.is_labelled]
         if self._found.kind is outline.TRAIN_JOB and self._is_labelled_train_job(unknown=False):
@@ -345,7 +367,8 @@ class _Review:
                 if spelling.is_like_npu(name) or (not has_npus and name.lower().startswith("huawei.com/")):
                     problem = f"{path} asks for {quoted(name)}, and a5-operator manages only {keys.RESOURCE}."
                     yield Mistake(
-                        problem, f"Ask for that, or remove the label {keys.MANAGED} if another chip is meant."
+                        problem,
+                        f"Ask for {keys.RESOURCE}, or remove the label {keys.MANAGED} if another chip is meant.",
                     )
 
     def _of_schedulers(self) -> Iterator[Mistake]:

@@ -87,6 +87,22 @@ def of(metadatas: Sequence[Json]) -> Settings:
     return found
 
 
+def problem_of_value(key: str, value: str) -> str | None:
+    """Judges one annotation by itself, since those that it needs may be on another object."""
+    needed = (
+        {keys.RESTART: Restart.IN_PLACE.value, keys.CHECKPOINT_SIGNAL: _SIGNALS[0]} if key in _IN_PLACE_KEYS else {}
+    )
+    metadatas = [{"annotations": needed | {key: value}}]
+    try:
+        of(metadatas)
+        pod_count(metadatas)
+        shares_variables(metadatas)
+        _Keys("Annotation", [{key: value}]).choice(keys.RAY_GANG, dict.fromkeys(("replica", "cluster")), None)
+    except UserError as error:
+        return f"{error}."
+    return None
+
+
 def block_sizes(metadatas: Sequence[Json]) -> tuple[int | None, int | None]:
     """Returns the super pod block and the rack block."""
     annotations = _Keys("Annotation", [metadata.get("annotations") or {} for metadata in metadatas])
