@@ -246,8 +246,7 @@ def _nodes_of(pod: Pod) -> list[str]:
 
 def _followed_by(pod: Pod) -> Key | None:
     follows = not pod.npus and (pod.gated or keys.LEADER_PORT in pod.follower_annotations)
-    is_live = not pod.deleting and not pod.finished
-    return Key(pod.namespace, adapters.table_name(pod.orphan_of or pod.member.ref)) if follows and is_live else None
+    return Key(pod.namespace, adapters.table_name(pod.orphan_of or pod.member.ref)) if follows and pod.is_live else None
 
 
 def _job_of(pod: Pod) -> Key | None:

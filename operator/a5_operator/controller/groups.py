@@ -13,10 +13,10 @@ from a5_operator.kube.events import Recorder
 from a5_operator.kube.informer import Key
 from a5_operator.placement.occupancy import RankTableInfo
 from a5_operator.workloads import groups, podgroups
+from a5_operator.workloads.adapters.apps import REPLICA_SET
 from a5_operator.workloads.info import OwnerKind, number
 from a5_operator.workloads.pods import Pod
 
-_REPLICA_SET = OwnerKind("apps/v1", "ReplicaSet", "replicasets")
 _REVISION = "deployment.kubernetes.io/revision"
 
 
@@ -35,7 +35,7 @@ class Groups:
         """`oldest` is the pod that stands for the group."""
         stored = table.spec if table and table.status.phase is not Phase.FINISHED else None
         known = (stored and stored.members) or ()
-        owners = {pod.owner: pod for pod in pods if not pod.deleting and not pod.finished}
+        owners = {pod.owner: pod for pod in pods if pod.is_live}
         members, revisions = [], {}
         for workload in {*known, *filter(None, map(groups.workload_of, owners.values()))}:
             if (body := await self._read(key, workload)) and (member := groups.member(name, workload, body)):
@@ -43,8 +43,8 @@ class Groups:
         for owner in owners:
             if (
                 owner
-                and owner.kind == _REPLICA_SET.kind
-                and (body := await self.workloads.named(key, _REPLICA_SET, owner.name))
+                and owner.kind == REPLICA_SET.kind
+                and (body := await self.workloads.named(key, REPLICA_SET, owner.name))
             ):
                 revisions[owner.name] = number((body["metadata"].get("annotations") or {}).get(_REVISION, "")) or 0
         stated = number((oldest["metadata"].get("annotations") or {}).get(keys.PODS, "").strip())
@@ -88,7 +88,7 @@ class Groups:
 
     async def _volcano(self, key: Key, name: str, pods: list[Pod], replicas: int) -> groups.Volcano:
         minimum, without_npus, outside = podgroups.min_member(await self._pod_group(key, name)), 0, []
-        present = sum(not pod.deleting and not pod.finished for pod in pods)
+        present = sum(pod.is_live for pod in pods)
         if (minimum or 0) > min(present, replicas or present):
             others = await self.workloads.all_of(key, podgroups.OTHER_MEMBERS)
             counting = (body for body in others if (body.get("status") or {}).get("phase") != "Failed")
@@ -96,6 +96,6 @@ class Groups:
             without_npus = sum(podgroups.names(metadata).group == name for metadata in metadatas)
         if present < max(replicas, (minimum or 0) - without_npus):
             alike = (pod for pod in self.cache.pods.values() if pod.volcano.group == name and pod.npus)
-            live = (pod for pod in alike if pod.namespace == key.namespace and not pod.deleting and not pod.finished)
+            live = (pod for pod in alike if pod.namespace == key.namespace and pod.is_live)
             outside = [pod for pod in live if pod.member.ref[1:3] != ("PodGroup", name)]
         return groups.Volcano(minimum, without_npus, outside)

@@ -96,12 +96,8 @@ def resolve(facts: Facts) -> Group:
             "its gang. Create it with podManagementPolicy: Parallel."
         )
         # Pods that have started under an earlier release must not lose their table.
-        return group._replace(problem=problem) if sum(map(_is_live, pods)) < (group.size or 0) else group
+        return group._replace(problem=problem) if sum(pod.is_live for pod in pods) < (group.size or 0) else group
     return group
-
-
-def _is_live(pod: Pod) -> bool:
-    return not pod.deleting and not pod.finished
 
 
 def _chosen(facts: Facts, members: Sequence[Member]) -> tuple[list[Pod], int]:
@@ -112,7 +108,7 @@ def _chosen(facts: Facts, members: Sequence[Member]) -> tuple[list[Pod], int]:
     """
     by_workload = defaultdict(list)
     for pod in facts.pods:
-        by_workload[workload_of(pod) if _is_live(pod) else None].append(pod)
+        by_workload[workload_of(pod) if pod.is_live else None].append(pod)
 
     def claim(pod: Pod) -> tuple[int, bool, int, str, str]:
         return (
@@ -133,7 +129,7 @@ def _chosen(facts: Facts, members: Sequence[Member]) -> tuple[list[Pod], int]:
         others = [
             _marked(pod, order=(len(members), pod.owner.name if pod.owner else "", _index(pod))) for pod in others
         ]
-    return chosen + others, sum(map(_is_live, others))
+    return chosen + others, sum(pod.is_live for pod in others)
 
 
 def _index(pod: Pod) -> int:
@@ -173,13 +169,13 @@ def _of_replicas(facts: Facts, members: Sequence[Member], pods: list[Pod]) -> Gr
 
 def _of_stated_size(facts: Facts, pods: list[Pod]) -> Group:
     """Some pod has no controller, or one whose replicas we do not read."""
-    volcano, live = facts.volcano, [pod for pod in pods if _is_live(pod)]
+    volcano, live = facts.volcano, [pod for pod in pods if pod.is_live]
     if facts.known_members and all(workload_of(pod) in facts.known_members for pod in live):
         # A member has been deleted, and its pods are about to go. The group may have grown past its annotation.
         return Group(max(facts.planned_size or 0, len(live), 1), pods, facts.known_members)
     if volcano is None or facts.stated:
         return Group(None, pods, facts.known_members)
-    present = [pod for pod in pods if _is_live(pod) and not pod.member.superseded]
+    present = [pod for pod in pods if pod.is_live and not pod.member.superseded]
     can_restart = all(pod.owner for pod in present)
     # Neither a lost pod nor a deleted PodGroup shrinks a gang that has started.
     if facts.planned_size and (can_restart or not all(pod.gated for pod in present)):

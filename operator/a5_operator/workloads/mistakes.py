@@ -12,7 +12,7 @@ from typing import NamedTuple
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.errors import counted, listed, quoted
-from a5_operator.workloads import kueue, mindcluster, outline, settings, spelling
+from a5_operator.workloads import kueue, mindcluster, outline, podgroups, settings, spelling
 from a5_operator.workloads.outline import ANNOTATIONS, FIELDS, LABELS, Outline, Place, mapping
 from a5_operator.workloads.pods import STOCK_SCHEDULER
 from a5_operator.workloads.schedulers import STALL_SECONDS, Presence
@@ -28,13 +28,7 @@ _EITHER_FIELD = (keys.POD_GROUP, keys.INDEX)
 _OF_ONE_POD = (keys.MANAGED, *_EITHER_FIELD)
 """These count only on a pod. All other keys count on its workload too."""
 _SHARED = (*_EITHER_FIELD, keys.SERVICE, keys.PODS)
-_NAMES_A_GANG = (
-    keys.POD_GROUP,
-    keys.PODS,
-    kueue.GROUP,
-    "scheduling.k8s.io/group-name",
-    "scheduling.volcano.sh/group-name",
-)
+_NAMES_A_GANG = (keys.POD_GROUP, keys.PODS, kueue.GROUP, *podgroups.GROUP_NAMES)
 
 
 class Mistake(NamedTuple):

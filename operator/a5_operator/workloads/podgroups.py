@@ -12,7 +12,7 @@ from a5_operator.workloads.info import OwnerKind, number
 POD_GROUP = OwnerKind("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups")
 OTHER_MEMBERS = OwnerKind("v1", "Pod", "pods", f"{keys.IN_POD_GROUP}=true")
 """The pods without NPUs that name a PodGroup. Its minMember counts them too."""
-_GROUP_NAMES = ("scheduling.k8s.io/group-name", "scheduling.volcano.sh/group-name")
+GROUP_NAMES = ("scheduling.k8s.io/group-name", "scheduling.volcano.sh/group-name")
 _QUEUE_NAMES = ("scheduling.volcano.sh/queue-name", "volcano.sh/queue-name")
 _MIN_MEMBER = "scheduling.volcano.sh/group-min-member"
 _MAX_NAME = 253
@@ -41,7 +41,7 @@ class Names(NamedTuple):
 
 def names(metadata: Json) -> Names:
     written = (metadata.get("labels") or {}) | (metadata.get("annotations") or {})
-    return Names(_first(written, _GROUP_NAMES), _first(written, _QUEUE_NAMES))
+    return Names(_first(written, GROUP_NAMES), _first(written, _QUEUE_NAMES))
 
 
 def _first(written: Mapping[str, str], spellings: tuple[str, ...]) -> str:
@@ -85,7 +85,7 @@ def as_member(pod: Json, group: str, workload: Json) -> Json:
     inherited = settings.written(workload)
     if queue := names(workload).queue:
         inherited["annotations"][_QUEUE_NAMES[0]] = queue
-    return with_settings(pod, inherited, {keys.POD_GROUP: group, _GROUP_NAMES[0]: group})
+    return with_settings(pod, inherited, {keys.POD_GROUP: group, GROUP_NAMES[0]: group})
 
 
 def with_settings(pod: Json, inherited: Json, annotations: Mapping[str, str] = {}) -> Json:

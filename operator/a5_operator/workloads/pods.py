@@ -141,6 +141,10 @@ class Pod:
         return self.mark is not None and self.deadline is None
 
     @property
+    def is_live(self) -> bool:
+        return not self.deleting and not self.finished
+
+    @property
     def finished(self) -> bool:
         return self.phase in ("Succeeded", "Failed")
 

@@ -58,7 +58,7 @@ def arrange(
             cluster = cluster.as_pod_group()
         in_table = {allocation.uid for allocation in stored.allocations}
         is_whole = sum(each.count for each in stored.pod_sets) == len(stored.allocations)
-        if is_whole and any(pod.uid in in_table and _is_live(pod) for pod in pods):
+        if is_whole and any(pod.uid in in_table and pod.is_live for pod in pods):
             return _running(cluster, pods, stored)
         found = _starting(cluster, pods, all_pods)
         if found.info and not found.info.roles and any(pod.gated for pod in followers):
@@ -76,11 +76,7 @@ def _stands_for_pod_group(cluster: Cluster, pods: list[Pod], all_pods: Collectio
     # While a quota keeps the pods away, only the RankTable shows it.
     stored_groups = (cluster.groups.get(each.name) for each in stored.pod_sets)
     is_unstated = any(group and not cluster.stated_scope(group) for group in stored_groups)
-    return is_unstated and not any(map(_is_live, all_pods))
-
-
-def _is_live(pod: Pod) -> bool:
-    return not pod.deleting and not pod.finished
+    return is_unstated and not any(pod.is_live for pod in all_pods)
 
 
 def _is_in_cluster_gang(pod: Pod) -> bool:
@@ -98,9 +94,9 @@ def _replica(cluster: Cluster, part: str, pods: list[Pod], all_pods: Collection[
         pods = [replace(p, settings=ray.with_blocks_for(npus, p.settings)) for p, npus in zip(pods, sizes, strict=True)]
     elif is_beyond_minimum:
         info = replace(info, roles=(cluster.with_blocks_for(group.role, group.role.pods * group.role.npus),))
-    if any(map(_is_live, pods)):
+    if any(pod.is_live for pod in pods):
         return Arranged(info, pods)
-    own, live = Replica(group.name, index), [pod for pod in all_pods if _is_live(pod)]
+    own, live = Replica(group.name, index), [pod for pod in all_pods if pod.is_live]
     present = {Replica.of(pod.labels) for pod in live}
     taken = [each.position for each in present if each and each.group == group.name]
     lacking = group.replicas - len(taken)
@@ -125,9 +121,9 @@ def _running(cluster: Cluster, pods: list[Pod], stored: Stored) -> Arranged:
     places = ((role.name, index) for role in roles for index in range(role.pods))
     by_uid = dict(zip((allocation.uid for allocation in stored.allocations), places, strict=True))
     members = [_placed(pod, *by_uid[pod.uid]) for pod in pods if pod.uid in by_uid]
-    live = {pod.uid for pod in members if _is_live(pod)}
+    live = {pod.uid for pod in members if pod.is_live}
     gone = frozenset(rank for rank, allocation in enumerate(stored.allocations) if allocation.uid not in live)
-    newcomers = [pod for pod in pods if pod.uid not in by_uid and _is_live(pod)]
+    newcomers = [pod for pod in pods if pod.uid not in by_uid and pod.is_live]
     info = cluster.loose_gang(roles)
     with contextlib.suppress(UserError):  # A wrong edit must not disturb a running gang.
         info = cluster.together(roles)
@@ -139,17 +135,17 @@ def _role(group: Group | None, name: str, pods: int, npus: int) -> PodSet:
 
 
 def _starting(cluster: Cluster, pods: list[Pod], all_pods: Collection[Pod]) -> Arranged:
-    outside = {Replica.of(pod.labels) for pod in all_pods if _is_live(pod) and not _is_in_cluster_gang(pod)}
+    outside = {Replica.of(pod.labels) for pod in all_pods if pod.is_live and not _is_in_cluster_gang(pod)}
     if not outside and (refused := cluster.lack_of_minimum()):
         return Arranged(replace(refused, lasting=False), pods)
     elsewhere = Counter(replica.group for replica in outside if replica)
     # Workers without a replica index are plain pods, and the head must not wait for them.
-    unindexed = {pod.labels.get(ray.GROUP) for pod in all_pods if _is_live(pod) and not Replica.of(pod.labels)}
+    unindexed = {pod.labels.get(ray.GROUP) for pod in all_pods if pod.is_live and not Replica.of(pod.labels)}
     waiting: dict[str, dict[int, list[Pod]]] = defaultdict(lambda: defaultdict(list))
-    for pod in filter(_is_live, pods):
+    for pod in (each for each in pods if each.is_live):
         if replica := Replica.of(pod.labels):
             waiting[replica.group][replica.position].append(pod)
-    roles, members = [], [pod for pod in pods if not _is_live(pod)]
+    roles, members = [], [pod for pod in pods if not pod.is_live]
     for group in (cluster.groups[role.name] for role in cluster.minimum() if role.name not in unindexed):
         # KubeRay counts the replicas that are gangs of their own, and makes only the rest.
         count = max(min(group.minimum, group.replicas - elsewhere[group.name]), 0)

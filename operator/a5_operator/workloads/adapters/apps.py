@@ -11,7 +11,7 @@ from a5_operator.workloads.manifest import Count, Metadata, Part, Pod, one_of
 NEXT_REPLICA = "next"
 """A Deployment's replicas have random names, so under a ResourceQuota this part waits for those that it lacks."""
 _POD_INDEX = "apps.kubernetes.io/pod-index"
-_REPLICA_SET = OwnerKind("apps/v1", "ReplicaSet", "replicasets")
+REPLICA_SET = OwnerKind("apps/v1", "ReplicaSet", "replicasets")
 
 
 class _Ordinals(Part):
@@ -102,5 +102,5 @@ def _deployment(body: Json, part: str | None) -> WorkloadInfo:
 
 STATEFUL_SET = Adapter("apps", "StatefulSet", "statefulsets", "statefulset", _claim_for_stateful_set, _stateful_set)
 DEPLOYMENT = Adapter(
-    "apps", "Deployment", "deployments", "deployment", _claim_for_deployment, _deployment, (_REPLICA_SET,)
+    "apps", "Deployment", "deployments", "deployment", _claim_for_deployment, _deployment, (REPLICA_SET,)
 )
