@@ -20,7 +20,7 @@ test-local: lint
 test-sandbox: .venv/.dev
 	$(BIN)/pytest --ignore=tests/unit --ignore=tests/controller --ignore=tests/integration --durations=5
 
-# The image and the chart on two real kubelets. Needs root; read docs/testing.md first.
+# The image and the chart on two real kubelets. Needs root; read docs/development/testing.md first.
 test-nodes: .venv/.dev
 	$(BIN)/python -m tests.nodes
 

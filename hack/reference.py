@@ -68,7 +68,7 @@ def _type(schema: Json) -> str:
 
 def _commands() -> Iterator[str]:
     yield "# Commands"
-    yield "From the help of `a5ctl`. [Command line](../cli.md) has the exit statuses, the input and the JSON."
+    yield "From the help of `a5ctl`. [Command line](cli.md) has the exit statuses, the input and the JSON."
     found = dict(_leaves(typer.main.get_command(app), "a5ctl"))
     summaries = {name: _prose(command.help.partition("\n\n")[0]) for name, command in found.items()}
     yield _table(["Command", "Does"], ([f"[`{name}`](#{name.replace(' ', '-')})", summaries[name]] for name in found))
@@ -127,7 +127,7 @@ class _Value(NamedTuple):
 
 def _values(text: str, schema: Json) -> Iterator[str]:
     yield "# Chart values"
-    yield "From the chart's `values.yaml` and `values.schema.json`. [Install](../install.md) shows their use."
+    yield "From the chart's `values.yaml` and `values.schema.json`. [Install](../admins/install.md) shows their use."
     found = _walk(yaml.compose(text), schema, text.splitlines(), "")
     for section, members in itertools.groupby(found, lambda value: value.path.partition(".")[0]):
         yield f"## {section}"

@@ -59,7 +59,7 @@ operator:
   tolerations: []
   # Empty means that the replicas prefer different nodes.
   affinity: {}
-  # Measured in docs/performance.md.
+  # Measured in docs/development/performance.md.
   resources:
     requests:
       cpu: 100m
@@ -79,7 +79,7 @@ agent:
   tolerations:
     - key: huawei.com/npu
       operator: Exists
-  # Measured in docs/performance.md.
+  # Measured in docs/development/performance.md.
   resources:
     requests:
       cpu: 20m
@@ -127,7 +127,7 @@ agent:
     - /usr/lib64/liburma*
     - /usr/lib64/libnl*
 
-# See docs/monitoring.md. The first two need the Prometheus Operator's CRDs.
+# See docs/admins/monitoring.md. The first two need the Prometheus Operator's CRDs.
 metrics:
   # Scrapes both processes.
   serviceMonitor:
@@ -150,7 +150,7 @@ logs:
   # debug, info or warning.
   level: info
 
-# Keeps each agent to its own node, and pods from forging their ranks. See docs/security.md.
+# Keeps each agent to its own node, and pods from forging their ranks. See docs/concepts/security.md.
 admissionPolicies:
   enabled: true
 
@@ -160,10 +160,10 @@ installCheck:
   # Below Helm's own timeout, so that the Job's log has the cause.
   seconds: 240
 
-# Which faults take an NPU out of service. See docs/health.md. A wrong value here is ignored, and shows in each
+# Which faults take an NPU out of service. See docs/admins/health.md. A wrong value here is ignored, and shows in each
 # NPUNode's condition ConfigurationValid.
 health:
-  # These win over the two files and over the default levels, which docs/health.md lists. Quote the codes.
+  # These win over the two files and over the default levels, which docs/admins/health.md lists. Quote the codes.
   #   overrides:
   #     "8C084E00": NotHandleFault
   overrides: {}
@@ -186,13 +186,13 @@ health:
     attempts: 3
     windowSeconds: 21600
 
-# Agents probe their NPUs' links, and the planner avoids what the operator then suspects. See docs/network.md.
+# Agents probe their NPUs' links, and the planner avoids what the operator then suspects. See docs/admins/network.md.
 networkProbes:
   enabled: false
   # How often results are gathered.
   periodSeconds: 10
 
-# Manifests that were written for MindCluster. docs/mindcluster.md has the steps for moving over.
+# Manifests that were written for MindCluster. docs/admins/mindcluster.md has the steps for moving over.
 mindcluster:
   # Pods that ask for huawei.com/npu are managed without our label if their workload has the label
   # ring-controller.atlas or a volume named ranktable, or is an AscendJob. ConfigMaps named rings-config-<job> are filled.

@@ -138,7 +138,7 @@ def test_the_policy_allows_exactly_the_keys_that_an_agent_writes(helm):
 
 
 def test_each_host_path_has_its_reason(helm):
-    text = (chart.ROOT / "docs/security.md").read_text()
+    text = (chart.ROOT / "docs/concepts/security.md").read_text()
     volumes = [volume for spec in pod_specs(render(helm)) for volume in spec.get("volumes", ())]
     paths = [volume["hostPath"]["path"] for volume in volumes if "hostPath" in volume]
     assert len(paths) == 5

@@ -1,4 +1,4 @@
-"""The invariants of docs/architecture.md, on raw JSON and bytes. It imports nothing of the product, on purpose."""
+"""The invariants of docs/concepts/architecture.md, on raw JSON and bytes. It imports nothing of the product."""
 
 import hashlib
 import itertools

@@ -85,7 +85,7 @@ spec:
             - {name: pod-resources, mountPath: /pod-resources, readOnly: true}
             - {name: state, mountPath: /state}
             - {name: dev, mountPath: /dev}
-      # docs/security.md gives the reason for each.
+      # docs/concepts/security.md gives the reason for each.
       volumes:
         - name: config
           configMap: {name: a5-operator-agent}

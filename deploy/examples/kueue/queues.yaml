@@ -1,5 +1,5 @@
 # Two teams share 64 NPUs. Each is sure of 32, and may borrow what the other leaves idle.
-# To share the borrowed NPUs by weight, switch on fairSharing in Kueue's configuration. See docs/kueue.md.
+# To share the borrowed NPUs by weight, switch on fairSharing in Kueue's configuration. See docs/admins/kueue.md.
 apiVersion: kueue.x-k8s.io/v1beta2
 kind: ResourceFlavor
 metadata:

@@ -1,4 +1,4 @@
-"""What the operator counts and times. No label names a job or a node. docs/monitoring.md lists each."""
+"""What the operator counts and times. No label names a job or a node. docs/admins/monitoring.md lists each."""
 
 import collections
 import contextlib
