@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from a5_operator.api.meta import Json
 from a5_operator.cli import common
 from a5_operator.errors import UserError
-from a5_operator.workloads import runtimes, trainjob
+from a5_operator.workloads import runtimes
+from a5_operator.workloads.trainjob import RuntimeRef
 
 if TYPE_CHECKING:
     from a5_operator.kube.client import Client
@@ -24,7 +25,7 @@ def attached(
     """Without a snapshot the live cluster is asked, and only for runtimes that the files lack."""
     if not (wanted := {ref for item in objects if (ref := runtimes.wanted(item, namespace))}):
         return objects
-    found: dict[runtimes.Ref, Json | str] = {**runtimes.among(objects, namespace)}
+    found: dict[RuntimeRef, Json | str] = {**runtimes.among(objects, namespace)}
     if (missing := wanted - found.keys()) and snapshot:
         there = runtimes.among(snapshot(), namespace)
         found |= {ref: there.get(ref) or _missing(ref, "the snapshot lacks it too") for ref in missing}
@@ -33,14 +34,14 @@ def attached(
     return [runtimes.with_runtime(item, namespace, found) for item in objects]
 
 
-async def _fetch(refs: Iterable[runtimes.Ref], client: "Client") -> dict[runtimes.Ref, Json | str]:
+async def _fetch(refs: Iterable[RuntimeRef], client: "Client") -> dict[RuntimeRef, Json | str]:
+    from a5_operator.kube import evidence
     from a5_operator.kube.client import ApiError
-    from a5_operator.kube.kinds import Kind
 
-    found: dict[runtimes.Ref, Json | str] = {}
+    found: dict[RuntimeRef, Json | str] = {}
     for ref in refs:
         try:
-            body = await client.get(Kind(trainjob.KIND.api_version, ref.plural), ref.name, ref.namespace)
+            body = await evidence.get_runtime(client, ref)
         except ApiError as error:
             if error.status != 403:
                 raise UserError(f"{ref} cannot be read: {error}") from None
@@ -50,5 +51,5 @@ async def _fetch(refs: Iterable[runtimes.Ref], client: "Client") -> dict[runtime
     return found
 
 
-def _missing(ref: runtimes.Ref, elsewhere: str) -> str:
+def _missing(ref: RuntimeRef, elsewhere: str) -> str:
     return f"spec.runtimeRef names {ref}, which is not in the files, and {elsewhere}. Add its file with another -f"

@@ -9,9 +9,10 @@ from a5_operator.api.meta import Json
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError, Client, Query, named
 from a5_operator.kube.kinds import Kind
-from a5_operator.workloads import mistakes, outline, schedulers
-from a5_operator.workloads.mistakes import Evidence, RuntimeRef
+from a5_operator.workloads import mistakes, outline, schedulers, trainjob
+from a5_operator.workloads.mistakes import Evidence
 from a5_operator.workloads.schedulers import Presence
+from a5_operator.workloads.trainjob import RuntimeRef
 
 _DEPLOYMENT = Kind("apps/v1", "deployments")
 _MAX_PODS = 100
@@ -38,10 +39,13 @@ async def scheduler(client: Client, name: str, now: int) -> Presence:
     return presence
 
 
+async def get_runtime(client: Client, ref: RuntimeRef) -> Json | None:
+    return await client.get(Kind(trainjob.KIND.api_version, ref.plural), ref.name, ref.namespace)
+
+
 async def runtime(client: Client, ref: RuntimeRef) -> dict[RuntimeRef, bool]:
     """Raises ApiError. The answer is empty if there is no such runtime."""
-    kind = outline.RUNTIME if ref.kind == outline.RUNTIME.kind else outline.CLUSTER_RUNTIME
-    found = await client.get(Kind(kind.api_version, kind.plural), ref.name, ref.namespace)
+    found = await get_runtime(client, ref)
     return mistakes.runtimes_among([found] if found else [])
 
 

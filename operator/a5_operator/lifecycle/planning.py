@@ -265,11 +265,10 @@ def _check_plan(state: State, plan: StoredPlan, ranked: Mapping[int, Pod]) -> De
     if pods[0].member.revision != (plan.revision or ""):
         return _abandon(state, plan, pods, "The pods are of a new revision")
     is_new = all(pod.gated for pod in pods) and len(pods) == state.gang.size
-    if is_new and not (_is_ours_to_place(state, pods) and occupancy.reserves_enough(plan, _request(state, pods))):
-        return _abandon(state, plan, pods, "The new pods ask for something else")
     # A group's workloads roll by themselves, so a new template may bring only some of its pods.
     has_newcomer = state.gang.members and len(pods) == state.gang.size and any(pod.gated for pod in pods)
-    if has_newcomer and not occupancy.reserves_enough(plan, _request(state, pods)):
+    is_anothers = is_new and not _is_ours_to_place(state, pods)
+    if is_anothers or ((is_new or has_newcomer) and not occupancy.reserves_enough(plan, _request(state, pods))):
         return _abandon(state, plan, pods, "The new pods ask for something else")
     # A job that has not yet run is better off with a fresh plan, which has the fewest racks.
     repairable = to_repair(plan) if state.status.pods else plan

@@ -380,9 +380,7 @@ class _Round:
         return self._changes.get(name) or self._snapshot[name]
 
     def _give(self, gang: PendingGang, plan: Plan, is_nomination: bool = False) -> None:
-        added: dict[str, list[PodUsage]] = defaultdict(list)
-        for assigned, pod in zip(plan.assignments, gang.request.usages(gang.key), strict=True):
-            added[assigned.node].append(pod)
+        added = plan.by_node(gang.request.usages(gang.key))
         self._stale.update(added)
         for name, pods in added.items():
             info = self._node(name)

@@ -187,15 +187,10 @@ def _with_holder(refusal: Refusal, namespace: str, reserved: Mapping[QueueKey, R
 
 
 def _with_plan(snapshot: Snapshot, gang: PendingGang, plan: Plan, now: int) -> Snapshot:
-    added: dict[str, list[PodUsage]] = defaultdict(list)
     usages, ends_at = gang.request.usages(gang.key), gang.end_if_started(now)
     distinct = {id(pod): pod for pod in usages}  # There may be thousands of pods, of a few kinds.
     timed = {key: replace(pod, endless=gang.endless, started_at=now, ends_at=ends_at) for key, pod in distinct.items()}
-    for assigned, pod in zip(plan.assignments, usages, strict=True):
-        added[assigned.node].append(timed[id(pod)])
-    return snapshot.updated(
-        {name: snapshot[name].with_pods((*snapshot[name].pods, *pods)) for name, pods in added.items()}
-    )
+    return snapshot.with_pods(plan.by_node(timed[id(pod)] for pod in usages))
 
 
 def _without_plan(snapshot: Snapshot, gang: PendingGang) -> Snapshot:

@@ -64,13 +64,11 @@ def place(snapshot: Snapshot, workloads: Sequence[Workload], spares: int) -> Ite
     pending = _pending(each.request for each in workloads for _ in range(each.gangs))
     scheduled = queue.schedule(snapshot, pending, spares, reservation_seconds=0)
     answers = (scheduled[gang.key] for gang in pending)
-    cluster, idle = dict(snapshot), IdleCluster(snapshot, spares)
+    cluster, idle = snapshot, IdleCluster(snapshot, spares)
     for workload in workloads:
         own = list(itertools.islice(answers, workload.gangs))
         plans = [answer for answer in own if isinstance(answer, Plan)]
         refusal = next((idle.explained(answer) for answer in own if isinstance(answer, Refusal)), None)
         yield Outcome(workload, plans, refusal, list(cluster.values()))
         for plan in plans:
-            for assigned, pod in zip(plan.assignments, workload.request.usages(None), strict=True):
-                info = cluster[assigned.node]
-                cluster[assigned.node] = info.with_pods((*info.pods, pod))
+            cluster = cluster.with_pods(plan.by_node(workload.request.usages(None)))

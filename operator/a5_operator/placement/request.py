@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -142,6 +143,13 @@ class Plan:
     """The node of each pod rank."""
     relaxed: tuple[str, ...] = ()
     """The constraints that `placement: preferred` has relaxed."""
+
+    def by_node(self, usages: Iterable[PodUsage]) -> dict[str, list[PodUsage]]:
+        """Takes one usage for each pod rank, and returns those of each node."""
+        found = defaultdict(list)
+        for assigned, pod in zip(self.assignments, usages, strict=True):
+            found[assigned.node].append(pod)
+        return found
 
     @property
     def super_pods(self) -> int:

@@ -173,10 +173,7 @@ def _by_super_pod(scores: Mapping[Domain, int] | Mapping[Domain, tuple[int, int]
 
 
 def _with(snapshot: Snapshot, request: Request, plan: Plan) -> Snapshot:
-    added = defaultdict(list)
-    for assigned, pod in zip(plan.assignments, request.usages(None), strict=True):
-        added[assigned.node].append(pod)
-    return snapshot.updated({name: snapshot[name].with_pods((*snapshot[name].pods, *added[name])) for name in added})
+    return snapshot.with_pods(plan.by_node(request.usages(None)))
 
 
 def _closed(shard: Shard) -> Shard:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
-from a5_operator.placement.nodeinfo import NodeInfo
+from a5_operator.placement.nodeinfo import NodeInfo, PodUsage
 from a5_operator.workloads.terms import Namespaces, PodAffinityTerm
 
 _SHARDS = 127  # A prime spreads super pod ids evenly, whatever step they are numbered in.
@@ -133,6 +133,10 @@ class Snapshot(Mapping[str, NodeInfo]):
         for shard_id, shard_changes in by_shard.items():
             shards[shard_id] = shards.get(shard_id, Shard({})).updated(shard_changes)
         return self._of_shards(shards, shard_ids)
+
+    def with_pods(self, added: Mapping[str, Iterable[PodUsage]]) -> "Snapshot":
+        """Returns a snapshot in which each of these nodes also has these pods."""
+        return self.updated({name: self[name].with_pods((*self[name].pods, *pods)) for name, pods in added.items()})
 
     def map_shards(self, function: Callable[[Shard], Shard]) -> "Snapshot":
         """Returns a snapshot with each shard replaced. The function must not add or remove nodes."""

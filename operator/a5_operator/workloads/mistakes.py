@@ -16,6 +16,7 @@ from a5_operator.workloads import kueue, mindcluster, outline, podgroups, settin
 from a5_operator.workloads.outline import ANNOTATIONS, FIELDS, LABELS, Outline, Place, mapping
 from a5_operator.workloads.pods import STOCK_SCHEDULER
 from a5_operator.workloads.schedulers import STALL_SECONDS, Presence
+from a5_operator.workloads.trainjob import RuntimeRef
 
 MAX_MISTAKES = 100
 """The search ends here, so that no object can keep the webhook busy."""
@@ -36,12 +37,6 @@ class Mistake(NamedTuple):
 
     problem: str
     fix: str
-
-
-class RuntimeRef(NamedTuple):
-    kind: str
-    namespace: str
-    name: str
 
 
 @dataclass(frozen=True)
@@ -121,7 +116,7 @@ def runtimes_among(bodies: Iterable[Json]) -> dict[RuntimeRef, bool]:
 
 def _ref(kind: object, beside: Json, name: object) -> RuntimeRef:
     if kind != outline.RUNTIME.kind:
-        return RuntimeRef(outline.CLUSTER_RUNTIME.kind, "", str(name))
+        return RuntimeRef(outline.CLUSTER_RUNTIME.kind, None, str(name))
     return RuntimeRef(outline.RUNTIME.kind, str(mapping(beside, "metadata").get("namespace") or ""), str(name))
 
 

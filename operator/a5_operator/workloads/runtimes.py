@@ -1,7 +1,7 @@
 """Works out the JobSet that Kubeflow Trainer would make of a TrainJob and its runtime, for `a5ctl plan -f`."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import pydantic
 
@@ -11,6 +11,7 @@ from a5_operator.errors import UserError, quoted
 from a5_operator.workloads import processes, trainjob
 from a5_operator.workloads.info import group_of
 from a5_operator.workloads.manifest import Count, Metadata, Part, Pod, Resources, one_of
+from a5_operator.workloads.trainjob import RuntimeRef
 
 _NAMESPACED, _CLUSTER = "TrainingRuntime", "ClusterTrainingRuntime"
 _STEP = f"{trainjob.GROUP}/trainjob-ancestor-step"
@@ -20,19 +21,6 @@ _RUNTIME = "trainingRuntime"
 """The key under which a TrainJob carries its runtime, or why it has none."""
 _MERGE_KEYS = dict.fromkeys(("replicatedJobs", "containers", "initContainers", "volumes", "env"), "name")
 _MERGE_KEYS["volumeMounts"] = "mountPath"
-
-
-class Ref(NamedTuple):
-    kind: str
-    namespace: str | None
-    name: str
-
-    @property
-    def plural(self) -> str:
-        return f"{self.kind.lower()}s"
-
-    def __str__(self) -> str:
-        return f"{self.kind} {quoted(self.name)}" + (f" of namespace {self.namespace}" if self.namespace else "")
 
 
 class _RuntimeRef(Part):
@@ -129,7 +117,7 @@ def lacks_runtime(item: Json) -> bool:
     return is_train_job(item) and not has_runtime(item)
 
 
-def wanted(item: Json, namespace: str) -> Ref | None:
+def wanted(item: Json, namespace: str) -> RuntimeRef | None:
     """The runtime of a TrainJob. `job_set_of` says what is wrong with a malformed one."""
     if not is_train_job(item):
         return None
@@ -140,7 +128,7 @@ def wanted(item: Json, namespace: str) -> Ref | None:
     return _ref(found.spec.runtime_ref.kind, found.metadata, found.spec.runtime_ref.name, namespace)
 
 
-def among(items: Iterable[Json], namespace: str) -> dict[Ref, Json]:
+def among(items: Iterable[Json], namespace: str) -> dict[RuntimeRef, Json]:
     found = {}
     for item in filter(is_runtime, items):
         try:
@@ -151,7 +139,7 @@ def among(items: Iterable[Json], namespace: str) -> dict[Ref, Json]:
     return found
 
 
-def with_runtime(item: Json, namespace: str, runtimes: Mapping[Ref, Json | str]) -> Json:
+def with_runtime(item: Json, namespace: str, runtimes: Mapping[RuntimeRef, Json | str]) -> Json:
     """In place of a runtime that was not found, `runtimes` has the reason."""
     return item | {_RUNTIME: runtimes[ref]} if (ref := wanted(item, namespace)) else item
 
@@ -219,8 +207,8 @@ def _patched(old: Any, patch: Any, field: str = "") -> Any:
     return patch
 
 
-def _ref(kind: str, metadata: Metadata, name: str, namespace: str) -> Ref:
-    return Ref(kind, (metadata.namespace or namespace) if kind == _NAMESPACED else None, name)
+def _ref(kind: str, metadata: Metadata, name: str, namespace: str) -> RuntimeRef:
+    return RuntimeRef(kind, (metadata.namespace or namespace) if kind == _NAMESPACED else None, name)
 
 
 def _kind_of(item: Json) -> str:

@@ -1,6 +1,9 @@
 """Kubeflow Trainer's TrainJobs. Each runs as a JobSet of its own name, to which Trainer passes none of its metadata."""
 
+from typing import NamedTuple
+
 from a5_operator.api.meta import Json
+from a5_operator.errors import quoted
 from a5_operator.workloads import settings
 from a5_operator.workloads.info import Owner, OwnerKind, group_of
 
@@ -9,6 +12,21 @@ KIND = OwnerKind(f"{GROUP}/v1alpha1", "TrainJob", "trainjobs")
 _SPEC = "trainJobSpec"
 _UNREADABLE = "trainJobUnreadable"
 """The keys that a JobSet gains in memory. It is never written back."""
+
+
+class RuntimeRef(NamedTuple):
+    """A TrainingRuntime, or a ClusterTrainingRuntime, which has no namespace."""
+
+    kind: str
+    namespace: str | None
+    name: str
+
+    @property
+    def plural(self) -> str:
+        return f"{self.kind.lower()}s"
+
+    def __str__(self) -> str:
+        return f"{self.kind} {quoted(self.name)}" + (f" of namespace {self.namespace}" if self.namespace else "")
 
 
 def owner_of(workload: Json) -> Owner | None:

@@ -10,8 +10,9 @@ from a5_operator.api.meta import Json
 from a5_operator.kube import evidence
 from a5_operator.kube.client import ApiError, Client
 from a5_operator.workloads import mindcluster, mistakes
-from a5_operator.workloads.mistakes import Evidence, RuntimeRef
+from a5_operator.workloads.mistakes import Evidence
 from a5_operator.workloads.schedulers import Presence
+from a5_operator.workloads.trainjob import RuntimeRef
 
 PATH = "advise"
 """As in the chart's webhook configuration."""
