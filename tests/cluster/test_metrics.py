@@ -35,10 +35,10 @@ async def test_a_job_and_its_repair_show_in_every_metric_that_the_chart_names(la
     assert holding.value("a5_agent_table_deliveries_total") == 1
 
     texts = [(CHART / f"files/{name}.yaml").read_text() for name in ("alerts", "dashboard")]
-    named = set(re.findall(r"\b(?:a5|npu|machine|container)_\w+", " ".join(map(str, map(yaml.safe_load, texts)))))
+    named = set(re.findall(r"(?<!:)\b(?:a5|npu|machine|container)_\w+", " ".join(map(str, map(yaml.safe_load, texts)))))
     exported = set(re.findall(r"# TYPE (\w+)", ours.text)) | ours.names | left.names | holding.names
     assert len(named) > 20 and named - exported == set()
-    manual = (CHART.resolve().parents[1] / "docs/admins/monitoring.md").read_text()
+    manual = (CHART.resolve().parents[1] / "docs/reference/metrics.md").read_text()
     assert [name for name in re.findall(r"# TYPE (a5_\w+)", ours.text + left.text) if f"`{name}`" not in manual] == []
     for scraped in (ours, left, holding):
         prometheus.lint(scraped)

@@ -17,7 +17,7 @@ from a5_operator.kube import kinds, ping
 from a5_operator.kube.client import ApiError, Query
 from a5_operator.kube.kinds import Kind
 from a5_operator.sandbox.cluster import CHART, NAMESPACE
-from tests.support import manifests
+from tests.support import accounting, manifests
 from tests.support.lab import NAMESPACES, reader
 
 DEFINITIONS = Kind("apiextensions.k8s.io/v1", "customresourcedefinitions")
@@ -117,6 +117,11 @@ async def test_a_write_that_was_on_its_way_fails_after_a_takeover(lab):
     await lab.until(taken_over, "a higher epoch, though the Lease starts anew")
     with pytest.raises(ApiError, match="has been modified"):
         await lab.client.update(kinds.RANK_TABLE, late, "status")
+
+
+async def test_usage_agrees_with_the_pods_own_times_across_a_change_of_leader(lab, tmp_path):
+    leader, _ = await replicas(lab)
+    await accounting.compare(lab, leader, tmp_path)
 
 
 async def test_upgrade_and_rollback_leave_a_running_job_alone(lab, tmp_path):

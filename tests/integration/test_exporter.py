@@ -11,6 +11,7 @@ import pytest
 
 from a5_operator.agent import endpoint, exporter
 from a5_operator.agent.deviceplugin.allocations import Container
+from a5_operator.agent.pod_metrics import PodMetrics
 from a5_operator.api import meta
 from a5_operator.api.reasons import Reason
 from a5_operator.drivers.dcmi import DcmiDriver
@@ -52,7 +53,7 @@ async def serving(node, taken=None, deadline=5.0):
     driver = DcmiDriver(node.host, deadline)
     inventory, monitor = monitored_inventory(node.host, driver)
     tracker = SimpleNamespace(containers={3: Container(*HOLDER.values())})
-    source = exporter.Exporter(driver, inventory, tracker, SimpleNamespace(failure=None))
+    source = exporter.Exporter(driver, inventory, tracker, SimpleNamespace(failure=None), PodMetrics())
     await monitor.poll()
     with contextlib.nullcontext(taken) if taken else socket.create_server(("127.0.0.1", 0)) as bound:
         address = bound.getsockname()

@@ -16,6 +16,10 @@ SICK = {f'npu_chip_info_health_status{{{AGENT},id="3"}}': "0+0x60"}
 NO_DRIVER = {'a5_agent_serving{node="a",reason="NoDriver"}': "0+0x60"}
 EXPIRY, FAILED = "a5_operator_certificate_expiry_timestamp_seconds", 'a5_reconcile_seconds_count{result="failed"}'
 ECC = f'npu_chip_info_hbm_ecc_total_double_bit_error_cnt{{{AGENT},id="3"}}'
+JOB = {"namespace": "team", "job_name": "train"}
+POD = 'namespace="team",job_name="train",uid="1"'
+HOLDING, USE = {f'a5_pod_npus{{{POD},state="holding"}}': "8+0x60"}, f"a5_pod_npu_utilization_ratio{{{POD}}}"
+HANG = f"a5_ranktable_last_hang_timestamp_seconds{{{POD}}}"
 # An alert, an hour of series, and its labels if it then fires.
 CASES = [
     ("A5OperatorHasNoLeader", {}, {}),
@@ -43,6 +47,13 @@ CASES = [
     ("A5NPUMemoryErrors", {ECC: "4+0x60"}, None),
     ("A5ContainersHeld", {'a5_agent_hold_seconds_count{node="a",result="held"}': "0+2x60"}, NODE),
     ("A5ContainersHeld", {'a5_agent_hold_seconds_count{node="a",result="started"}': "0+2x60"}, None),
+    ("A5NPUsHeldIdle", HOLDING | {USE: "0.8+0x20 0.01+0x40"}, JOB),
+    ("A5NPUsHeldIdle", HOLDING | {USE: "0+0x40 0.8 0+0x19"}, None),
+    ("A5NPUsHeldIdle", HOLDING, None),
+    ("A5NPUsHeldIdle", {f'a5_pod_npus{{{POD},state="ended"}}': "8+0x60", USE: "0+0x60"}, None),
+    ("A5JobHung", {HANG: "_x55 3300+0x5"}, JOB),
+    ("A5JobHung", {HANG: "_x50 3000 stale"}, JOB),
+    ("A5JobHung", {HANG: "_x10 600+0x50"}, None),
 ]
 
 
@@ -58,7 +69,7 @@ def objects(helm):
 
 def test_each_alert_fires_when_it_should_and_only_then(objects, tmp_path):
     spec = objects["PrometheusRule", "a5-operator"]["spec"]
-    rules = {rule["alert"]: rule for group in spec["groups"] for rule in group["rules"]}
+    rules = {rule["alert"]: rule for group in spec["groups"] for rule in group["rules"] if "alert" in rule}
     assert {(alert, labels is None) for alert, _, labels in CASES} == {(a, b) for a in rules for b in (True, False)}
 
     def case(alert, series, labels):
@@ -74,6 +85,48 @@ def test_each_alert_fires_when_it_should_and_only_then(objects, tmp_path):
     (tmp_path / "test.yaml").write_text(yaml.dump({"rule_files": ["rules.yaml"], "tests": [case(*c) for c in CASES]}))
     prometheus.promtool("check", "rules", tmp_path / "rules.yaml")
     prometheus.promtool("test", "rules", tmp_path / "test.yaml")
+
+
+def test_each_recording_rule_adds_up_by_namespace(objects, tmp_path):
+    spec = objects["PrometheusRule", "a5-operator"]["spec"]
+    idle, unmeasured = POD.replace('"1"', '"2"'), POD.replace('"1"', '"3"')
+    counter = 'a5_job_npu_seconds_total{namespace="team",activity="running",pod="%s"}'
+    series = HOLDING | {
+        USE: "0.5+0x60",
+        f'a5_pod_npus{{{idle},state="holding"}}': "2+0x60",
+        f"a5_pod_npu_utilization_ratio{{{idle}}}": "0+0x60",
+        f'a5_pod_npus{{{unmeasured},state="holding"}}': "1+0x60",
+        'a5_pod_npus{namespace="team",uid="4",state="ended"}': "8+0x60",
+        counter % "former-leader": "9000+0x60",
+        counter % "leader": "0+600x60",
+    }
+    expected = {
+        'namespace_activity:a5_job_npu_seconds:rate5m{namespace="team",activity="running"}': 10,
+        'namespace:a5_npus_held:sum{namespace="team"}': 11,
+        'namespace:a5_npus_busy:sum{namespace="team"}': 4,
+        'namespace_job_name:a5_npus_idle:sum{namespace="team",job_name="train"}': 2,
+    }
+    names = [name.partition("{")[0] for name in expected]
+    assert names == [rule["record"] for group in spec["groups"] for rule in group["rules"] if "record" in rule]
+    test = {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": values} for name, values in series.items()],
+        "promql_expr_test": [
+            {"expr": name, "eval_time": "1h", "exp_samples": [{"labels": labels, "value": value}]}
+            for name, (labels, value) in zip(names, expected.items(), strict=True)
+        ],
+    }
+    (tmp_path / "rules.yaml").write_text(yaml.dump(spec))
+    (tmp_path / "test.yaml").write_text(yaml.dump({"rule_files": ["rules.yaml"], "tests": [test]}))
+    prometheus.promtool("test", "rules", tmp_path / "test.yaml")
+
+
+def test_neither_monitor_replaces_a_jobs_namespace_with_ours(objects):
+    (operator,), (agent,) = (
+        objects["ServiceMonitor", f"a5-operator{end}"]["spec"]["endpoints"] for end in ("", "-agent")
+    )
+    assert operator["honorLabels"] is True
+    assert {"action": "labeldrop", "regex": "namespace|pod|container"} in agent["relabelings"]
 
 
 def test_each_panels_query_parses(objects, tmp_path):

@@ -1,7 +1,9 @@
-"""Scrapes, and the real promtool."""
+"""Scrapes, and the real Prometheus and promtool."""
 
+import contextlib
 import functools
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -9,7 +11,11 @@ from pathlib import Path
 
 import aiohttp
 import pytest
+import yaml
 from prometheus_client.parser import text_string_to_metric_families
+
+from a5_operator.sandbox import waiting
+from a5_operator.sandbox.processes import Child
 
 
 class Scrape:
@@ -38,16 +44,16 @@ async def scrape(address, port):
 
 
 @functools.cache
-def _promtool():
+def _program(name):
     """From the PATH, or else out of Debian's package, which is unpacked and not installed."""
-    unpacked = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "a5-operator/promtool"
-    if (found := shutil.which("promtool")) or unpacked.exists():
-        return found or unpacked
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "a5-operator"
+    if (found := shutil.which(name)) or (cache / name).exists():
+        return found or cache / name
     if not shutil.which("apt-get"):
-        pytest.skip("promtool is not on the PATH")
-    unpacked.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=unpacked.parent) as name:
-        work, run = Path(name), functools.partial(subprocess.run, cwd=name)
+        pytest.skip(f"{name} is not on the PATH")
+    cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache) as directory:
+        work, run = Path(directory), functools.partial(subprocess.run, cwd=directory)
         if run(["apt-get", "download", "prometheus"]).returncode:
             # The system's lists are absent or old, and are not ours to change.
             (work / "lists/partial").mkdir(parents=True)
@@ -55,13 +61,43 @@ def _promtool():
             run([*apt, "update"], check=True)
             run([*apt, "download", "prometheus"], check=True)
         run(["dpkg-deb", "--extract", *work.glob("*.deb"), "."], check=True)
-        if not (work / "usr/bin/promtool").exists():
-            pytest.skip("promtool is not on the PATH; install the package of that name")
-        return (work / "usr/bin/promtool").replace(unpacked)
+        for program in work.glob("usr/bin/prom*"):
+            program.replace(cache / program.name)
+    if not (cache / name).exists():
+        pytest.skip(f"{name} is not on the PATH; install the package of that name")
+    return cache / name
+
+
+@contextlib.asynccontextmanager
+async def server(directory, config, *flags):
+    """Runs Prometheus on loopback with its data in `directory`/data, and yields its address once it is ready."""
+    (directory / "prometheus.yaml").write_text(yaml.dump(config))
+    flags = ("--config.file=prometheus.yaml", "--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:0", *flags)
+    # Without a URL of its own it would look up this machine's name.
+    command = [_program("prometheus"), "--web.external-url=http://127.0.0.1/prometheus", *flags]
+    child = Child(command, directory / "prometheus.log", {})
+
+    async def address():
+        assert child.running, child.tail()
+        log = child.log.read_text()
+        return "Server is ready" in log and re.search(r'msg="Listening on".* address=(\S+)', log)
+
+    try:
+        yield (await waiting.until(address, "Prometheus"))[1] + "/prometheus"
+    finally:
+        await child.stop()
+
+
+async def query(url, expression):
+    """The labels and value of each series."""
+    async with aiohttp.request("GET", f"{url}/api/v1/query", params={"query": expression}) as response:
+        body = await response.json()
+    assert body["status"] == "success", (expression, body)
+    return [(series["metric"], float(series["value"][1])) for series in body["data"]["result"]]
 
 
 def promtool(*arguments, stdin=""):
-    done = subprocess.run([_promtool(), *arguments], input=stdin, text=True, capture_output=True)
+    done = subprocess.run([_program("promtool"), *arguments], input=stdin, text=True, capture_output=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 

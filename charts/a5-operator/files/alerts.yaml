@@ -76,3 +76,32 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Containers on {{ $labels.node }} keep waiting for a table. Run kubectl get ranktables -A.
+  - name: a5-operator-usage
+    rules:
+      - record: namespace_activity:a5_job_npu_seconds:rate5m
+        expr: sum by (namespace, activity) (rate(a5_job_npu_seconds_total[5m]))
+      - record: namespace:a5_npus_held:sum
+        expr: sum by (namespace) (a5_pod_npus{state="holding"})
+      - record: namespace:a5_npus_busy:sum
+        expr: sum by (namespace) (a5_pod_npus{state="holding"} * ignoring (state) a5_pod_npu_utilization_ratio)
+      # An NPU that is not measured does not count as idle.
+      - record: namespace_job_name:a5_npus_idle:sum
+        expr: >-
+          sum by (namespace, job_name)
+          (a5_pod_npus{state="holding"} and on (uid) max_over_time(a5_pod_npu_utilization_ratio[5m]) < 0.05)
+      - alert: A5NPUsHeldIdle
+        expr: namespace_job_name:a5_npus_idle:sum > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.job_name }} in {{ $labels.namespace }} has held idle NPUs for 30 minutes, and may hang.
+            Run a5ctl usage -n {{ $labels.namespace }} --since 1h.
+      # The window keeps the alert up through a change of leader, and after the job has ended.
+      - alert: A5JobHung
+        expr: time() - max by (namespace, job_name) (max_over_time(a5_ranktable_last_hang_timestamp_seconds[15m])) < 15 * 60
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.job_name }} in {{ $labels.namespace }} made no progress for its hang-timeout.
+            Run a5ctl diagnose -n {{ $labels.namespace }} --job {{ $labels.job_name }}.

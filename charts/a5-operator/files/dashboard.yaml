@@ -219,3 +219,53 @@ panels:
       - refId: B
         expr: sum(a5_agent_held_containers{job="a5-operator-agent", node=~"$node"})
         legendFormat: "held containers"
+  # These repeat the recording rules' expressions, so that the dashboard works without the rules.
+  - id: 17
+    title: NPUs held, by namespace
+    type: timeseries
+    datasource: *source
+    gridPos: {x: 0, "y": 36, w: 12, h: 8}
+    fieldConfig: {defaults: {unit: none}}
+    targets:
+      - refId: A
+        expr: >-
+          sum by (namespace) (a5_pod_npus{state="holding", node=~"$node", namespace=~"$namespace"})
+        legendFormat: "{{namespace}}"
+  - id: 18
+    title: Busy share of the held NPUs, by namespace
+    type: timeseries
+    datasource: *source
+    gridPos: {x: 12, "y": 36, w: 12, h: 8}
+    fieldConfig: {defaults: {unit: percentunit}}
+    targets:
+      - refId: A
+        expr: >-
+          sum by (namespace)
+          (a5_pod_npus{state="holding", node=~"$node", namespace=~"$namespace"} * ignoring (state) a5_pod_npu_utilization_ratio)
+          / sum by (namespace)
+          (a5_pod_npus{state="holding", node=~"$node", namespace=~"$namespace"} and on (uid) a5_pod_npu_utilization_ratio)
+        legendFormat: "{{namespace}}"
+  - id: 19
+    title: NPUs of jobs that are queued, starting, running or recovering
+    type: timeseries
+    datasource: *source
+    gridPos: {x: 0, "y": 44, w: 12, h: 8}
+    fieldConfig: {defaults: {unit: none}}
+    targets:
+      - refId: A
+        expr: >-
+          sum by (activity) (rate(a5_job_npu_seconds_total{namespace=~"$namespace"}[5m]))
+        legendFormat: "{{activity}}"
+  - id: 20
+    title: Idle NPUs, the 20 jobs that hold most
+    type: timeseries
+    datasource: *source
+    gridPos: {x: 12, "y": 44, w: 12, h: 8}
+    fieldConfig: {defaults: {unit: none}}
+    targets:
+      - refId: A
+        expr: >-
+          topk(20, sum by (namespace, job_name)
+          (a5_pod_npus{state="holding", node=~"$node", namespace=~"$namespace"}
+          and on (uid) max_over_time(a5_pod_npu_utilization_ratio[5m]) < 0.05))
+        legendFormat: "{{namespace}}/{{job_name}}"

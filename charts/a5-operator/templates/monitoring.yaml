@@ -32,6 +32,10 @@ spec:
   endpoints:
     - port: metrics
       interval: {{ $monitor.interval | default "30s" | quote }}
+      {{- if eq $component "operator" }}
+      # A job's namespace would otherwise be renamed to exported_namespace, and the operator's own take its place.
+      honorLabels: true
+      {{- end }}
       relabelings:
         - {action: replace, targetLabel: job, replacement: {{ $job }}}
         {{- if eq $component "agent" }}

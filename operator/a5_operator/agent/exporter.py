@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from prometheus_client.registry import Collector
 from a5_operator.agent.deviceplugin.allocations import AllocationTracker, Container
 from a5_operator.agent.deviceplugin.registration import Registration
 from a5_operator.agent.hardware.inventory import Inventory
+from a5_operator.agent.pod_metrics import PodMetrics
 from a5_operator.api.npunode import Fault
 from a5_operator.api.reasons import Reason
 from a5_operator.drivers.base import Driver
@@ -62,14 +64,21 @@ class _Sample(NamedTuple):
 
 class Exporter(Collector):
     def __init__(
-        self, driver: Driver, inventory: Inventory, tracker: AllocationTracker, registration: Registration
+        self,
+        driver: Driver,
+        inventory: Inventory,
+        tracker: AllocationTracker,
+        registration: Registration,
+        pods: PodMetrics,
     ) -> None:
+        self._pods = pods
         self._driver = driver
         self._inventory = inventory
         self._tracker = tracker
         self._registration = registration
         self._measured: Mapping[LogicalId, Telemetry] = {}
         self._measured_at = float("-inf")
+        self._measured_owners: Mapping[PhysicalId, Container] = {}
         self._measuring: asyncio.Task[None] | None = None
 
     async def refresh(self) -> None:
@@ -90,15 +99,29 @@ class Exporter(Collector):
             if name not in families:
                 families[name] = GaugeMetricFamily(name, text)
             families[name].add_sample(name, labels, value)
-        return iter(families.values())
+        yield from families.values()
+        yield from self._pods.collect(self._percents_by_pod())
+
+    def _current(self) -> Mapping[LogicalId, Telemetry]:
+        return self._measured if time.monotonic() - self._measured_at < _STALE_SECONDS else {}
+
+    def _percents_by_pod(self) -> dict[tuple[str, str], list[float]]:
+        """A reading from before a pod had the NPU says nothing of that pod."""
+        percents, measured = defaultdict(list), self._current()
+        for device in self._inventory.answering_devices():
+            owner = self._measured_owners.get(device.physical_id)
+            percent = measured.get(device.logical_id, {}).get(Quantity.AI_CORE_PERCENT)
+            if owner and percent is not None:
+                percents[owner.namespace, owner.pod].append(percent)
+        return percents
 
     async def _measure(self) -> None:
-        answering = self._inventory.answering_devices()
+        answering, owners = self._inventory.answering_devices(), self._tracker.containers
         try:
             self._measured = await self._driver.measure(
-                {device.logical_id: device.physical_id in self._tracker.containers for device in answering}
+                {device.logical_id: device.physical_id in owners for device in answering}
             )
-            self._measured_at = time.monotonic()
+            self._measured_at, self._measured_owners = time.monotonic(), owners
         finally:
             self._measuring = None
 
@@ -112,8 +135,7 @@ class Exporter(Collector):
         yield from _counts(facts.hardware if facts else Hardware(None, (), 0))
         yield from _faults(self._inventory.faults, owners)
         if facts is not None:
-            is_current = time.monotonic() - self._measured_at < _STALE_SECONDS
-            yield from _npus(facts.hardware, self._inventory.vitals, owners, self._measured if is_current else {})
+            yield from _npus(facts.hardware, self._inventory.vitals, owners, self._current())
 
 
 def _counts(hardware: Hardware) -> Iterator[_Sample]:

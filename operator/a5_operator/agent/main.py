@@ -20,6 +20,7 @@ from a5_operator.agent.hardware import simulated_index
 from a5_operator.agent.hardware.health_file import HealthFile
 from a5_operator.agent.hardware.health_monitor import HealthMonitor
 from a5_operator.agent.hardware.inventory import Inventory
+from a5_operator.agent.pod_metrics import PodMetrics
 from a5_operator.agent.prepare.delivery import TableDelivery
 from a5_operator.agent.prepare.store import Store
 from a5_operator.agent.publisher import Publisher
@@ -70,6 +71,7 @@ class Agent:
         self._directives_due = Notifier()
         self._report_due = Notifier()
         self._sync_timers: list[asyncio.TimerHandle] = []
+        self._pod_metrics = PodMetrics()
 
         self._nodes = Informer(named(kinds.NODE, node), _node_metadata, self._on_node)
         self._npu_nodes = Informer(named(kinds.NPU_NODE, node), informer.raw, self._changed.notify)
@@ -108,7 +110,9 @@ class Agent:
         try:
             async with asyncio.TaskGroup() as tasks:
                 if port := self._config.metrics_port:
-                    exporter = Exporter(self._driver, self._inventory, self._tracker, self._registration)
+                    exporter = Exporter(
+                        self._driver, self._inventory, self._tracker, self._registration, self._pod_metrics
+                    )
                     tasks.create_task(endpoint.run(address, port, exporter, self._unready))
                 for watched in (self._nodes, self._npu_nodes, self._pods, self._supervision.reporter.informer):
                     tasks.create_task(watched.run(self._client))
@@ -155,6 +159,7 @@ class Agent:
             self._monitor.set_annotations(new["metadata"].get("annotations") or {})
 
     def _on_pod(self, old: pods.Pod | None, new: pods.Pod | None) -> None:
+        self._pod_metrics.on_pod(old, new)
         self._pods_changed.notify()
         self._directives_due.notify()
         if old is not None and old.npus and (new is None or new.finished):

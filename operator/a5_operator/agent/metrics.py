@@ -1,4 +1,4 @@
-"""The device plugin's own metrics. docs/admins/monitoring.md lists them."""
+"""The device plugin's own metrics. docs/reference/metrics.md lists them."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from enum import StrEnum
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import orjson
 import typer
 
-from a5_operator.errors import UserError
+from a5_operator.errors import UserError, quoted
 
 if TYPE_CHECKING:
     from a5_operator.kube.client import Client
@@ -39,6 +40,12 @@ Context = Annotated[str | None, typer.Option(help="The kubeconfig context.", sho
 Namespace = Annotated[
     str | None, typer.Option("--namespace", "-n", help="The job's namespace.", show_default="the context's")
 ]
+
+
+def checked_namespace(namespace: str | None) -> str | None:
+    if namespace and not re.fullmatch("[a-z0-9][a-z0-9-]{0,62}", namespace):
+        raise UserError(f"{quoted(namespace)} is not a Kubernetes name")
+    return namespace
 
 
 def live(kubeconfig: Path | None, context: str | None, work: Callable[["Client"], Awaitable[T]]) -> T:

@@ -22,6 +22,7 @@ from a5_operator.cli import (
     ranktable,
     simulate,
     topology,
+    usage,
 )
 from a5_operator.errors import UserError
 
@@ -36,6 +37,7 @@ app.command()(demo.demo)
 app.command()(simulate.simulate)
 app.command()(plan.plan)
 app.command()(queue.queue)
+app.command()(usage.usage)
 app.command()(topology.topology)
 app.add_typer(ranktable.app, name="ranktable")
 app.add_typer(network.app, name="network")

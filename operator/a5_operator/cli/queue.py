@@ -1,7 +1,6 @@
 """`a5ctl queue`."""
 
 import functools
-import re
 import shutil
 import textwrap
 import time
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from a5_operator.cli import common
-from a5_operator.errors import UserError, counted, listed, quoted
+from a5_operator.errors import UserError, counted, listed
 
 if TYPE_CHECKING:
     from a5_operator.api.meta import Json
@@ -35,8 +34,7 @@ def queue(
     from a5_operator.api.ranktable import Phase
     from a5_operator.placement import listing
 
-    if namespace and not re.fullmatch("[a-z0-9][a-z0-9-]{0,62}", namespace):
-        raise UserError(f"{quoted(namespace)} is not a Kubernetes name")
+    namespace = common.checked_namespace(namespace)
     bodies, only_readable = common.live(kubeconfig, context, functools.partial(_fetch, namespace))
     if only_readable:
         common.say(

@@ -100,7 +100,7 @@ class Manager:
         cache, events = Cache(queue.add), Recorder(client, shown_on=trainjob.event_object)
         tables = RankTableClient(client, cache.tables, term)
         preemption = Preemption(cache, tables, options.preemption)
-        cache.on_table = [metrics.NPU_TIME.on_table, preemption.on_table]
+        cache.on_table = [metrics.NPU_TIME.on_table, metrics.JOBS.on_table, preemption.on_table]
         volumes = Volumes(cache.enqueue)
         obstacles = Obstacles(cache, volumes, options.spare_nodes)
         quotas = QuotaQueues(client, cache, self.quotas, obstacles, options.limits.reservation_seconds)
@@ -132,6 +132,7 @@ class Manager:
                 for informer in informers:
                     await informer.has_synced.wait()
                 self.cache, self.workloads.on_change = cache, cache.enqueue
+                metrics.JOBS.start(term.is_valid)
                 _log.info("Leading, in epoch %d.", term.epoch)
                 if options.ascend_job:
                     tasks.create_task(ascendjobs.run(client, events, cache.tables))
@@ -144,6 +145,7 @@ class Manager:
         finally:
             self.cache = None
             metrics.NPU_TIME.stop()
+            metrics.JOBS.stop()
             self.workloads.forget_all()
             quotas.stop()
 

@@ -1,4 +1,4 @@
-"""What the operator counts and times. No label names a job or a node. docs/admins/monitoring.md lists each."""
+"""What the operator counts and times. docs/reference/metrics.md lists each metric."""
 
 import collections
 import contextlib
@@ -15,6 +15,7 @@ from a5_operator.api import meta, ranktable
 from a5_operator.api.ranktable import Phase, RankTableStatus
 from a5_operator.api.restarts import Activity
 from a5_operator.controller.cache import Cache
+from a5_operator.controller.job_metrics import JobMetrics
 from a5_operator.controller.webhook.keyring import Pair
 from a5_operator.kube.informer import Key
 from a5_operator.kube.workqueue import WorkQueue
@@ -128,6 +129,8 @@ class NPUTime(Collector):
 
 NPU_TIME = NPUTime()
 REGISTRY.register(NPU_TIME)
+JOBS = JobMetrics()
+REGISTRY.register(JOBS)
 
 
 @dataclass(eq=False)

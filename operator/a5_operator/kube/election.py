@@ -34,8 +34,11 @@ class Term:
     deadline: float = float("inf")
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
+    def is_valid(self) -> bool:
+        return not self.ended.is_set() and _clock() <= self.deadline
+
     def check(self) -> None:
-        if self.ended.is_set() or _clock() > self.deadline:
+        if not self.is_valid():
             raise ApiError(0, "this replica may have lost the Lease, and writes nothing until it has renewed it")
 
     def meet(self, epoch: int) -> None:

@@ -46,11 +46,23 @@ def with_time(state: State, status: RankTableStatus) -> RankTableStatus:
         status = amended(status, seconds=max(state.now - last.at, 0))
     if activity is old.activity and (activity is None or npus == old.npus):
         return status
-    changes: dict[str, object] = {"activity": activity, "since": state.now, "npus": npus}
+    at = _ended_at(state, old.since) if status.phase is Phase.FINISHED else state.now
+    changes: dict[str, object] = {"activity": activity, "since": at, "npus": npus}
     if old.activity is not None:
         field = old.activity.lower()
-        changes[field] = getattr(old, field) + max(state.now - old.since, 0) * old.npus
+        changes[field] = getattr(old, field) + max(at - old.since, 0) * old.npus
     return status.model_copy(update={"npu_seconds": old.model_copy(update=changes)})
+
+
+def _ended_at(state: State, since: int) -> int:
+    """A job that ended while no operator led must not be charged for the time until one noticed.
+
+    It ended with its last pod. That time is unknown if a pod of the table is gone.
+    """
+    ends = dict.fromkeys(state.status.pod_uids, state.now) | {
+        pod.uid: pod.finished_at or state.now for pod in state.pods
+    }
+    return min(max(since, *ends.values()), state.now) if ends else state.now
 
 
 def _activity(state: State, status: RankTableStatus, before: Activity | None) -> Activity | None:

@@ -28,6 +28,7 @@ STOCK_SCHEDULER = "default-scheduler"
 RANK_ANNOTATIONS = (keys.POD_RANK, keys.FIRST_RANK, keys.RANK_COUNT)
 FOLLOWER_ANNOTATIONS = (keys.RANK_COUNT, keys.POD_COUNT, keys.LEADER_ADDRESS, keys.LEADER_PORT, keys.LEADER_NPUS)
 _DEFAULT_GRACE_SECONDS = 30
+_FINISHED = ("Succeeded", "Failed")
 _TABLE_ANNOTATIONS = (keys.TABLE, keys.TABLE_UID, *RANK_ANNOTATIONS)
 
 
@@ -120,6 +121,10 @@ class Pod:
     follower_annotations: Mapping[str, str] = field(default_factory=dict)
     """What the operator has written on a pod without NPUs that asked for the gang's variables."""
     volcano: podgroups.Names = podgroups.Names()  # noqa: RUF009 - It is a tuple.
+    started_at: int | None = None
+    """The Unix time at which kubelet admitted it."""
+    finished_at: int | None = None
+    """The Unix time at which its last container ended, once the pod is finished."""
     manifest: bytes = b""
     """The pod itself in packed form, where it stands for its workload and the operator has kept it."""
 
@@ -146,7 +151,7 @@ class Pod:
 
     @property
     def finished(self) -> bool:
-        return self.phase in ("Succeeded", "Failed")
+        return self.phase in _FINISHED
 
 
 def with_made_by(body: Json) -> Json:
@@ -185,6 +190,14 @@ def _claims(spec: Json, pod: str) -> tuple[str, ...]:
         each["persistentVolumeClaim"].get("claimName", "") for each in volumes if each.get("persistentVolumeClaim")
     ]
     return (*named, *(f"{pod}-{each.get('name')}" for each in volumes if pod and each.get("ephemeral") is not None))
+
+
+def _finished_at(status: Json) -> int | None:
+    if status.get("phase") not in _FINISHED:
+        return None
+    containers = (*(status.get("initContainerStatuses") or ()), *(status.get("containerStatuses") or ()))
+    ends = (((each.get("state") or {}).get("terminated") or {}).get("finishedAt") for each in containers)
+    return max((0, *map(meta.unix_time, ends))) or None
 
 
 def parse(body: Json) -> Pod:
@@ -249,6 +262,8 @@ def parse(body: Json) -> Pod:
             key: annotations[key] for key in FOLLOWER_ANNOTATIONS if not container and key in annotations
         },
         volcano=podgroups.names(metadata),
+        started_at=meta.unix_time(status["startTime"]) if status.get("startTime") else None,
+        finished_at=_finished_at(status),
         interrupted=retries.is_interrupted(status),
         unready=any(each["type"] == "Ready" and each["status"] == "False" for each in status.get("conditions") or ()),
     )

@@ -1,0 +1,126 @@
+"""Reads what `a5ctl usage` adds up, from the cluster or from Prometheus."""
+
+import asyncio
+import datetime
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from a5_operator.cli.prometheus import Prometheus
+from a5_operator.errors import UserError, counted, listed
+from a5_operator.kube import kinds, login
+from a5_operator.kube.client import ApiError, Client, Query
+from a5_operator.placement import occupancy
+from a5_operator.usage import history, records
+from a5_operator.usage.period import Period
+from a5_operator.usage.records import HeldTime, Holder, JobTime
+from a5_operator.usage.report import Record, Report
+from a5_operator.workloads import needs, pods
+
+_SEE = "See docs/admins/monitoring.md"
+
+
+class Found(NamedTuple):
+    namespace: str | None
+    records: list[Record]
+    warnings: list[str]
+
+
+def local_time(unix_time: int) -> str:
+    return datetime.datetime.fromtimestamp(unix_time, datetime.UTC).astimezone().isoformat()
+
+
+async def default_namespace(kubeconfig: Path | None, context: str | None) -> str:
+    try:
+        return (await login.find(kubeconfig, context)).namespace
+    except UserError as error:
+        raise UserError(f"give -n or -A, because the context's namespace is unknown: {error}") from None
+
+
+async def from_cluster(client: Client, namespace: str | None, server: Prometheus | None, match: str) -> Found:
+    try:
+        tables = [occupancy.parse_table(body) for body in await client.items(Query(kinds.RANK_TABLE, namespace))]
+        holders = await _holders(client, namespace)
+    except ApiError as error:
+        if error.status == 403:
+            raise UserError(
+                f"you may not list both RankTables and pods there; name your namespace with -n ({error})"
+            ) from None
+        if error.status == 404:
+            raise UserError(
+                "the cluster has no RankTables, so a5-operator is not installed; see `a5ctl doctor`"
+            ) from None
+        raise
+    now, found, warnings = time.time(), list[Record](), []
+    for table in tables:
+        namespace_of, name = table.body["metadata"]["namespace"], table.body["metadata"]["name"]
+        if table.spec is None:
+            warnings.append(f"RankTable {namespace_of}/{name} is malformed, and is left out.")
+        elif spent := table.status.npu_seconds:
+            found.append(JobTime(namespace_of, name, records.seconds_until(spent, now)))
+    utilization = {}
+    if server and holders:
+        lifetimes = Period(min(int(now), *(holder.since for holder in holders)) - 1, int(now) + 1)
+        async with server:
+            answer = await server.query(history.utilization_query(lifetimes, match))
+        utilization = {series.uid: series.value for series in answer}
+    found += [holder.held_time(now, utilization.get(holder.uid)) for holder in holders]
+    return Found(namespace, found, warnings + (_unmeasured(found) + _from_server(server) if server else []))
+
+
+async def _holders(client: Client, namespace: str | None) -> list[Holder]:
+    bound = client.pages(Query(kinds.POD, namespace, fields="spec.nodeName!="))
+    with_npus = [pods.parse(body) async for page in bound for body in page["items"] if needs.lasting_npus(body["spec"])]
+    return list(filter(None, map(Holder.of, with_npus)))
+
+
+async def from_prometheus(server: Prometheus, period: Period, match: str, namespace: str | None) -> Found:
+    queries, coverage = history.queries(period, match), history.Coverage(period)
+    async with server:
+        gaps = coverage.gaps(await server.query_range(coverage.expression(match), coverage.times))
+        answers = dict(zip(queries, await asyncio.gather(*map(server.query, queries.values())), strict=True))
+    if gaps == [period] and not any(answers.values()):
+        raise UserError(
+            f"Prometheus at {server.url} has no usage metrics of a5-operator{match and f' with {match}'} from "
+            f"{_span(period)}. Either it did not scrape the operator and the agents then, or its retention is "
+            f"shorter. {_SEE}"
+        )
+    everything: list[Record] = [*history.job_times(period, answers), *history.held_times(answers)]
+    found = [record for record in everything if namespace in (None, record.namespace)]
+    warnings = []
+    if gaps:
+        warnings.append(
+            f"Prometheus has no samples of the operator from about {listed([_span(gap) for gap in gaps], 3)}, so hours "
+            "of that time may be missing. Its retention may be shorter than the period, or it was not scraping."
+        )
+    return Found(namespace, found, warnings + _without_pods(found) + _unmeasured(found) + _from_server(server))
+
+
+def _span(period: Period) -> str:
+    return " to ".join(map(local_time, period))
+
+
+def _without_pods(found: list[Record]) -> list[str]:
+    names = ["/".join(key) for key, usage in Report.of(found).jobs.items() if usage.held is None]
+    if not names:
+        return []
+    return [
+        f"HELD leaves out {counted(len(names), 'job')} whose pods no agent has reported: {listed(names, 3)}. "
+        f"Prometheus may not scrape the agents. {_SEE}."
+    ]
+
+
+def _unmeasured(found: list[Record]) -> list[str]:
+    """A few pods always end before their first scrape, which is not worth a warning."""
+    held = [record for record in found if isinstance(record, HeldTime)]
+    measured, total = sum(each.measured for each in held), sum(each.held for each in held)
+    if measured >= 0.9 * total:
+        return []
+    return [
+        f"BUSY covers {measured / total:.0%} of the held time. The other pods ended between two scrapes, their agents "
+        "were not scraped, or their driver measures nothing."
+    ]
+
+
+def _from_server(server: Prometheus) -> list[str]:
+    return [f"Prometheus says: {text[:300]}" for text in dict.fromkeys(server.warnings)]

@@ -1,0 +1,1 @@
+"""The NPU-hours that `a5ctl usage` reports, from the cluster's objects or from Prometheus' samples."""
