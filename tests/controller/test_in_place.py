@@ -3,6 +3,7 @@
 import pytest
 
 from a5_operator.api import keys
+from a5_operator.controller import metrics
 from a5_operator.kube import kinds
 from tests.controller.harness.cluster import nodes_of, uids
 
@@ -232,6 +233,9 @@ def test_a_hang_names_its_rank_and_a_node_that_hangs_twice_is_left(cluster):
     heard = [cluster.supervisors.of(pod).heard for pod in old]
     assert all([action for attempt, action, _ in each if attempt == 0] == ["run", "freeze", "stop"] for each in heard)
     assert cluster.status()["summary"]["failure"] == "hang"
+    labels = {"namespace": "team", "job_name": "train", "uid": cluster.get(kinds.RANK_TABLE)["metadata"]["uid"]}
+    hung_at = metrics.REGISTRY.get_sample_value("a5_ranktable_last_hang_timestamp_seconds", labels)
+    assert hung_at == cluster.status()["interruptions"][0]["at"]
 
     hang(cluster, old, 1)
     new = until_attempt(cluster, 2)
