@@ -1,6 +1,5 @@
 """The series of each job, from which `a5ctl usage` works out a period."""
 
-
 import pytest
 
 from a5_operator.controller import metrics

@@ -4,6 +4,7 @@ Kubernetes' times are in whole seconds, so only a long run can hold RUNNING to 2
 """
 
 import asyncio
+import functools
 import json
 import os
 import re
@@ -32,7 +33,7 @@ def _config(lab):
     """The operator's targets have a namespace, as under the chart's ServiceMonitor."""
     operators = {"targets": [f"{each.ip}:8080" for each in lab.sandbox.operators()], "labels": {"namespace": "ours"}}
     return {
-        "global": {"scrape_interval": "5s" if SECONDS else "500ms", "evaluation_interval": "1s"},
+        "global": {"scrape_interval": "5s" if SECONDS else "1s", "evaluation_interval": "1s"},
         "rule_files": [str((CHART / "files/alerts.yaml").resolve())],
         "scrape_configs": [
             {"job_name": "a5-operator", "honor_labels": True, "static_configs": [operators]},
@@ -117,24 +118,26 @@ async def compare(lab, leader, directory):
         await scraped(f'a5_ranktable_npu_seconds{{{ours},job_name="short",activity="running"}} > 0')
         await asyncio.sleep(SECONDS * 2 / 3)
 
-        ((former, _),) = await prometheus.query(url, "a5_operator_leader == 1")
+        (former,) = (each.ip for each in lab.sandbox.operators() if each.children["operator"] is leader)
         leader.send(signal.SIGSTOP)
         try:
             (directory / "gap").touch()
             await truth.ended("gap")
-            await scraped(f'a5_operator_leader{{instance!="{former["instance"]}"}} == 1')
+            await scraped(f'a5_operator_leader{{instance!="{former}:8080"}} == 1')
         finally:
             leader.send(signal.SIGCONT)
         await _run_and_delete(lab, truth, directory / "second")
         await asyncio.sleep(SECONDS / 3)
         await scraped(f"namespace:a5_npus_busy:sum{{{ours}}} > 0.8 * 8.5")
-        await _check_panels(url)
+        await _check_panels(lab, url)
         (directory / "end").touch()
         await truth.ended("train", 2)
         await truth.ended("plain", row="job/plain")
-        await lab.table("train", "Finished")
+        for job in ("gap", "train"):
+            total = (await lab.table(job, "Finished")).npu_seconds.running
+            await scraped(f'a5_ranktable_npu_seconds{{{ours},job_name="{job}",activity="running"}} == {total}')
         await scraped(f'count(a5_pod_npus{{{ours},state="ended"}}) == 6')
-        await scraped(f"timestamp(a5_ranktables_reported) > {time.time()} and time() > {time.time() + 1}")
+        await asyncio.sleep(1)  # A period ends at a whole second, which must be after those scrapes.
 
         since = ("--since", f"{time.time() - began + 60:.0f}s")
         (past, busy), (live, live_busy) = await asyncio.gather(
@@ -152,9 +155,9 @@ async def compare(lab, leader, directory):
             assert seconds["running"] == pytest.approx(truth.ran[job], rel=0.02), job
 
 
-async def _check_panels(url):
-    """Prometheus must run every panel's query, and those of the pods' usage must find something."""
+async def _check_panels(lab, url):
+    """Prometheus must run every panel's query, and those of usage must find something. No NPU is idle here."""
     for expression in prometheus.panel_queries(yaml.safe_load((CHART / "files/dashboard.yaml").read_text())):
-        found = await prometheus.query(url, re.sub(r"\$(node|namespace)", ".*", expression))
-        if "a5_pod_npus" in expression and "< 0.05" not in expression:
-            assert found, expression
+        ask = functools.partial(prometheus.query, url, re.sub(r"\$(node|namespace)", ".*", expression))
+        if not await ask() and re.search("a5_pod_npus|a5_job_npu_seconds", expression) and "< 0.05" not in expression:
+            await lab.until(ask, f"a result of {expression}")
