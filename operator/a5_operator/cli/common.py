@@ -62,6 +62,23 @@ def live(kubeconfig: Path | None, context: str | None, work: Callable[["Client"]
     return asyncio.run(run())
 
 
+@contextlib.contextmanager
+def listing_rank_tables(when_forbidden: str) -> Iterator[None]:
+    """Says what it means when the API server refuses to list RankTables."""
+    from a5_operator.kube.client import ApiError
+
+    try:
+        yield
+    except ApiError as error:
+        if error.status == 403:
+            raise UserError(f"{when_forbidden}; name yours with -n ({error})") from None
+        if error.status == 404:
+            raise UserError(
+                "the cluster has no RankTables, so a5-operator is not installed; see `a5ctl doctor`"
+            ) from None
+        raise
+
+
 def read(file: str, most_bytes: int = MAX_INPUT_BYTES) -> bytes:
     """Reads up to `most_bytes` + 1 bytes, so that the caller can detect a larger file. `-` is standard input."""
     try:

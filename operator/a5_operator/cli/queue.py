@@ -64,23 +64,13 @@ def queue(
 async def _fetch(namespace: str | None, client: "Client") -> tuple[list["Json"], str | None]:
     """Returns the RankTables, and their namespace if the user may not read all. A position needs all, also with -n."""
     from a5_operator.kube import kinds
-    from a5_operator.kube.client import ApiError, Query, ignoring
+    from a5_operator.kube.client import Query, ignoring
 
-    try:
+    namespace = namespace or client.login.namespace
+    with common.listing_rank_tables(f"you may list RankTables neither in all namespaces nor in {namespace}"):
         with ignoring(403):
             return await client.items(Query(kinds.RANK_TABLE)), None
-        namespace = namespace or client.login.namespace
         return await client.items(Query(kinds.RANK_TABLE, namespace)), namespace
-    except ApiError as error:
-        if error.status == 403:
-            raise UserError(
-                f"you may list RankTables neither in all namespaces nor in {namespace}; name yours with -n ({error})"
-            ) from None
-        if error.status == 404:
-            raise UserError(
-                "the cluster has no RankTables, so a5-operator is not installed; see `a5ctl doctor`"
-            ) from None
-        raise
 
 
 def _parse(bodies: Sequence["Json"]) -> Iterator["RankTable"]:

@@ -6,10 +6,11 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from a5_operator.cli import common
 from a5_operator.cli.prometheus import Prometheus
 from a5_operator.errors import UserError, counted, listed
 from a5_operator.kube import kinds, login
-from a5_operator.kube.client import ApiError, Client, Query
+from a5_operator.kube.client import Client, Query
 from a5_operator.placement import occupancy
 from a5_operator.usage import history, records
 from a5_operator.usage.period import Period
@@ -38,19 +39,10 @@ async def default_namespace(kubeconfig: Path | None, context: str | None) -> str
 
 
 async def from_cluster(client: Client, namespace: str | None, server: Prometheus | None, match: str) -> Found:
-    try:
+    scope = f"namespace {namespace}" if namespace else "all namespaces"
+    with common.listing_rank_tables(f"you may not list both RankTables and pods in {scope}"):
         tables = [occupancy.parse_table(body) for body in await client.items(Query(kinds.RANK_TABLE, namespace))]
         holders = await _holders(client, namespace)
-    except ApiError as error:
-        if error.status == 403:
-            raise UserError(
-                f"you may not list both RankTables and pods there; name your namespace with -n ({error})"
-            ) from None
-        if error.status == 404:
-            raise UserError(
-                "the cluster has no RankTables, so a5-operator is not installed; see `a5ctl doctor`"
-            ) from None
-        raise
     now, found, warnings = time.time(), list[Record](), []
     for table in tables:
         namespace_of, name = table.body["metadata"]["namespace"], table.body["metadata"]["name"]
