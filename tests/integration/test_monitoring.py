@@ -35,6 +35,8 @@ CASES = [
     ("A5RepairsPaused", {'a5_jobs_degraded{reason="TableWarning"}': "1+0x60"}, None),
     ("A5NetworkFault", {"a5_network_faults": "1+0x60"}, {}),
     ("A5NetworkFault", {"a5_network_faults": "0+0x60"}, None),
+    ("A5NodesWithoutAgent", {'a5_agents_down{reason="AgentGone"}': "8+0x60"}, {"reason": "AgentGone"}),
+    ("A5NodesWithoutAgent", {'a5_agents_down{reason="AgentPaused"}': "8+0x60"}, None),
     ("A5AgentDown", {f"up{{{AGENT}}}": "0+0x60"}, NODE),
     ("A5AgentDown", {f"up{{{AGENT}}}": "1+0x57 0+0x3"}, None),
     ("A5NodeNotServing", {'a5_agent_serving{node="a",reason="DriverError"}': "0+0x60"}, NODE),

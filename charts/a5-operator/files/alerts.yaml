@@ -37,6 +37,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Probes have found a network fault. Run kubectl get networkfaults.
+      # A5AgentDown cannot fire for an agent whose pod is gone, since its scrape target goes too.
+      - alert: A5NodesWithoutAgent
+        expr: max by (reason) (a5_agents_down{reason!="AgentPaused"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Nodes take no new job because of {{ $labels.reason }}. Run a5ctl doctor.
   - name: a5-operator-agent
     rules:
       - alert: A5AgentDown
