@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from enum import StrEnum
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import orjson
 import typer
 
-from a5_operator.errors import UserError
+from a5_operator.errors import UserError, quoted
 
 if TYPE_CHECKING:
     from a5_operator.kube.client import Client
@@ -41,6 +42,12 @@ Namespace = Annotated[
 ]
 
 
+def checked_namespace(namespace: str | None) -> str | None:
+    if namespace and not re.fullmatch("[a-z0-9][a-z0-9-]{0,62}", namespace):
+        raise UserError(f"{quoted(namespace)} is not a Kubernetes name")
+    return namespace
+
+
 def live(kubeconfig: Path | None, context: str | None, work: Callable[["Client"], Awaitable[T]]) -> T:
     """Connects to the cluster, runs `work` with the client, and returns its result."""
     import asyncio
@@ -53,6 +60,23 @@ def live(kubeconfig: Path | None, context: str | None, work: Callable[["Client"]
             return await work(client)
 
     return asyncio.run(run())
+
+
+@contextlib.contextmanager
+def listing_rank_tables(when_forbidden: str) -> Iterator[None]:
+    """Says what it means when the API server refuses to list RankTables."""
+    from a5_operator.kube.client import ApiError
+
+    try:
+        yield
+    except ApiError as error:
+        if error.status == 403:
+            raise UserError(f"{when_forbidden}; name yours with -n ({error})") from None
+        if error.status == 404:
+            raise UserError(
+                "the cluster has no RankTables, so a5-operator is not installed; see `a5ctl doctor`"
+            ) from None
+        raise
 
 
 def read(file: str, most_bytes: int = MAX_INPUT_BYTES) -> bytes:
