@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -15,11 +16,14 @@ import pytest
 import rattler
 
 from a5_operator.diagnosis import scan
-from a5_operator.preflight import bundle, cann, handover
+from a5_operator.preflight import bundle, cann, handover, report
+from a5_operator.preflight.measurement import Measurement
 from tests.support import fake_cann
 from tests.support.cli import a5ctl
+from tests.support.fake_cann import Fault
 
 STEPS = [name for name in cann.ARGUMENTS if name not in cann.TEXTS]
+MEASURING_STEPS = [name for name in STEPS if re.search("Async|Event|GetLinks|SubComm", name)]
 
 
 @pytest.fixture(scope="session")
@@ -50,7 +54,7 @@ def image(tmp_path_factory):
 
 
 class Job:
-    """Pods of two NPUs each."""
+    """Pods of two NPUs each, unless resized."""
 
     def __init__(self, python, image, directory):
         self.python, (self.program, self.root), self.directory = python, image, directory
@@ -60,15 +64,17 @@ class Job:
             self.port = free.getsockname()[1]
         self.resize(1)
 
-    def resize(self, pods):
+    def resize(self, pods, npus=2, layers=(0, 3)):
         def entry(rank):
+            node = f"node-{rank // npus}"
             levels = [
-                {"net_layer": 0, "net_instance_id": f"node-{rank // 2}", "net_type": "TOPO_FILE_DESC"},
+                {"net_layer": 0, "net_instance_id": node, "net_type": "TOPO_FILE_DESC"},
                 {"net_layer": 3, "net_instance_id": "cluster", "net_type": "CLOS"},
             ]
-            return {"rank_id": rank, "server_id": f"node-{rank // 2}", "level_list": levels}
+            levels = [level for level in levels if level["net_layer"] in layers]
+            return {"rank_id": rank, "device_id": 4 + rank % npus, "server_id": node, "level_list": levels}
 
-        self.ranks = 2 * pods
+        self.npus, self.ranks = npus, npus * pods
         self.table.write_text(json.dumps({"version": "2.0", "rank_list": list(map(entry, range(self.ranks)))}))
 
     def environment(self, pod=0, env=None, **faults):
@@ -76,8 +82,8 @@ class Job:
             "PATH": f"{self.python.parent}:{os.defpath}",
             "RANK_TABLE_FILE": self.table,
             "HCCL_TOPO_FILE_PATH": self.directory / "topology.json",
-            "ASCEND_VISIBLE_DEVICES": "4,6",
-            "A5_FIRST_RANK": 2 * pod,
+            "ASCEND_VISIBLE_DEVICES": ",".join(map(str, range(4, 4 + self.npus))),
+            "A5_FIRST_RANK": self.npus * pod,
             "A5_RANK_COUNT": self.ranks,
             "PET_MASTER_ADDR": "127.0.0.1",
             "PET_MASTER_PORT": self.port,
@@ -173,7 +179,8 @@ def test_each_steps_error_fails_and_the_command_never_starts(job):
     def check(step):
         kind, code = ("HCCL", 19) if "Hccl" in step else ("ACL", 507054)
         own = fake_cann.environment(job.root, job.directory / step, fail=step, code=code)
-        status, out, err = job.run(*["--root-info"] * ("RootInfo" in step), "--", "echo", "started", env=own)
+        flags = ["--root-info"] * ("RootInfo" in step) + ["--measure", "0"] * (step in MEASURING_STEPS)
+        status, out, err = job.run(*flags, "--", "echo", "started", env=own)
         assert (status, out) == (1, ""), step
         assert f"failed at {step}" in err and f"verdict {kind}:{code}," in err
         assert scan.read(err.encode()).finding.code == f"{kind}:{code}"
@@ -251,6 +258,8 @@ def test_optional_calls_may_be_missing_or_work(job, tmp_path):
     job.root, job.shared = fake_cann.build(tmp_path, optional=False), tmp_path / "again"
     status, out, _ = job.run("-o", "json")
     assert (status, list(json.loads(out)["skipped"])) == (0, ["MC2", "layers", "topology file"])
+    status, out, _ = job.run("--measure", "0")
+    assert status == 0 and re.search(r"^rank 1, NPU 5: all-reduce with rank 0: (49|50)\.\d GB/s$", out, re.M), out
 
 
 def test_the_command_starts_as_if_nothing_had_run(job, tmp_path):
@@ -299,3 +308,101 @@ def test_a5ctl_takes_the_same_flags(job):
     done = a5ctl("preflight", "--root-info", "--", "echo", "-o", "--", "-h", env=os.environ | job.environment())
     assert (done.returncode, done.stdout) == (0, b"-o -- -h\n") and "from root info" in done.stderr
     assert b"--root-info" in a5ctl("preflight", "--help").stdout
+
+
+def measure(job, *faults, seconds=0, flags=(), **options):
+    """Runs every pod, and returns the exit statuses, the reports and all measurements."""
+    fake_cann.set_faults(job.shared, list(faults))
+    arguments = ("--measure", str(seconds), "-o", "json", *flags)
+    processes = [job.start(*arguments, pod=pod, **options) for pod in range(job.ranks // job.npus)]
+    statuses, outs, _ = zip(*map(finish, processes), strict=True)
+    assert all(out.count("\n") == 1 for out in outs)
+    reports = [json.loads(out) for out in outs]
+    return list(statuses), reports, [Measurement(**each) for found in reports for each in found["measurements"]]
+
+
+def gigabytes(amount):
+    return pytest.approx(amount * 1e9, rel=0.011)
+
+
+def test_one_pod_measures_memory_then_changing_pairs_then_all_ranks(job, tmp_path):
+    job.resize(1, npus=4)
+    faults = Fault("slow-memory", "node-0", 5, 0.5), Fault("slow-npu", "node-0", 6, 0.8)
+    elsewhere = Fault("slow-link", "node-0", None, 0.1), Fault("wrong-link", "node-0"), Fault("crash", "node-1")
+    statuses, _, found = measure(job, *faults, *elsewhere, flags=["--termination-log", tmp_path / "end"])
+    assert statuses == [0] and all(each.correct and each.npu == 4 + each.rank for each in found)
+    for rank in range(4):
+        memory, *pairs, everyone = (each for each in found if each.rank == rank)
+        assert (memory.kind, memory.ranks) == ("memory", [rank])
+        assert memory.bytes_per_second == gigabytes(700 if rank == 1 else 1400)
+        assert sorted(sum(pair.ranks) - rank for pair in pairs) == [peer for peer in range(4) if peer != rank]
+        for pair in pairs:
+            assert (pair.kind, pair.layer, pair.link) == ("all-reduce", 0, "UB_CTP")
+            assert pair.bytes_per_second == gigabytes(40 if 2 in pair.ranks else 50)
+        assert (everyone.ranks, everyone.bytes_per_second) == ([0, 1, 2, 3], gigabytes(120))
+    assert len(report.from_termination_message((tmp_path / "end").read_text())["measurements"]) == len(found)
+
+
+def test_two_pods_measure_the_links_between_them_and_keep_in_step_for_the_time(job):
+    job.resize(2)
+    started = time.monotonic()
+    statuses, _, found = measure(job, Fault("slow-link", "node-1", 5, 0.6), seconds=2)
+    assert statuses == [0, 0] and time.monotonic() - started >= 2
+    pair, everyone = (3, "ROCE, 2 hops"), ([0, 1, 2, 3], gigabytes(12), None, None)
+    fast, slow = ([0, 2], gigabytes(20), *pair), ([1, 3], gigabytes(12), *pair)
+    assert [(each.ranks, each.bytes_per_second, each.layer, each.link) for each in found] == [
+        fast, everyone, slow, everyone,
+    ] * 2  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", ["wrong-sums", "garbage"])
+def test_pairs_single_out_the_npu_that_adds_wrongly(job, kind):
+    job.resize(1, npus=3)
+    statuses, (found,), measurements = measure(job, Fault(kind, "node-0", 6))
+    assert statuses == [1] and [(each["step"], each["rank"]) for each in found["failures"]] == [
+        ("sums", rank) for rank in range(3)
+    ]
+    assert len(measurements) == 12
+    assert all(each.correct == (each.kind == "memory" or 2 not in each.ranks) for each in measurements)
+
+
+@pytest.mark.parametrize(("kind", "steps"), [("wrong-memory", ["memory"]), ("stale", ["memory", "sums"])])
+def test_one_wrong_copy_and_left_over_results_are_found(job, kind, steps):
+    statuses, (found,), measurements = measure(job, Fault(kind, "node-0", 5))
+    assert statuses == [1] and [(each["step"], each["rank"]) for each in found["failures"]] == [(s, 1) for s in steps]
+    assert [each.correct for each in measurements] == [True, True, False, kind != "stale"]
+
+
+def test_two_pods_keep_in_step_over_a_link_that_corrupts(job):
+    job.resize(2)
+    statuses, reports, found = measure(job, Fault("wrong-link", "node-1", 4))
+    assert statuses == [1, 1] and {each["step"] for one in reports for each in one["failures"]} == {"sums"}
+    assert len(found) == 8 and all(each.correct == (each.ranks == [1, 3]) for each in found)
+
+
+def test_two_pods_stop_if_every_sum_is_wrong_and_the_next_gang_is_not_disturbed(job):
+    job.resize(2, npus=1)
+    statuses, reports, found = measure(job, Fault("garbage", "node-1"))
+    assert (statuses, found) == ([1, 1], [])
+    assert [[each["step"] for each in one["failures"]] for one in reports] == [["agreeing", "sums"]] * 2
+    statuses, _, found = measure(job, flags=["--root-info"])
+    assert statuses == [0, 0] and [(each.ranks, each.npu) for each in found] == [([0, 1], None)] * 2
+
+
+def test_only_pairs_with_a_link_are_measured(job):
+    job.resize(1, npus=3, layers=[0])
+    statuses, (found,), measurements = measure(job, mesh=2)
+    assert (statuses, found["skipped"]["pairs"]) == ([0], "HCCL has no link for 2 of 3 pairs")
+    assert [each.ranks for each in measurements if len(each.ranks) == 2] == [[0, 1]] * 2
+
+
+def test_what_was_measured_before_a_crash_is_reported(job):
+    statuses, (found,), measurements = measure(job, crash="HcclCreateSubCommConfig", device=1)
+    assert (statuses, found["failures"][0]["step"]) == ([1], "HcclCreateSubCommConfig")
+    assert [each.kind for each in measurements] == ["memory"] * 2
+
+
+def test_large_buffers_are_checked_to_their_last_element(job):
+    job.resize(1, npus=1)
+    _, (found,), _ = measure(job, Fault("wrong-memory", "node-0"), flags=["--buffer-kib", "9000"])
+    assert f"element {9000 * 256 - 1} is" in found["failures"][0]["message"]

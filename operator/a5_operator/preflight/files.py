@@ -71,4 +71,5 @@ def _entry(index: int, rank: Any) -> Entry:
         Level(int(level["net_layer"]), str(level["net_instance_id"]), str(level.get("net_type", "CLOS")))
         for level in rank["level_list"]
     )
-    return Entry(str(rank["server_id"]) if "server_id" in rank else None, levels)
+    server = str(rank["server_id"]) if "server_id" in rank else None
+    return Entry(server, levels, int(rank["device_id"]) if "device_id" in rank else None)

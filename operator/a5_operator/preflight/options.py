@@ -10,6 +10,8 @@ from a5_operator.preflight.outcome import BadUsage
 
 MAX_RANKS = 65536
 _MAX_SECONDS = 86400
+_BUFFER_KIB = 256 * 1024  # Twice the largest L2 cache of an A5, and enough to hide a collective's latency.
+_MAX_BUFFER_KIB = 16 * 1024 * 1024
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,9 @@ class Options:
     leader: str
     port: str
     listen: str | None
+    measure: int | None
+    buffer_bytes: int
+    termination_log: str | None
 
     def rendezvous(self) -> tuple[str, int]:
         """Returns the first pod's address and port.
@@ -49,6 +54,9 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str], program: str
     add("--first-rank", metavar="N", help="The rank of device 0. Default: A5_FIRST_RANK, else 0.")
     add("--rank-count", metavar="N", help="Default: A5_RANK_COUNT, else the table's, else this container's NPUs.")
     add("--listen", metavar="ADDRESS", help="Where the first pod offers root info. Default: every address.")
+    add("--measure", metavar="SECONDS", help="Also measure memory and all-reduce bandwidth, for about this long.")
+    add("--buffer-kib", metavar="N", help=f"The size to measure. Default: A5_PREFLIGHT_BUFFER_KIB, else {_BUFFER_KIB}.")
+    add("--termination-log", metavar="FILE", help="Also write the result here, as JSON of at most 4 KiB.")
     add("-o", "--output", type=str.lower, choices=("text", "json"), help="Print text for people, or JSON for programs.")
     add("command", nargs=argparse.REMAINDER, help="The command to exec if the preflight passes.")
     flags = parser.parse_args(arguments)
@@ -60,10 +68,12 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str], program: str
         return _number(variable, environment[variable], least, most) if environment.get(variable) else None
 
     table = environment.get("RANK_TABLE_FILE", environment.get("A5_RANK_TABLE_FILE"))
+    timeout = setting("timeout", "A5_PREFLIGHT_TIMEOUT", 1, _MAX_SECONDS) or _default_timeout(environment)
+    measure = None if flags.measure is None else _number("--measure", flags.measure, 0, _MAX_SECONDS)
     return Options(
         command=flags.command[1:] if flags.command[:1] == ["--"] else flags.command,
         json=flags.output == "json",
-        timeout=setting("timeout", "A5_PREFLIGHT_TIMEOUT", 1, _MAX_SECONDS) or _default_timeout(environment),
+        timeout=timeout + (measure or 0),
         table=None if flags.root_info else table or None,
         first_rank=setting("first-rank", "A5_FIRST_RANK", 0, MAX_RANKS - 1),
         rank_count=setting("rank-count", "A5_RANK_COUNT", 1, MAX_RANKS),
@@ -71,6 +81,9 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str], program: str
         leader=environment.get("PET_MASTER_ADDR", "").strip("[]"),
         port=environment.get("PET_MASTER_PORT") or "29500",
         listen=flags.listen,
+        measure=measure,
+        buffer_bytes=1024 * (setting("buffer-kib", "A5_PREFLIGHT_BUFFER_KIB", 1, _MAX_BUFFER_KIB) or _BUFFER_KIB),
+        termination_log=flags.termination_log,
     )
 
 
@@ -79,7 +92,7 @@ def _is_number(text: str) -> bool:
 
 
 def _number(name: str, text: str, least: int, most: int) -> int:
-    if not _is_number(text) or not least <= int(text) <= most:
+    if not _is_number(text.strip()) or not least <= int(text) <= most:
         raise BadUsage(f"{name} is {text!r}. Give a whole number from {least} to {most}.")
     return int(text)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from a5_operator.preflight.measurement import Measurement
+
 
 @dataclass
 class Failure(Exception):
@@ -29,3 +31,5 @@ class Outcome:
     rank_count: int | None = None
     skipped: dict[str, str] = field(default_factory=dict)
     failures: list[Failure] = field(default_factory=list)
+    measurements: list[Measurement] | None = None
+    """None unless --measure was given."""

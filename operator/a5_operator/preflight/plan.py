@@ -22,6 +22,7 @@ class Entry(NamedTuple):
 
     server: str | None
     levels: tuple[Level, ...]
+    npu: int | None = None
 
 
 def ranks(options: Options, table: list[Entry] | None, devices: int) -> tuple[range, int]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from a5_operator.preflight import files, handover, plan
 from a5_operator.preflight.child import Child
+from a5_operator.preflight.measurement import Measurement
 from a5_operator.preflight.options import Options
 from a5_operator.preflight.outcome import Failure, Outcome
 
@@ -24,6 +25,9 @@ class Run:
         self._environment = environment
         self._deadline = time.monotonic() + options.timeout
         self._outcome = Outcome("rank table" if options.table else "root info")
+        self._measurements: list[Measurement] = []
+        self._wrong: dict[tuple[Child, str], Failure] = {}
+        self._addends: list[list[int]] = []
         self._events: queue.SimpleQueue[tuple[Child, str, Any]] = queue.SimpleQueue()
         self._children: list[Child] = []
         self._reported: dict[Child, list[str]] = {}
@@ -40,6 +44,10 @@ class Run:
             self._outcome.failures.append(failure)
         finally:
             self._stop()
+        # Wrong data is added only now, because a failure ends the other ranks and the measurements must go on.
+        self._outcome.failures += sorted(self._wrong.values(), key=lambda failure: failure.rank or 0)
+        if self._options.measure is not None:
+            self._outcome.measurements = sorted(self._measurements, key=lambda measurement: measurement.rank)
         return self._outcome
 
     def _check(self) -> None:
@@ -58,8 +66,10 @@ class Run:
         # Unlike monotonic() in older Pythons, this clock is promised to be the same in every process.
         deadline = time.clock_gettime(time.CLOCK_MONOTONIC) + self._deadline - time.monotonic()
         shared = {"ranks": count, "table": options.table, "deadline": deadline}
+        shared.update(devices=len(own), measure=options.measure, buffer_bytes=options.buffer_bytes)
         for device, rank in enumerate(own):
-            self._start({**shared, "device": device, "rank": rank, "layers": layers[device] if layers else None})
+            npu = {"device": device, "rank": rank, "npu": table[rank].npu if table else None}
+            self._start({**shared, **npu, "layers": layers[device] if layers else None})
         if 0 in own:
             self._offer_at = rendezvous
         elif rendezvous:
@@ -110,6 +120,22 @@ class Run:
             self._offer.close()  # Every rank has joined, and other pods may soon start torchrun on this port.
         elif kind in ("passed", "failed"):
             self._reported[child] = value or []
+        elif kind == "measured":
+            self._measurements.append(Measurement(*value))
+        elif kind == "wrong":
+            step, message = value
+            self._wrong.setdefault((child, step), Failure(step, message, device=child.device, rank=child.rank))
+        elif kind == "add":
+            self._add(value)
+
+    def _add(self, values: list[int]) -> None:
+        """Collects a list of numbers from every child, and then sends all of them the sums."""
+        self._addends.append(values)
+        if len(self._addends) == len(self._outcome.ranks):
+            totals = [sum(column) for column in zip(*self._addends)]
+            self._addends = []
+            for child in self._children:
+                child.send(totals)
 
     def _share(self, root: str) -> None:
         self._fetch = None
