@@ -296,6 +296,7 @@ def test_only_the_children_get_set_env(job, tmp_path):
         ([], {"env": dict.fromkeys(["RANK_TABLE_FILE", "A5_FIRST_RANK", "A5_RANK_COUNT"])}, 0, "0 to 1 of 2"),
         (["--root-info", "--rank-count", "4"], {"env": {"PET_MASTER_ADDR": ""}}, 2, "PET_MASTER_ADDR is empty"),
         (["--timeout", "soon"], {}, 2, "--timeout is 'soon'"),
+        (["--termination-log", "/dev/null/end"], {}, 0, "'/dev/null/end' cannot be written: Not a directory"),
         (["--", "no-such-command"], {}, 127, "'no-such-command' cannot be run"),
     ],
 )
@@ -355,10 +356,9 @@ def test_two_pods_measure_the_links_between_them_and_keep_in_step_for_the_time(j
     ] * 2  # fmt: skip
 
 
-@pytest.mark.parametrize("kind", ["wrong-sums", "garbage"])
-def test_pairs_single_out_the_npu_that_adds_wrongly(job, kind):
+def test_pairs_single_out_an_npu_even_if_all_its_sums_are_wrong(job):
     job.resize(1, npus=3)
-    statuses, (found,), measurements = measure(job, Fault(kind, "node-0", 6))
+    statuses, (found,), measurements = measure(job, Fault("garbage", "node-0", 6))
     assert statuses == [1] and [(each["step"], each["rank"]) for each in found["failures"]] == [
         ("sums", rank) for rank in range(3)
     ]
@@ -373,18 +373,24 @@ def test_one_wrong_copy_and_left_over_results_are_found(job, kind, steps):
     assert [each.correct for each in measurements] == [True, True, False, kind != "stale"]
 
 
-def test_two_pods_keep_in_step_over_a_link_that_corrupts(job):
+@pytest.mark.parametrize("kind", ["wrong-link", "wrong-sums"])
+def test_two_pods_keep_in_step_though_some_sums_are_wrong(job, kind):
     job.resize(2)
-    statuses, reports, found = measure(job, Fault("wrong-link", "node-1", 4))
+    statuses, reports, found = measure(job, Fault(kind, "node-1", 4))
     assert statuses == [1, 1] and {each["step"] for one in reports for each in one["failures"]} == {"sums"}
     assert len(found) == 8 and all(each.correct == (each.ranks == [1, 3]) for each in found)
 
 
-def test_two_pods_stop_if_every_sum_is_wrong_and_the_next_gang_is_not_disturbed(job):
+@pytest.mark.parametrize("kind", ["garbage", "zeros"])
+def test_two_pods_stop_if_every_sum_is_wrong(job, kind):
     job.resize(2, npus=1)
-    statuses, reports, found = measure(job, Fault("garbage", "node-1"))
+    statuses, reports, found = measure(job, Fault(kind, "node-1"))
     assert (statuses, found) == ([1, 1], [])
     assert [[each["step"] for each in one["failures"]] for one in reports] == [["agreeing", "sums"]] * 2
+
+
+def test_a_gang_without_a_table_is_measured_too(job):
+    job.resize(2, npus=1)
     statuses, _, found = measure(job, flags=["--root-info"])
     assert statuses == [0, 0] and [(each.ranks, each.npu) for each in found] == [([0, 1], None)] * 2
 
@@ -400,6 +406,17 @@ def test_what_was_measured_before_a_crash_is_reported(job):
     statuses, (found,), measurements = measure(job, crash="HcclCreateSubCommConfig", device=1)
     assert (statuses, found["failures"][0]["step"]) == ([1], "HcclCreateSubCommConfig")
     assert [each.kind for each in measurements] == ["memory"] * 2
+
+
+def test_an_error_in_a_pair_names_the_gangs_ranks_and_not_the_pairs_own(job):
+    job.resize(2)
+    other = job.start("--measure", "0", pod=0)
+    message = "[PID: 7] 2026-08-01-10:00:00.123.456 Wait(EI0002): Waiting peer rank: 0;"
+    faults = {"fail": "aclrtEventElapsedTime", "device": 1, "message": message}
+    found = json.loads(job.run("--measure", "0", "-o", "json", pod=1, **faults)[1])
+    assert found["remote_rank"] == 1 and "Ranks 1 and 3 were being measured" in found["failures"][0]["message"]
+    other.terminate()
+    other.wait()
 
 
 def test_large_buffers_are_checked_to_their_last_element(job):

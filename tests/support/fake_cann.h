@@ -23,7 +23,7 @@ double fake_now(void);
 /* The faults of fake_cann.set_faults for this NPU. A factor is 1 on sound hardware, and the others are 0. */
 extern struct faults {
     double slow_memory, slow_npu, slow_link;
-    double wrong_memory, wrong_sums, wrong_link, garbage, stale, crash, hang;
+    double wrong_memory, wrong_sums, wrong_link, garbage, zeros, stale, crash, hang;
 } fake_faults;
 void fake_load_faults(const char *node, int npu);
 void fake_crash(void);

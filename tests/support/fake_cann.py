@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 FAULTS = {"fail", "code", "message", "print", "hang", "crash", "wrong", "device", "devices", "mc2", "mesh"}
 SLOW = {"slow-memory", "slow-npu", "slow-link"}
-BROKEN = {"wrong-memory", "wrong-sums", "wrong-link", "garbage", "stale", "crash", "hang"}
+BROKEN = {"wrong-memory", "wrong-sums", "wrong-link", "garbage", "zeros", "stale", "crash", "hang"}
 
 
 class Fault(NamedTuple):
@@ -15,7 +15,7 @@ class Fault(NamedTuple):
     slow-memory, wrong-memory   in copies within the device
     slow-npu, wrong-sums        in every all-reduce that the NPU is in, for all members
     slow-link, wrong-link       the same, but only if the all-reduce leaves the node
-    garbage                     like wrong-sums, but in every element and not just the last
+    garbage, zeros              like wrong-sums, but in every element and not just the last
     stale                       after the first few, copies and all-reduces leave their destination as it was
     crash, hang                 in the first all-reduce
 

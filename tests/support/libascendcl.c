@@ -60,7 +60,7 @@ void fake_load_faults(const char *node, int npu) {
         if (strcmp(name, node) || (chosen >= 0 && chosen != npu)) continue;
 #define TAKE(fault) if (!strcmp(kind, #fault)) fake_faults.fault = factor
         TAKE(slow_memory); TAKE(slow_npu); TAKE(slow_link); TAKE(wrong_memory); TAKE(wrong_sums); TAKE(wrong_link);
-        TAKE(garbage); TAKE(stale); TAKE(crash); TAKE(hang);
+        TAKE(garbage); TAKE(zeros); TAKE(stale); TAKE(crash); TAKE(hang);
     }
     if (file) fclose(file);
 }

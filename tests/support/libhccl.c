@@ -234,6 +234,7 @@ static double bus_bandwidth(const struct comm *comm) {
 static void corrupt(const struct comm *comm, uint32_t *values, uint64_t count, int last) {
     if (last && (fake_faults.wrong_sums || (fake_faults.wrong_link && leaves_the_node(comm)))) values[count - 1]++;
     for (uint64_t i = 0; fake_faults.garbage && i < count; i++) values[i] += i + 1;
+    if (fake_faults.zeros) memset(values, 0, count * sizeof *values);
 }
 
 static int add(struct task *task, double deadline) {

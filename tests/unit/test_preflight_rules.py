@@ -1,9 +1,14 @@
+import itertools
 import json
+from collections import Counter
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from a5_operator.diagnosis import scan
-from a5_operator.preflight import bundle, files, options, plan, report, sums
+from a5_operator.preflight import bundle, files, measurement, options, pairs, plan, report, sums
+from a5_operator.preflight.measurement import Measurement
 from a5_operator.preflight.outcome import BadUsage, Failure, Outcome
 
 
@@ -94,3 +99,97 @@ def test_the_table_is_proved_without_its_usual_variable_unless_that_is_set_to_no
     assert parsed(A5_RANK_TABLE_FILE="/ours").table == "/ours"
     assert parsed(A5_RANK_TABLE_FILE="/ours", RANK_TABLE_FILE="/own").table == "/own"
     assert parsed(A5_RANK_TABLE_FILE="/ours", RANK_TABLE_FILE="").table is None
+
+
+def test_the_time_to_measure_is_added_to_the_deadline():
+    chosen = options.parse(["--measure", " 600 ", "--timeout=20"], {}, "preflight")
+    assert (chosen.measure, chosen.timeout, chosen.buffer_bytes) == (600, 620, 256 * 2**20)
+    assert parsed().measure is None
+
+
+@pytest.mark.parametrize("argument", ["--measure=1m", "--measure=-1", "--measure=", "--buffer-kib=0"])
+def test_a_bad_amount_is_named(argument):
+    with pytest.raises(BadUsage, match=f"{argument.partition('=')[0]} is .* whole number"):
+        options.parse([argument], {}, "preflight")
+
+
+def test_bandwidth_ignores_the_warm_up_and_one_stall():
+    assert measurement.bandwidth(100, [90, 2, 70, 2]) == 50
+    assert [measurement.bytes_moved("all-reduce", 80, ranks) for ranks in (2, 8)] == [80, 140]
+    assert measurement.bytes_moved("memory", 80, 1) == 160
+
+
+@pytest.mark.parametrize("group", [[0, 1], [3, 65535], list(range(7))])
+def test_measured_sums_differ_by_rank_element_and_phase(group):
+    inputs, expected = zip(*(sums.measured(1, group, rank) for rank in group), strict=True)
+    assert all(each == list(map(sum, zip(*inputs, strict=True))) for each in expected)
+    assert len({each[0] for each in inputs}) == len(group) and len(set(expected[0])) == sums.PERIOD
+    assert all(old != new for old, new in zip(sums.measured(0, group, group[0])[1], expected[0], strict=True))
+
+
+def test_no_partial_sum_of_the_largest_measured_group_overflows():
+    group = range(options.MAX_RANKS)
+    first, _ = sums.measured(0, group, 0)
+    for column in (range(start, start + len(group)) for start in (min(first), max(first))):
+        assert -(2**31) < sum(v for v in column if v < 0) < sum(v for v in column if v > 0) < 2**31
+
+
+NEAR, FAR = pairs.Link(0, 1, 4), pairs.Link(3, 2, 2)
+
+
+def meshes(ranks, size, between=None):
+    links = {(a, b): NEAR if a // size == b // size else between for a, b in pairs.candidates(ranks, 1, 0)}
+    return {pair: link for pair, link in links.items() if link}
+
+
+def partners(pairings):
+    return Counter(itertools.chain.from_iterable(itertools.chain.from_iterable(pairings)))
+
+
+@pytest.mark.parametrize("ranks", range(4, 17))
+def test_every_npu_of_a_mesh_gets_three_partners(ranks):
+    pairings = pairs.pairings(meshes(ranks, ranks), ranks)
+    assert len(pairings) == 3 + ranks % 2 and min(partners(pairings)[rank] for rank in range(ranks)) == 3
+
+
+@pytest.mark.parametrize(("size", "between", "far"), [(4, None, False), (4, FAR, False), (2, FAR, True)])
+def test_far_links_are_used_only_where_near_ones_are_too_few(size, between, far):
+    links = meshes(16, size, between)
+    pairings = pairs.pairings(links, 16)
+    assert min(partners(pairings)[rank] for rank in range(16)) == 3
+    assert any(links[pair] == FAR for pairing in pairings for pair in pairing) == far
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.dictionaries(st.sampled_from(pairs.candidates(9, 1, 0)), st.sampled_from([NEAR, FAR])))
+def test_pairs_have_a_link_never_repeat_and_can_run_at_once(links):
+    pairings = pairs.pairings(links, 9)
+    chosen = list(itertools.chain.from_iterable(pairings))
+    assert len(chosen) == len(set(chosen)) and set(chosen) <= set(links) and len(pairings) <= pairs.MAX_PAIRINGS
+    assert all(set(partners([pairing]).values()) == {1} for pairing in pairings)
+    assert pairings == pairs.pairings(dict(reversed(links.items())), 9)
+
+
+def test_between_pods_each_npu_is_paired_with_its_like():
+    assert pairs.candidates(5, 2, 2) == [(0, 2), (1, 3)] and pairs.candidates(5, 2, 3) == [(0, 3), (1, 4)]
+    assert pairs.candidates(6, 3, 6) == []
+
+
+@pytest.mark.parametrize(("ranks", "fits"), [(16, True), (64, False)])
+def test_a_termination_message_holds_a_node_of_sixteen(ranks, fits):
+    groups = [list(pair) for pairing in pairs.pairings(meshes(ranks, 2, FAR), ranks) for pair in pairing]
+    found = [
+        each
+        for rank in range(ranks)
+        for each in (
+            Measurement("memory", [rank], rank, rank, 1400 * 10**9, True),
+            *(Measurement("all-reduce", g, rank, rank, 10**11, False, 3, FAR.describe()) for g in groups if rank in g),
+            Measurement("all-reduce", list(range(ranks)), rank, rank, 10**11, True),
+        )
+    ]
+    outcome = Outcome("rank table", failures=[Failure("sums", "long " * 999, "log " * 999, 0, 0)], measurements=found)
+    text = report.as_termination_message(outcome)
+    read = report.from_termination_message(text)
+    assert len(text.encode()) <= 4096 and (read["passed"], read["failures"][0]["step"]) == (False, "sums")
+    assert (read["measurements"] is not None) == fits
+    assert {json.dumps(each) for each in read["measurements"] or ()} == {json.dumps(e._asdict()) for e in found if fits}

@@ -32,6 +32,8 @@ _Sample = Tuple[float, Optional[str]]  # The seconds that one call took, and wha
 
 
 class Settings(NamedTuple):
+    """The part of a child's assignment that measuring needs. `measure` is in seconds, and `devices` are the pod's."""
+
     rank: int
     ranks: int
     device: int
@@ -78,13 +80,15 @@ class Benchmark:
             self._parent.send("add", values)
             return list(self._parent.receive())
         # Only HCCL connects the pods. Each number travels several times, and the majority counts.
-        copies = self._device.add(self._comm, values * _COPIES)
-        votes = [Counter(copies[index :: len(values)]).most_common(1)[0] for index in range(len(values))]
+        row = [1, *values]  # The first sum is known, which shows an error that all copies share.
+        copies = self._device.add(self._comm, row * _COPIES)
+        votes = [Counter(copies[index :: len(row)]).most_common(1)[0] for index in range(len(row))]
+        ranks, *totals = (total for total, _ in votes)
         if any(count < _COPIES for _, count in votes):
             self._parent.send("wrong", ["sums", f"Equal inputs gave different sums. {_ADVICE}"])
-        if any(2 * count < _COPIES or total == sums.UNWRITTEN for total, count in votes):
+        if ranks != self._settings.ranks or any(2 * count < _COPIES for _, count in votes):
             raise Failure("agreeing", f"So many sums are wrong that the pods cannot keep in step. {_ADVICE}")
-        return [total for total, _ in votes]
+        return totals
 
     def _links(self, candidates: list[Pair]) -> dict[Pair, Link]:
         """Returns the pairs that have a link. HCCL knows only a rank's own links, so each pair's lower rank asks."""
@@ -140,7 +144,9 @@ class Benchmark:
     ) -> None:
         times, correct = [], True
         for number in self._samples():
+            self._parent.send("pair", group if len(group) == 2 else None)
             seconds, difference = sample(number)
+            self._parent.send("pair", None)
             times.append(seconds)
             if difference and correct:
                 correct = False
@@ -167,15 +173,15 @@ class Benchmark:
         self._device.fill(self._send, self._padded_size, inputs)
 
         def sample(number: int) -> _Sample:
-            def skipped(call: int) -> int:
+            def offset(call: int) -> int:
                 return (number * (_TIMED_CALLS + 1) + call) % _OFFSETS * _OFFSET_ELEMENTS
 
             def enqueue(call: int) -> None:
-                send = self._send + skipped(call) * ELEMENT_BYTES
+                send = self._send + offset(call) * ELEMENT_BYTES
                 self._device.enqueue_all_reduce(comm, send, self._receive, self._size)
 
             seconds = self._device.time(enqueue, _TIMED_CALLS)
-            start = skipped(_TIMED_CALLS) % sums.PERIOD
+            start = offset(_TIMED_CALLS) % sums.PERIOD
             return seconds, self._device.first_difference(
                 self._receive, self._size, expected[start:] + expected[:start]
             )

@@ -32,6 +32,7 @@ class Child:
         self.device: int | None = assignment["device"] if assignment else None
         self.rank: int | None = assignment["rank"] if assignment else None
         self.step = "starting"
+        self.pair: list[int] | None = None
         self.skipped_a_step = False
         self._gone = False
         self._output: collections.deque[bytes] = collections.deque(maxlen=_KEPT_LINES)
@@ -101,4 +102,7 @@ class Child:
 
     def failure(self, step: str, message: str, log: str = "") -> Failure:
         output = "" if self.skipped_a_step else b"".join(self._output.copy()).decode(errors="replace")
-        return Failure(step, message, f"{output.strip()}\n{log}".strip(), self.device, self.rank, self._process.pid)
+        if self.pair:
+            message += " Ranks {} and {} were being measured as a pair.".format(*self.pair)
+        log = f"{output.strip()}\n{log}".strip()
+        return Failure(step, message, log, self.device, self.rank, self._process.pid, self.pair)

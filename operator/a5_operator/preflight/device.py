@@ -78,7 +78,7 @@ class Device:
     def time(self, enqueue: Callable[[int], None], count: int) -> float:
         """Calls `enqueue` with 0 to `count`, and returns the mean seconds that the NPU took for all but the first.
 
-        The first absorbs the wait for other ranks. Events are stamped by the NPU, so a busy host does not add to them.
+        The first absorbs the wait for other ranks. The NPU stamps the events, as it does for hccl_test.
         """
         while len(self._events) < 2:
             event = c_void_p()

@@ -17,6 +17,8 @@ class Failure(Exception):
     device: int | None = None
     rank: int | None = None
     pid: int | None = None
+    pair: list[int] | None = None
+    """The two ranks whose all-reduce was being measured. CANN's error calls them ranks 0 and 1."""
 
 
 class BadUsage(Exception):

@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from a5_operator.diagnosis import codes, scan
+from a5_operator.diagnosis.evidence import LoggedError
 from a5_operator.preflight.measurement import MEMORY, Measurement
 from a5_operator.preflight.outcome import Failure, Outcome
 
@@ -110,15 +111,21 @@ def _failure_text(failure: Failure) -> str:
     return "\n".join(lines)
 
 
+def _finding(failures: list[Failure]) -> LoggedError | None:
+    return scan.read("\n".join(map(_failure_text, failures)).encode(errors="replace")).finding
+
+
 def _verdict(outcome: Outcome) -> dict[str, Any]:
-    finding = scan.read("\n".join(map(_failure_text, outcome.failures)).encode(errors="replace")).finding
+    finding = _finding(outcome.failures)
     if finding is None:
         return dict.fromkeys(("code", "class", "remote_rank", "peer_device", "summary", "advice"))
     meaning = codes.describe(finding.cause)
+    pair = next((each.pair for each in outcome.failures if each.pair and _finding([each]) == finding), None)
+    peer = finding.remote_rank
     return {
         "code": finding.code,
         "class": finding.category,
-        "remote_rank": finding.remote_rank,
+        "remote_rank": pair[peer] if pair and peer is not None and peer < len(pair) else peer,
         "peer_device": finding.peer_device,
         "summary": meaning.summary,
         "advice": meaning.advice,

@@ -107,6 +107,8 @@ class Run:
     def _handle_message(self, child: Child, kind: str, value: Any) -> None:
         if kind == "step":
             child.step = value
+        elif kind == "pair":
+            child.pair = value
         elif kind == "devices":
             self._devices = value
         elif kind == "soc":
