@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from a5_operator.preflight.measurement import Measurement
+
 
 @dataclass
 class Failure(Exception):
@@ -15,6 +17,8 @@ class Failure(Exception):
     device: int | None = None
     rank: int | None = None
     pid: int | None = None
+    pair: list[int] | None = None
+    """The two ranks whose all-reduce was being measured. CANN's error calls them ranks 0 and 1."""
 
 
 class BadUsage(Exception):
@@ -29,3 +33,5 @@ class Outcome:
     rank_count: int | None = None
     skipped: dict[str, str] = field(default_factory=dict)
     failures: list[Failure] = field(default_factory=list)
+    measurements: list[Measurement] | None = None
+    """None unless --measure was given."""
