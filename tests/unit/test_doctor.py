@@ -387,7 +387,7 @@ def test_a_break_is_named_once_with_its_fix(break_it, check, severity, words):
 def test_every_check_has_a_case_and_is_documented():
     names = {check.name for check in checks.CHECKS}
     assert names == {case.values[1] for case in CASES}
-    assert names <= set(re.findall("`([a-z-]+)`", (ROOT / "docs/admins/troubleshooting.md").read_text()))
+    assert names <= set(re.findall("`([a-z-]+)`", (ROOT / "docs/reference/doctor.md").read_text()))
 
 
 @pytest.mark.parametrize("product", Product)
