@@ -143,7 +143,7 @@ def _values(text: str, schema: Json) -> Iterator[str]:
 def _value_row(value: _Value) -> list[str]:
     default = "" if value.default is None else f"`{json.dumps(value.default)}`"
     meaning = " ".join(line for line in value.comment if not line.startswith(" "))
-    meaning = re.sub(r"docs/([a-z-]+\.md)", r"[\1](../\1)", _prose(re.sub(":$", ": see below.", meaning)))
+    meaning = re.sub(r"docs/([a-z/-]+\.md)", r"[\1](../\1)", _prose(re.sub(":$", ": see below.", meaning)))
     too_long = len(json.dumps(value.default)) > _MOST_INLINE_CHARACTERS
     return [f"`{value.path}`", _type(value.schema), "below" if too_long else default, meaning]
 

@@ -97,5 +97,5 @@ def test_every_code_in_the_chips_layout_has_one_meaning():
 
 
 def test_every_rule_that_is_cited_is_explained():
-    files = [*ROOT.glob("operator/**/*.py"), *ROOT.glob("docs/*.md")]
+    files = [*ROOT.glob("operator/**/*.py"), *ROOT.glob("docs/**/*.md")]
     assert {rule for file in files for rule in re.findall(r"\b(?:RT|TP|RI)-\d{3}", file.read_text())} <= set(RULES)
