@@ -1,0 +1,37 @@
+"""Writes docs/images/topology.png, the page of a simulated cluster. Run `.venv/bin/python -m hack.screenshot`."""
+
+import asyncio
+from pathlib import Path
+
+from tests.support import browser
+from tests.support.cli import a5ctl
+from tests.support.snapshots import Snapshot
+
+IMAGE = Path(__file__).parents[1] / "docs/images/topology.png"
+
+
+def cluster() -> Snapshot:
+    simulated = Snapshot(384)
+    simulated.job("llama-70b", range(128), namespace="research")
+    simulated.job("qwen-moe", range(128, 192), namespace="research")
+    simulated.job("finetune", range(192, 216), namespace="speech")
+    simulated.job("serve", range(256, 296), namespace="chat")
+    simulated.job("eval", range(296, 304), range(4), namespace="chat")
+    simulated.job("reward", range(320, 336), bound=False, namespace="research")
+    simulated.job("ablation", namespace="research")
+    simulated.fault(226, 3)
+    simulated.quarantine(349, 5)
+    simulated.suspect(range(368, 376))
+    return simulated
+
+
+async def main() -> None:
+    page = a5ctl("topology", "--cluster", "-", "--html", stdin=cluster().encoded()).stdout.decode()
+    async with browser.chromium() as chromium:
+        tab = await chromium.new_page(viewport={"width": 960, "height": 690}, device_scale_factor=1)
+        await tab.set_content(page)
+        await tab.screenshot(path=IMAGE)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
