@@ -28,7 +28,7 @@ def cluster() -> Snapshot:
 async def main() -> None:
     page = a5ctl("topology", "--cluster", "-", "--html", stdin=cluster().encoded()).stdout.decode()
     async with browser.chromium() as chromium:
-        tab = await chromium.new_page(viewport={"width": 960, "height": 690}, device_scale_factor=1)
+        tab = await chromium.new_page(viewport={"width": 1100, "height": 700})
         await tab.set_content(page)
         await tab.screenshot(path=IMAGE)
 

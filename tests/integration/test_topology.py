@@ -21,6 +21,12 @@ def test_a_pipe_gets_plain_text_of_the_width_asked_for():
     assert all(line.isprintable() and len(line) <= 50 for line in text.splitlines())
 
 
+def test_both_drawings_say_that_they_are_filtered():
+    words = b"Filtered by --job train --faulty: 1 of 3 nodes and 1 of 1 job."
+    assert topology("--job", "train", "--faulty", COLUMNS="80").stdout.startswith(words)
+    assert words in topology("--job", "train", "--faulty", "--html").stdout
+
+
 def test_json_has_the_totals_of_what_is_selected():
     found = json.loads(topology("--job", "train", "--faulty", "-o", "json").stdout)
     assert (found["totals"]["nodes"], found["totals"]["npus_by_use"]["job"], found["jobs"][0]["npus"]) == (1, 7, 16)

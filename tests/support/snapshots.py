@@ -25,6 +25,12 @@ class Snapshot:
     def name(self, node):
         return self.nodes[node]["metadata"]["name"]
 
+    def rename(self, pattern):
+        """Call it first. The pattern's {} stands for a node's index."""
+        for index, pair in enumerate(zip(self.nodes, self.npu_nodes, strict=True)):
+            for item in pair:
+                item["metadata"]["name"] = pattern.format(index)
+
     def status(self, node):
         return self.npu_nodes[node]["status"]
 

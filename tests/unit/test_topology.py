@@ -8,11 +8,13 @@ from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from a5_operator.api import keys, snapshot
 from a5_operator.fabric.products import Product
-from a5_operator.topology import builder, page, terminal
-from a5_operator.topology.picture import Picture
+from a5_operator.topology import builder, names, page, terminal
+from a5_operator.topology.picture import PROBLEM_WORDS, Picture
 from a5_operator.topology.selection import Selection
 from tests.support.snapshots import Snapshot
 
@@ -42,14 +44,20 @@ def uses(node):
     return [npu.use for npu in node.npus]
 
 
-def test_a_small_cluster_shows_every_npu(busy):
-    assert "\n".join(drawn(busy)) == (
-        """\
-1 super pod, 2 racks, 6 nodes, 48 NPUs
-  NPUs:  19 in jobs   4 planned   2 in other pods   13 free   8 unavailable
-         1 quarantined   1 faulty
-  Nodes: 1 faulty   1 quarantined   1 cordoned   2 network suspect
+def test_the_totals_have_every_count_even_if_it_is_zero(busy):
+    size, npus, nodes = drawn(busy, 200)[:3]
+    assert size == "1 super pod, 2 racks, 6 nodes, 48 NPUs"
+    assert (
+        npus == "  NPUs:  19 in jobs   4 planned   2 in other pods   13 free   8 unavailable   1 quarantined   1 faulty"
+    )
+    counts = {"faulty": 1, "quarantined": 1, "cordoned": 1, "network suspect": 2}
+    assert nodes == "  Nodes: " + "   ".join(f"{counts.get(words, 0)} {words}" for words in PROBLEM_WORDS.values())
+    assert drawn(Picture((), ()), 200)[1].count("0 ") == 7
 
+
+def test_a_small_cluster_shows_every_npu(busy):
+    assert "\n".join(drawn(busy)).partition("\n\n")[2] == (
+        """\
 Super pod 0  2 racks, 6 nodes, 48 NPUs, 13 free
   rack 0  node-0000 [AAAAAAAA]  node-0001 [AAAxAAAA]x node-0002 [BBBB..oo]
   rack 1  node-0003 [++++....]~ node-0004 [.....q..]q node-0005 [--------]=
@@ -126,7 +134,10 @@ def test_finished_jobs_and_nodes_without_npus_are_left_out():
     cluster.job("done")["status"]["phase"] = "Finished"
     picture = builder.picture(cluster.items)
     assert (picture.jobs, drawn(picture)[0]) == ((), "1 node, 16 NPUs")
-    assert drawn(picture)[3:5] == ["In no super pod  1 node, 16 NPUs, 16 free", "  node-0000 [................]"]
+    assert drawn(picture)[drawn(picture).index("") + 1 :][:2] == [
+        "In no super pod  1 node, 16 NPUs, 16 free",
+        "  node-0000 [................]",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -147,6 +158,76 @@ def test_filters(busy, selection, nodes, jobs):
     found = selection.of(busy)
     assert found.nodes == tuple(busy.nodes[index] for index in nodes)
     assert [job.workload for job in found.jobs] == jobs
+
+
+@pytest.mark.parametrize(
+    ("name", "ids"),
+    [
+        ("team/train", ["team/train"]),
+        ("train", ["team/train", "team/train.jobset"]),
+        ("TrainJob/train", ["team/train.jobset"]),
+        ("train-2", ["team/train-2"]),
+        ("train-1", []),
+    ],
+)
+def test_a_job_is_found_by_its_own_names_only(name, ids):
+    cluster = Snapshot(3)
+    cluster.job("train", [0, 0, 0], range(2))
+    cluster.job("train-2", [1])
+    cluster.job("train.jobset", [2], range(1))["spec"]["workload"] = {"kind": "JobSet", "name": "train"}
+    assert sorted(job.id for job in Selection(job=name).of(builder.picture(cluster.items)).jobs) == ids
+
+
+@pytest.mark.parametrize(
+    ("selection", "text"),
+    [
+        (Selection(), ""),
+        (Selection(super_pod=0, node="*1"), "Filtered by --super-pod 0 --node '*1': 1 of 6 nodes and 1 of 4 jobs."),
+        (Selection(faulty=True), "Filtered by --faulty: 4 of 6 nodes and 2 of 4 jobs."),
+        (Selection(namespace="other"), "Filtered by --namespace other: 6 of 6 nodes and 1 of 4 jobs."),
+    ],
+)
+def test_a_selection_says_what_it_leaves_out(busy, selection, text):
+    assert selection.describe(selection.of(busy), busy) == text
+
+
+CLOUD_NAMES = {
+    "ip-10-0-3-{}.cn-north-4.compute.internal": "ip-10-0-3-17.cn..",
+    "gke-production-ascend-large-3f9a1c2e-x{}k": "..3f9a1c2e-x17k",
+    "cce-production-ascend-pool-{}.cn-north-4.compute.internal": "..ascend-pool-17..",
+    "productionascendworkerinthenorth{}": "..workerinthenorth17",
+}
+
+
+@pytest.mark.parametrize(("pattern", "label"), CLOUD_NAMES.items())
+def test_a_long_name_keeps_the_part_that_differs(pattern, label):
+    assert names.shortened(map(pattern.format, range(30)), 20)[pattern.format(17)] == label
+
+
+def test_names_of_several_kinds_in_one_cluster_all_fit():
+    labels = names.shortened([pattern.format(index) for pattern in CLOUD_NAMES for index in range(256)], 20)
+    assert len({label for label in labels.values() if len(label) <= 20}) == 1024
+
+
+@given(st.sets(st.text("ab-.", max_size=12)), st.integers(0, 12))
+def test_no_two_names_get_the_same_label(given_names, most):
+    labels = names.shortened(sorted(given_names), most)
+    assert len(set(labels.values())) == len(given_names)
+    assert all(label == name or len(label) <= max(most, 3) < len(name) + 3 for name, label in labels.items())
+
+
+@pytest.mark.parametrize("width", [40, 80])
+def test_the_terminal_cuts_no_two_names_to_the_same_text(width):
+    cluster = Snapshot(2)
+    cluster.rename("cce-production-ascend-large-pool-in-the-north-{}.cn-north-4.compute.example.internal")
+    for index in range(2):
+        cluster.job(f"{'long-' * 11}{index}", [index], namespace="a-team-with-quite-a-long-name")
+    cluster.quarantine(1, 0, "风扇" * 30)
+    lines = list(terminal.draw(builder.picture(cluster.items), width))
+    text = "".join(line.plain for line in lines)
+    assert max(line.cell_len for line in lines) <= width
+    assert re.findall(r"north-([01])\S* \[", text) == ["0", "1"]
+    assert all(whole in text for whole in (cluster.name(1), "long-0", "long-1", "风扇" * 30))
 
 
 @pytest.fixture(scope="module")

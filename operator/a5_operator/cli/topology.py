@@ -1,5 +1,6 @@
 """`a5ctl topology`."""
 
+import dataclasses
 import gc
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -55,19 +56,21 @@ def topology(
         source = "From a snapshot" if cluster == "-" else f"From {common.plain(Path(cluster).name)}"
         with common.about(cluster):
             whole = builder.picture(documents.objects(common.read_whole(cluster)))
-    asked = Selection(namespace, job, super_pod, rack, node).of(whole)
+    selection = Selection(namespace, job, super_pod, rack, node, faulty)
+    asked = dataclasses.replace(selection, faulty=False).of(whole)
     if not asked.nodes and not asked.jobs:
         common.say("No job or node matches. Without filters, `a5ctl topology --detail` lists them all.")
         raise typer.Exit(common.FINDING)
     picture = Selection(faulty=faulty).of(asked)
+    filtered = selection.describe(picture, whole)
     if html:
-        common.write(page.render(picture, source).encode())
+        common.write(page.render(picture, source, filtered).encode())
     elif output is common.Format.JSON:
         common.show_json(picture.json_object())
     elif faulty and not picture.nodes:
         common.say("No node has a problem.")
     else:
-        _draw(picture, detail)
+        _draw(picture, detail, filtered)
 
 
 async def _fetch(context: str | None, client: "Client") -> tuple[list["Json"], str]:
@@ -87,7 +90,7 @@ async def _fetch(context: str | None, client: "Client") -> tuple[list["Json"], s
     return items, f"{context or client.login.configuration.host} at {now()}"
 
 
-def _draw(picture: "Picture", detail: bool) -> None:
+def _draw(picture: "Picture", detail: bool, filtered: str) -> None:
     from rich.console import Console
     from rich.text import Text
 
@@ -95,5 +98,5 @@ def _draw(picture: "Picture", detail: bool) -> None:
 
     console = Console()
     with console.capture() as drawn:
-        console.print(Text("\n").join(terminal.draw(picture, console.width, detail)), soft_wrap=True)
+        console.print(Text("\n").join(terminal.draw(picture, console.width, detail, filtered)), soft_wrap=True)
     common.write(drawn.get().encode())

@@ -7,16 +7,22 @@ from importlib import resources
 
 import orjson
 
+from a5_operator.topology import names, selection
 from a5_operator.topology.picture import PROBLEM_MARKS, PROBLEM_WORDS, USE_WORDS, Picture, ProblemKind
 
+_MOST_LABEL_CHARACTERS = 20
 
-def render(picture: Picture, source: str) -> str:
-    """Returns the page. `source` says which cluster was read, and when."""
+
+def render(picture: Picture, source: str, filtered: str = "") -> str:
+    """Returns the page. `source` says which cluster was read, and when, and `filtered` which filters were used."""
     template, style, script = (
         resources.files(__package__).joinpath(f"page.{ending}").read_text("utf-8") for ending in ("html", "css", "js")
     )
     data = picture.json_object() | {
         "source": source,
+        "filtered": filtered,
+        "labels": list(names.shortened((node.name for node in picture.nodes), _MOST_LABEL_CHARACTERS).items()),
+        "job_names": [(job.id, selection.job_names(job)) for job in picture.jobs],
         "problems": [{"problem": problem, "nodes": nodes} for problem, nodes in picture.problems()],
         "uses": USE_WORDS,
         "troubles": {kind: {"words": PROBLEM_WORDS[kind], "mark": PROBLEM_MARKS[kind]} for kind in ProblemKind},

@@ -1,9 +1,21 @@
 """The part of a picture that the user asks for."""
 
 import fnmatch
-from dataclasses import dataclass
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 
+from a5_operator.errors import counted
 from a5_operator.topology.picture import Job, Node, Picture
+
+
+def job_names(job: Job) -> list[str]:
+    """Returns, in lower case, the names besides its id by which `--job` and the page's search find a job."""
+    namespace, _, table = job.id.partition("/")
+    names = [table, job.workload, f"{job.kind}/{job.workload}", f"{namespace}/{job.workload}"]
+    if job.kind == "JobSet":  # A TrainJob runs as a JobSet of its own name.
+        names.append(f"TrainJob/{job.workload}")
+    return [name.lower() for name in names]
 
 
 @dataclass(frozen=True)
@@ -20,7 +32,7 @@ class Selection:
     faulty: bool = False
 
     def of(self, whole: Picture) -> Picture:
-        jobs = [job for job in whole.jobs if self._has_job(job)]
+        jobs = self._jobs(whole.jobs)
         nodes = [node for node in whole.nodes if self._has_node(node)]
         if len(nodes) < len(whole.nodes):
             present = {npu.job for node in nodes for npu in node.npus}
@@ -30,12 +42,23 @@ class Selection:
             nodes = [node for node in nodes if any(npu.job in wanted for npu in node.npus)]
         return Picture(tuple(nodes), tuple(jobs))
 
-    def _has_job(self, job: Job) -> bool:
-        namespace, _, table = job.id.partition("/")
-        names = (job.id, table, job.workload, f"{job.kind}/{job.workload}", f"{namespace}/{job.workload}")
-        aliases = [f"TrainJob/{job.workload}"] * (job.kind == "JobSet")  # It runs as a JobSet of its own name.
-        named = self.job is None or self.job.strip().lower() in map(str.lower, (*names, *aliases))
-        return named and self.namespace in (None, namespace)
+    def describe(self, part: Picture, whole: Picture) -> str:
+        """Says which filters made `part`, and how much of the cluster it is. Without filters, it is empty."""
+        flags = []
+        for name, value in asdict(self).items():
+            if value is not None and value is not False:
+                flags += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+        nodes = f"{len(part.nodes):,} of {counted(len(whole.nodes), 'node')}"
+        jobs = f"{len(part.jobs):,} of {counted(len(whole.jobs), 'job')}"
+        return f"Filtered by {shlex.join(flags)}: {nodes} and {jobs}." if flags else ""
+
+    def _jobs(self, jobs: Sequence[Job]) -> list[Job]:
+        visible = [job for job in jobs if self.namespace in (None, job.id.partition("/")[0])]
+        if self.job is None:
+            return visible
+        # An id names one job, even if a workload of another kind has the same namespace and name.
+        name = self.job.strip().lower()
+        return [job for job in visible if job.id.lower() == name] or [job for job in visible if name in job_names(job)]
 
     def _has_node(self, node: Node) -> bool:
         return (

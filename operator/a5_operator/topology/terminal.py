@@ -3,9 +3,11 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from rich.cells import chop_cells
 from rich.text import Text
 
 from a5_operator.errors import counted, listed
+from a5_operator.topology import names
 from a5_operator.topology.picture import (
     PROBLEM_MARKS,
     PROBLEM_WORDS,
@@ -35,16 +37,18 @@ _STYLES = {
 }
 
 
-def draw(picture: Picture, width: int, detail: bool = False) -> Iterator[Text]:
+def draw(picture: Picture, width: int, detail: bool = False, filtered: str = "") -> Iterator[Text]:
     """Yields lines of at most `width` columns. With `detail`, nothing is left out, however large the cluster is."""
     each_npu = detail or len(picture.nodes) <= MOST_DETAILED_NODES
     placed = [job.id for job in picture.jobs if job.npus]
     letters = dict(zip(placed, _LETTERS if detail else _LETTERS[:_MOST_ROWS], strict=False))
     most = None if detail else _MOST_ROWS
+    labels = names.shortened((node.name for node in picture.nodes), width // 2)
     sections = [
+        _flow(map(Text, _escaped(filtered).split()), width, gap=" "),
         _totals(picture, width),
         *(
-            _super_pod(list(nodes), letters, width, each_npu)
+            _super_pod(list(nodes), letters, labels, width, each_npu)
             for _, nodes in itertools.groupby(picture.nodes, lambda node: node.super_pod)
         ),
         _legend(picture, width, each_npu),
@@ -54,10 +58,9 @@ def draw(picture: Picture, width: int, detail: bool = False) -> Iterator[Text]:
     for number, lines in enumerate(filter(None, map(list, sections))):
         for line in [Text(), *lines] if number else lines:
             line.rstrip()
-            if line.cell_len > width:
-                line.truncate(max(width - 3, 0))
-                line.append("...")
-            yield line
+            # A long line is folded, since the end of a name may be all that tells it from another.
+            pieces = chop_cells(line.plain, max(width, 2))
+            yield from line.divide(itertools.accumulate(map(len, pieces[:-1])))
 
 
 def _escaped(text: str) -> str:
@@ -92,23 +95,26 @@ def _size(nodes: Sequence[Node]) -> str:
 def _totals(picture: Picture, width: int) -> Iterator[Text]:
     super_pods = len({node.super_pod for node in picture.nodes} - {None})
     yield Text((f"{counted(super_pods, 'super pod')}, " if super_pods else "") + _size(picture.nodes), "bold")
-    uses = [(count, USE_WORDS[use]) for use, count in picture.uses().items() if count or use is Use.FREE]
-    problem_counts = [(count, PROBLEM_WORDS[kind]) for kind, count in picture.problem_counts().items() if count]
+    uses = [(count, USE_WORDS[use]) for use, count in picture.uses().items()]
+    problem_counts = [(count, PROBLEM_WORDS[kind]) for kind, count in picture.problem_counts().items()]
     for lead, counts in (("  NPUs:  ", uses), ("  Nodes: ", problem_counts)):
-        yield from _flow((Text(f"{count:,} {words}") for count, words in counts), width, lead, "   ")
+        cells = (Text(f"{count:,} {words}", "" if count else "dim") for count, words in counts)
+        yield from _flow(cells, width, lead, "   ")
 
 
-def _super_pod(nodes: list[Node], letters: Mapping[str, str], width: int, each_npu: bool) -> Iterator[Text]:
+def _super_pod(
+    nodes: list[Node], letters: Mapping[str, str], labels: Mapping[str, str], width: int, each_npu: bool
+) -> Iterator[Text]:
     name = "In no super pod" if nodes[0].super_pod is None else f"Super pod {nodes[0].super_pod}"
     free = sum(npu.use is Use.FREE for node in nodes for npu in node.npus)
     yield Text.assemble((name, "bold"), f"  {_size(nodes)}, {free:,} free")
     racks = {rack: list(members) for rack, members in itertools.groupby(nodes, lambda node: node.rack)}
     digits = max((len(str(rack)) for rack in racks if rack is not None), default=0)
     if each_npu:
-        longest = min(max(len(_escaped(node.name)) for node in nodes), width // 2)
+        longest = min(max(len(_escaped(labels[node.name])) for node in nodes), width // 2)
         for rack, members in racks.items():
             label = "" if not digits else "no rack" if rack is None else f"rack {rack}"
-            cells = (_node_cell(node, letters, longest) for node in members)
+            cells = (_node_cell(node, _escaped(labels[node.name]), letters, longest) for node in members)
             yield from _flow(cells, width, f"  {label:{max(digits + 7, 8) if digits else 0}}", " ")
         return
     rows = [(rack, "".join(_node_mark(node, letters) for node in members)) for rack, members in racks.items()]
@@ -134,9 +140,7 @@ def _node_mark(node: Node, letters: Mapping[str, str]) -> str:
     return marks.pop() if len(marks) == 1 else _MIXED
 
 
-def _node_cell(node: Node, letters: Mapping[str, str], longest: int) -> Text:
-    name = _escaped(node.name)
-    name = name if len(name) <= longest else f"{name[: longest // 2 - 1]}..{name[1 - longest // 2 :]}"
+def _node_cell(node: Node, name: str, letters: Mapping[str, str], longest: int) -> Text:
     npus = _marks("".join(_npu_mark(npu, letters) for npu in node.npus).ljust(8))
     flag = _marks(PROBLEM_MARKS[node.problems[0].kind] if node.problems else " ")
     return Text.assemble(f"{name:{longest}} ", ("[", "dim"), npus, ("]", "dim"), flag)
