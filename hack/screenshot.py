@@ -11,24 +11,24 @@ IMAGE = Path(__file__).parents[1] / "docs/images/topology.png"
 
 
 def cluster() -> Snapshot:
-    simulated = Snapshot(384)
-    simulated.job("llama-70b", range(128), namespace="research")
-    simulated.job("qwen-moe", range(128, 192), namespace="research")
-    simulated.job("finetune", range(192, 216), namespace="speech")
-    simulated.job("serve", range(256, 296), namespace="chat")
-    simulated.job("eval", range(296, 304), range(4), namespace="chat")
-    simulated.job("reward", range(320, 336), bound=False, namespace="research")
+    simulated = Snapshot(256)
+    simulated.job("llama-70b", range(64), namespace="research")
+    simulated.job("qwen-moe", range(64, 96), namespace="research")
+    simulated.job("finetune", range(96, 112), namespace="speech")
+    simulated.job("serve", range(128, 168), namespace="chat")
+    simulated.job("eval", range(168, 176), range(4), namespace="chat")
+    simulated.job("reward", range(176, 192), bound=False, namespace="research")
     simulated.job("ablation", namespace="research")
-    simulated.fault(226, 3)
-    simulated.quarantine(349, 5)
-    simulated.suspect(range(368, 376))
+    simulated.fault(122, 3)
+    simulated.quarantine(213, 5)
+    simulated.suspect(range(232, 240))
     return simulated
 
 
 async def main() -> None:
     page = a5ctl("topology", "--cluster", "-", "--html", stdin=cluster().encoded()).stdout.decode()
     async with browser.chromium() as chromium:
-        tab = await chromium.new_page(viewport={"width": 1100, "height": 700})
+        tab = await chromium.new_page(viewport={"width": 1160, "height": 520})
         await tab.set_content(page)
         await tab.screenshot(path=IMAGE)
 
