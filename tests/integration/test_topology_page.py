@@ -14,8 +14,9 @@ from tests.support.snapshots import Snapshot
 NAME = "cce-production-ascend-pool-{}.cn-north-4.compute.internal"
 MARKUP = """</script><img src=x onerror="alert(1)">'&amp;"""
 NARROW = {"width": 400, "height": 700}
+TIMEOUT_MS = 120_000  # These tests run at the lowest priority, beside the sandbox.
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=TIMEOUT_MS)
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +36,9 @@ def picture():
 @pytest.fixture(scope="module")
 async def tab():
     async with browser.chromium() as chromium:
-        yield await chromium.new_page()
+        tab = await chromium.new_page()
+        tab.set_default_timeout(TIMEOUT_MS)
+        yield tab
 
 
 @pytest.fixture
@@ -119,7 +122,7 @@ async def test_a_search_finds_a_problem_by_its_code_or_by_any_of_its_nodes(tab, 
     await expect(tab.locator("#problems-title")).to_have_text("Problems (1 of 2)")
     await press(tab, "Escape")
     await tab.get_by_text(f"{NAME.format(8)} and 1 more").click()
-    await expect(tab.locator("#details")).to_contain_text(f"{NAME.format(8)}, {NAME.format(9)}")
+    await expect(tab.locator("#details")).to_contain_text(f"{NAME.format(8)} {NAME.format(9)}")
 
 
 async def test_keys_step_through_the_highlighted_nodes(tab, show, picture):
@@ -144,13 +147,13 @@ async def test_each_list_and_the_map_is_one_stop_for_tab(tab, show, picture):
     await expect(tab.locator(".node").nth(6)).to_be_focused()
 
 
-@pytest.mark.parametrize("size", [NARROW, {"width": 900, "height": 600}], ids=["narrow", "low"])
-async def test_the_details_cover_no_problem(tab, show, picture, size):
+@pytest.mark.parametrize(("size", "scroller"), [(NARROW, "#sheet"), ({"width": 900, "height": 600}, "aside")])
+async def test_the_details_cover_no_problem(tab, show, picture, size, scroller):
     await show(picture, size=size)
     for row in await tab.locator("#problems > button").all():
         await row.click()
         await expect(row).to_be_in_viewport(ratio=0.95)
-        box, details = await row.bounding_box(), await tab.locator("#details").bounding_box()
+        box, details = await tab.locator(scroller).bounding_box(), await tab.locator("#details").bounding_box()
         assert box["y"] + box["height"] <= details["y"] + 1
     assert await tab.evaluate("[document.documentElement, sheet].every((e) => e.scrollWidth <= innerWidth)")
 
@@ -204,6 +207,9 @@ async def test_a_step_brings_a_far_node_of_a_large_cluster_into_view(tab, show, 
             await tab.get_by_label("Next highlighted node").press("Enter")
             await expect(tab.locator(f".node[aria-label^='{name} ']")).to_be_in_viewport()
         await tab.get_by_text("Show NPUs").press("Enter")
+    await press(tab, "Escape")
+    await tab.locator(".node").nth(127).focus()
+    assert await press(tab, "ArrowDown", "ArrowUp") == ["n248", "n127"]  # From one super pod to the next, and back.
 
 
 async def test_the_clusters_text_stays_text(tab, show):

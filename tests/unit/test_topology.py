@@ -224,9 +224,9 @@ def test_the_terminal_cuts_no_two_names_to_the_same_text(width):
         cluster.job(f"{'long-' * 11}{index}", [index], namespace="a-team-with-quite-a-long-name")
     cluster.quarantine(1, 0, "风扇" * 30)
     lines = list(terminal.draw(builder.picture(cluster.items), width))
-    text = "".join(line.plain for line in lines)
+    text = "".join(line.plain for line in lines).replace(" ", "")
     assert max(line.cell_len for line in lines) <= width
-    assert re.findall(r"north-([01])\S* \[", text) == ["0", "1"]
+    assert re.findall(r"north-([01])[^[:]*\[", text) == ["0", "1"]
     assert all(whole in text for whole in (cluster.name(1), "long-0", "long-1", "风扇" * 30))
 
 

@@ -100,7 +100,8 @@ function drawNode(node) {
   });
   const worst = node.problems[0]?.kind;
   const npus = make("span", parts.length ? "npus" : "npus unavailable", ...parts);
-  const cell = make("button", "node", zoomed && make("span", "name", labels.get(node.name)), npus, worst && mark(worst));
+  const name = zoomed && make("span", "name", labels.get(node.name));
+  const cell = make("button", "node", name, npus, worst && mark(worst));
   const free = node.npus.filter((npu) => npu.use === "free").length;
   cell.setAttribute("aria-label", joined(node.name, `${free} free`, worst && data.troubles[worst].words));
   cell.tabIndex = -1;
@@ -218,7 +219,7 @@ function describeNpus(run) {
 
 function describeProblem({ problem, nodes }) {
   const title = `${counted(nodes.length, "node")}: ${data.troubles[problem.kind].words}`;
-  return [make("h2", "", title), make("p", "", problem.message), make("p", "muted", nodes.join(", "))];
+  return [make("h2", "", title), make("p", "", problem.message), make("p", "muted lines", nodes.join("\n"))];
 }
 
 function describeJob(job) {

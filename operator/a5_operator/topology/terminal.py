@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from rich.cells import chop_cells
+from rich.console import Console
 from rich.text import Text
 
 from a5_operator.errors import counted, listed
@@ -58,9 +58,16 @@ def draw(picture: Picture, width: int, detail: bool = False, filtered: str = "")
     for number, lines in enumerate(filter(None, map(list, sections))):
         for line in [Text(), *lines] if number else lines:
             line.rstrip()
-            # A long line is folded, since the end of a name may be all that tells it from another.
-            pieces = chop_cells(line.plain, max(width, 2))
-            yield from line.divide(itertools.accumulate(map(len, pieces[:-1])))
+            yield from [line] if line.cell_len <= width else _wrapped(line, width)
+
+
+def _wrapped(line: Text, width: int) -> list[Text]:
+    """A long line is wrapped and not cut, since the end of a name may be all that tells it from another."""
+    first, *rest = line.wrap(Console(), max(width - 4, 2))
+    lines = [first, *(Text("    ") + part for part in rest)]
+    for part in lines:
+        part.rstrip()
+    return lines
 
 
 def _escaped(text: str) -> str:
