@@ -5,7 +5,7 @@ PROTOCOL := a5_operator/agent/deviceplugin/protocol
 # pip compiles nothing here, and without a cache every a5ctl that a test starts would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-local test-sandbox test-nodes lint generate bench soak differential
+.PHONY: demo test test-local test-sandbox test-nodes lint generate dist bench soak differential
 
 demo: .venv/.sandbox
 	@$(BIN)/a5ctl demo
@@ -37,6 +37,11 @@ generate: .venv/.dev
 	$(BIN)/python hack/reference.py
 	cd operator && ../$(BIN)/python -m grpc_tools.protoc -I. \
 		--python_out=. --pyi_out=. --grpc_python_out=. $(PROTOCOL)/*.proto
+
+# All that a site without internet access needs, but a base image. For other Pythons: make dist PYTHONS="3.11 3.14"
+dist: .venv/.dev
+	@rm -rf dist
+	@$(BIN)/python hack/dist.py dist $(PYTHONS:%=--python=%)
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/ranktable.py

@@ -17,7 +17,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
@@ -38,7 +38,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 ---
 # Source: a5-operator/templates/rbac.yaml
 apiVersion: v1
@@ -50,7 +50,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: agent
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 ---
 # Source: a5-operator/templates/webhook.yaml
 # The operator fills it, so that rendered manifests hold no key and are the same each time.
@@ -63,7 +63,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 ---
 # Source: a5-operator/templates/agent.yaml
 apiVersion: v1
@@ -75,7 +75,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: agent
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 data:
   agent.yaml: |
     driver: auto
@@ -2319,7 +2319,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   # A pod group's Workload says how many of its pods have NPUs.
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [get]}
@@ -2335,7 +2335,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   # Patch releases a pod. Delete restarts a rank whose table or node has changed.
   - apiGroups: [""]
@@ -2403,7 +2403,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: agent
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - apiGroups: [""]
     resources: [pods]
@@ -2439,7 +2439,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - apiGroups: [a5-operator.io]
     resources: [ranktables, ranktablechunks]
@@ -2455,7 +2455,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: a5-operator-kueue}
 subjects:
   - {kind: ServiceAccount, name: a5-operator, namespace: a5-operator}
@@ -2469,7 +2469,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: a5-operator}
 subjects:
   - {kind: ServiceAccount, name: a5-operator, namespace: a5-operator}
@@ -2483,7 +2483,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: agent
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: a5-operator-agent}
 subjects:
   - {kind: ServiceAccount, name: a5-operator-agent, namespace: a5-operator}
@@ -2498,7 +2498,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [a5-operator-webhook], verbs: [list, watch, update]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [a5-operator], verbs: [get, update]}
@@ -2515,7 +2515,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: a5-operator}
 subjects:
   - {kind: ServiceAccount, name: a5-operator, namespace: a5-operator}
@@ -2530,7 +2530,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   selector:
     app.kubernetes.io/name: a5-operator
@@ -2550,7 +2550,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: agent
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   updateStrategy:
     type: RollingUpdate
@@ -2566,7 +2566,7 @@ spec:
         app.kubernetes.io/name: a5-operator
         app.kubernetes.io/instance: "a5-operator"
         app.kubernetes.io/component: agent
-        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/version: "0.2.0"
       annotations:
         a5-operator.io/config-checksum: "90519da5bac3a54d8219a26e987d3b63d4684e1c5981807126cb127d200e0254"
     spec:
@@ -2589,7 +2589,7 @@ spec:
           operator: Exists
       containers:
         - name: agent
-          image: "a5-operator:0.1.0"
+          image: "a5-operator:0.2.0"
           imagePullPolicy: IfNotPresent
           command: [a5ctl, agent]
           args:
@@ -2659,7 +2659,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   replicas: 2
   strategy:
@@ -2676,7 +2676,7 @@ spec:
         app.kubernetes.io/name: a5-operator
         app.kubernetes.io/instance: "a5-operator"
         app.kubernetes.io/component: operator
-        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/version: "0.2.0"
         a5-operator.io/elects: "true"
     spec:
       serviceAccountName: a5-operator
@@ -2705,7 +2705,7 @@ spec:
                     app.kubernetes.io/component: operator
       containers:
         - name: operator
-          image: "a5-operator:0.1.0"
+          image: "a5-operator:0.2.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
@@ -2770,7 +2770,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 webhooks:
   # A pod without NPUs asks for its gang's variables by an annotation alone. This one gives it our label and gate.
   - name: variables.a5-operator.io
@@ -2979,7 +2979,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 webhooks:
   - name: jobs.a5-operator.io
     namespaceSelector: {}
@@ -3081,7 +3081,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -3116,7 +3116,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -3143,7 +3143,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -3187,7 +3187,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -3218,7 +3218,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -3244,7 +3244,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -3273,7 +3273,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -3304,7 +3304,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -3331,7 +3331,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -3412,7 +3412,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -3438,7 +3438,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -3493,7 +3493,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -3544,7 +3544,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: a5-operator-kueue-evictions
   validationActions: [Deny]
@@ -3558,7 +3558,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: a5-operator-own-node
   validationActions: [Deny]
@@ -3572,7 +3572,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: a5-operator-node-keys
   validationActions: [Deny]
@@ -3586,7 +3586,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: a5-operator-ca-bundle
   validationActions: [Deny]
@@ -3600,7 +3600,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: a5-operator-pod-writes
   validationActions: [Deny]
@@ -3614,7 +3614,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: a5-operator-pod-status
   validationActions: [Deny]
@@ -3628,7 +3628,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: a5-operator-wakeups
   validationActions: [Deny]
@@ -3642,7 +3642,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: a5-operator-images
   validationActions: [Deny]
@@ -3656,7 +3656,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: a5-operator-stamps
   validationActions: [Deny]
@@ -3670,7 +3670,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: a5-operator-leader
   validationActions: [Deny]
@@ -3684,7 +3684,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: a5-operator-new-pods
   validationActions: [Deny]
@@ -3698,7 +3698,7 @@ metadata:
     app.kubernetes.io/name: a5-operator
     app.kubernetes.io/instance: "a5-operator"
     app.kubernetes.io/component: policy
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: a5-operator-owners
   validationActions: [Deny]

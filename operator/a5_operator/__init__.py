@@ -1,3 +1,3 @@
 """A Kubernetes operator and device plugin for Ascend A5 NPUs. Only `__version__` is public."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

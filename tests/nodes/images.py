@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import tomllib
 from pathlib import Path
 
 from a5_operator import __version__
@@ -16,9 +15,10 @@ BASE = "localhost/base:latest"
 """Stands in for python:3.11-slim-trixie. It is also the pause image, and the one that training pods run."""
 PRODUCT = f"docker.io/library/a5-operator:{__version__}"
 
+_WITH_PS = "localhost/with-ps:latest"
 _NODE_PACKAGES = "containerd,runc,containernetworking-plugins,iptables,iproute2,mount,tini"
 _BASE_PACKAGES = "apt,python3,python3-venv,ca-certificates,libstdc++6"
-_SOURCES = ("Dockerfile", ".dockerignore", "pyproject.toml", "constraints.txt", "operator/**/*", "charts/**/*")
+_SOURCES = ("Dockerfile", "hack/dist.py", "pyproject.toml", "constraints.txt", "operator/**/*", "charts/**/*")
 
 
 def node_root():
@@ -36,28 +36,25 @@ def base():
 
 
 def product():
+    """Built as an offline site would: from `make dist` and a base with ps, in a namespace that has no network."""
+
     def build(archive):
-        # The machine's pip knows the way to an index, and the one in the build may not.
-        wheels, settings = CACHE / "wheels", archive.with_name("pip.conf")
-        download_wheels(wheels, os.uname().machine, "3.13")
-        settings.write_text("[global]\nno-index = true\nfind-links = /mnt\n")
-        mounts = (f"--volume={wheels}:/mnt:ro", f"--volume={settings}:/etc/pip.conf:ro")
-        _buildah(PRODUCT, archive, *mounts, f"--build-arg=BASE_IMAGE=docker-archive:{base()}", ROOT)
+        dist, with_ps = archive.with_name("dist"), _base_with_ps()
+        _run(sys.executable, ROOT / "hack/dist.py", dist, f"--machine={os.uname().machine}", "--python=3.13")
+        _buildah(PRODUCT, archive, f"--build-arg=BASE_IMAGE=docker-archive:{with_ps}", dist, offline=True)
 
     files = sorted(path for pattern in _SOURCES for path in ROOT.glob(pattern) if "__pycache__" not in path.parts)
     content = b"".join(bytes(path.relative_to(ROOT)) + path.read_bytes() for path in files if path.is_file())
     return _cached("a5-operator", bytes(base()) + content, build)
 
 
-def download_wheels(directory, machine, python):
-    """Fails unless all that the image installs has a wheel, at its pinned version, for Debian 13 on this machine."""
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    platforms = [f"--platform=manylinux{glibc}_{machine}" for glibc in ("2014", *(f"_2_{n}" for n in range(17, 42)))]
-    _run(
-        *(sys.executable, "-m", "pip", "download", "-qq", "--only-binary=:all:", f"--python-version={python}"),
-        *(*platforms, f"--dest={directory}", f"--constraint={ROOT / 'constraints.txt'}"),
-        *(*project["project"]["dependencies"], *project["build-system"]["requires"]),
-    )
+def _base_with_ps():
+    """The step that an offline site takes outside. Like the default base, ours has no ps."""
+
+    def build(archive):
+        _buildah(_WITH_PS, archive, "--target=base", f"--build-arg=BASE_IMAGE=docker-archive:{base()}", ROOT)
+
+    return _cached("with-ps", bytes(base()) + (ROOT / "Dockerfile").read_bytes(), build)
 
 
 def _cached(name, recipe, build):
@@ -79,10 +76,11 @@ def _debian(suite, packages, archive):
     _apart("mmdebstrap", "--quiet", "--variant=essential", f"--include={packages}", *unwanted, suite, archive)
 
 
-def _buildah(tag, archive, *arguments):
+def _buildah(tag, archive, *arguments, offline=False):
     storage = (f"--root={archive.with_name('storage')}", f"--runroot={archive.with_name('run')}")
     buildah = ("buildah", *storage, "--storage-driver=vfs")
-    _apart(*buildah, "bud", "--isolation=chroot", f"--tag={tag}", *arguments)
+    network = ["--net"] if offline else []
+    _apart(*network, *buildah, "bud", "--isolation=chroot", f"--tag={tag}", *arguments)
     _apart(*buildah, "push", "--quiet", tag, f"docker-archive:{archive}:{tag}")
 
 
