@@ -2500,7 +2500,10 @@ metadata:
     app.kubernetes.io/component: operator
     app.kubernetes.io/version: "0.2.0"
 rules:
-  - {apiGroups: [""], resources: [secrets], resourceNames: [a5-operator-webhook], verbs: [list, watch, update]}
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [a5-operator-webhook]
+    verbs: [list, watch, update]
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [a5-operator], verbs: [get, update]}
   # RBAC cannot limit this to a name.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
@@ -2772,6 +2775,17 @@ metadata:
     app.kubernetes.io/component: operator
     app.kubernetes.io/version: "0.2.0"
 webhooks:
+  # Without rules this one is never called. It stays, because server-side apply cannot remove a webhook whose
+  # caBundle cert-manager's cainjector has applied.
+  - name: mindcluster.a5-operator.io
+    sideEffects: None
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service:
+        name: a5-operator
+        namespace: a5-operator
+        port: 9443
+        path: /adopt
   # A pod without NPUs asks for its gang's variables by an annotation alone. This one gives it our label and gate.
   - name: variables.a5-operator.io
     namespaceSelector: {}

@@ -66,6 +66,11 @@ _RULES: dict[str, Schema] = {
     "agent.pollSeconds": _number(0.01, whole=False),
     "agent.holdSeconds": _number(0.01, 28, whole=False),
     "networkProbes.periodSeconds": _number(whole=False),
+    "certManager.issuerRef": {
+        "type": "object",
+        "additionalProperties": False,
+        "properties": {key: {"type": "string"} for key in ("name", "kind", "group")},
+    },
     "installCheck.seconds": _number(1),
     "logs.format": {"enum": ["json", "text"]},
     "logs.level": {"enum": ["debug", "info", "warning"]},

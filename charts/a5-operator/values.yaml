@@ -32,7 +32,7 @@ operator:
   replicas: 2
   # Another replica takes over when the leader has been silent for this long.
   leaseSeconds: 15
-  # The life of a webhook certificate. The operator makes the next one when a third is left.
+  # The life of a webhook certificate. The operator or cert-manager makes the next one when a third is left.
   certificateDays: 365
   # Lets a drain take only one replica at a time. There is none for a single replica.
   podDisruptionBudget: true
@@ -153,6 +153,14 @@ logs:
 # Keeps each agent to its own node, and pods from forging their ranks. See docs/concepts/security.md.
 admissionPolicies:
   enabled: true
+
+certManager:
+  # cert-manager issues the webhook's certificate and injects its CA, and the operator only reads it.
+  # cert-manager must be installed first. See docs/admins/install.md.
+  enabled: false
+  # An issuer of yours, which must put its CA into the Secret's ca.crt. Empty means a CA that the chart sets up.
+  #   issuerRef: {kind: ClusterIssuer, name: company-ca}
+  issuerRef: {}
 
 # A Job that holds `helm install` and `helm upgrade` until the API server reaches the webhook.
 installCheck:

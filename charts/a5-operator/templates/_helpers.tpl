@@ -131,7 +131,21 @@ securityContext:
 namespaceSelector: {{ $all | empty | ternary dict (dict "matchExpressions" $all) | toJson }}
 {{- end }}
 
-{{/* The operator adds the caBundle. */}}
+{{/* cert-manager gets a Secret of its own, so that the replicas of the other mode keep theirs during a switch. */}}
+{{- define "a5.webhookSecret" -}}
+a5-operator-webhook{{ if .Values.certManager.enabled }}-tls{{ end }}
+{{- end }}
+
+{{- define "a5.webhookMetadata" -}}
+name: a5-operator-webhook
+labels: {{- include "a5.labels" (dict "root" . "component" "operator") | nindent 2 }}
+{{- if .Values.certManager.enabled }}
+annotations:
+  cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/a5-operator-webhook
+{{- end }}
+{{- end }}
+
+{{/* The operator or cert-manager's cainjector adds the caBundle. */}}
 {{- define "a5.webhookClient" -}}
 sideEffects: {{ eq .path "/gate" | ternary "NoneOnDryRun" "None" }}
 admissionReviewVersions: [v1]

@@ -49,7 +49,11 @@ spec:
             - --health-port={{ $operator.healthPort }}
             - --lease-seconds={{ $operator.leaseSeconds }}
             - --certificates=/etc/a5-operator/tls
+            {{- if .Values.certManager.enabled }}
+            - --certificate-secret={{ include "a5.webhookSecret" . }}
+            {{- else }}
             - --certificate-days={{ $operator.certificateDays }}
+            {{- end }}
             - --bind-seconds={{ $operator.bindSeconds }}
             - --reservation-seconds={{ $operator.reservationSeconds | int }}
             - --node-lost-seconds={{ $operator.nodeLostSeconds }}

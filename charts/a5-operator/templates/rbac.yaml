@@ -64,11 +64,13 @@ rules:
   - apiGroups: [a5-operator.io]
     resources: [ranktablechunks]
     verbs: [get, list, watch, create, delete]
+  {{- if not .Values.certManager.enabled }}
   # It writes their caBundle. A policy keeps it from the rest.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [a5-operator-webhook]
     verbs: [list, watch, update]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -77,7 +79,10 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "a5.labels" $us | nindent 4 }}
 rules:
-  - {apiGroups: [""], resources: [secrets], resourceNames: [a5-operator-webhook], verbs: [list, watch, update]}
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [{{ include "a5.webhookSecret" . }}]
+    verbs: [list, watch{{ if not .Values.certManager.enabled }}, update{{ end }}]
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [a5-operator], verbs: [get, update]}
   # RBAC cannot limit this to a name.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}

@@ -2,6 +2,7 @@
 {{- $us := dict "root" . "component" "operator" }}
 {{- $namespaces := include "a5.namespaces" (list .Values.namespaceSelector) }}
 {{- $disrupted := "object.status.?conditions.orValue([]).exists(c, c.type == 'DisruptionTarget' && c.status == 'True')" }}
+{{- if not .Values.certManager.enabled }}
 # The operator fills it, so that rendered manifests hold no key and are the same each time.
 apiVersion: v1
 kind: Secret
@@ -9,6 +10,7 @@ metadata:
   name: a5-operator-webhook
   namespace: {{ .Release.Namespace }}
   labels: {{- include "a5.labels" $us | nindent 4 }}
+{{- end }}
 ---
 apiVersion: v1
 kind: Service
@@ -25,9 +27,7 @@ spec:
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
-metadata:
-  name: a5-operator-webhook
-  labels: {{- include "a5.labels" $us | nindent 4 }}
+metadata: {{- include "a5.webhookMetadata" . | nindent 2 }}
 webhooks:
   {{- if .Values.mindcluster.enabled }}
   # This one sets our label, so it comes first. MindCluster's label may be on the workload alone, and so
@@ -55,6 +55,11 @@ webhooks:
     {{- include "a5.webhookClient" (dict "root" . "path" "/adopt") | nindent 4 }}
   {{- else if .Values.mindcluster.replaceVolcano }}
   {{- fail "mindcluster.replaceVolcano needs mindcluster.enabled: set that to true too" }}
+  {{- else }}
+  # Without rules this one is never called. It stays, because server-side apply cannot remove a webhook whose
+  # caBundle cert-manager's cainjector has applied.
+  - name: mindcluster.a5-operator.io
+    {{- include "a5.webhookClient" (dict "root" . "path" "/adopt") | nindent 4 }}
   {{- end }}
   # A pod without NPUs asks for its gang's variables by an annotation alone. This one gives it our label and gate.
   - name: variables.a5-operator.io
@@ -182,9 +187,7 @@ webhooks:
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
-metadata:
-  name: a5-operator-webhook
-  labels: {{- include "a5.labels" $us | nindent 4 }}
+metadata: {{- include "a5.webhookMetadata" . | nindent 2 }}
 webhooks:
   - name: jobs.a5-operator.io
     {{- $namespaces | nindent 4 }}

@@ -100,6 +100,8 @@ PING = f"{GROUP}/ping"
 # The chart's objects.
 OPERATOR = "a5-operator"
 WEBHOOK = "a5-operator-webhook"
+INJECT_CA_FROM = "cert-manager.io/inject-ca-from"
+"""On a webhook configuration whose caBundle cert-manager writes."""
 ELECTS = f"{GROUP}/elects"
 """A label of the operator's pods."""
 CONFIG_CHECKSUM = f"{GROUP}/config-checksum"

@@ -45,6 +45,9 @@ def operator(
     certificate_days: Annotated[
         float, typer.Option(min=0.0001, max=3650, help="How many days a certificate is valid.")
     ] = 365,
+    certificate_secret: Annotated[
+        str, typer.Option(help="With --pod, serve the certificate in this TLS Secret, and issue none.")
+    ] = "",
     log_format: logs.FormatOption = common.Format.TEXT,
     log_level: logs.LevelOption = logs.Level.INFO,
     kubeconfig: common.Kubeconfig = None,
@@ -64,11 +67,14 @@ def operator(
             options = manager.Options(
                 limits, spare_nodes, probe_seconds, mindcluster, replace_volcano, ascend_job, preemption
             )
-            replica = main.Replica(namespace, pod, lease_seconds, datetime.timedelta(days=certificate_days))
+            life = datetime.timedelta(days=certificate_days)
+            replica = main.Replica(namespace, pod, lease_seconds, life, certificate_secret)
             await main.run(client, listener, options, replica if pod else None)
 
     if bool(pod) != bool(namespace):
         raise UserError("--pod and --namespace go together")
+    if certificate_secret and not pod:
+        raise UserError("--certificate-secret needs --pod and --namespace")
     logs.start(log_format, log_level, process="operator")
     running.until_signalled(run())
 

@@ -14,11 +14,12 @@ from a5_operator.controller import kopf_session, metrics
 from a5_operator.controller.manager import Manager, Options
 from a5_operator.controller.webhook import server, workloads
 from a5_operator.controller.webhook.advice import Advisor
-from a5_operator.controller.webhook.certificates import CertRotator
+from a5_operator.controller.webhook.certificates import CertRotator, CertSource, CertWatcher
 from a5_operator.controller.webhook.pods import PodHooks
 from a5_operator.kube import probes
 from a5_operator.kube.client import Client
 from a5_operator.kube.election import Lease
+from a5_operator.kube.informer import Key
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Replica:
     pod: str
     lease_seconds: int
     certificate_life: datetime.timedelta
+    certificate_secret: str = ""
+    """The Secret that cert-manager fills. Without one, the operator issues its own certificates."""
 
 
 async def run(client: Client, listener: Listener, options: Options, replica: Replica | None) -> None:
@@ -44,14 +47,14 @@ async def run(client: Client, listener: Listener, options: Options, replica: Rep
     gc.freeze()
     gc.set_threshold(50_000, 10, 100)
     manager = Manager(client, options)
-    lease = rotator = None
+    lease = certs = None
     if replica:
         lease = Lease(client, replica.namespace, keys.OPERATOR, replica.pod, replica.lease_seconds)
-        rotator = CertRotator(client, replica.namespace, listener.certificates, replica.certificate_life)
+        certs = _cert_source(client, replica, listener.certificates)
     hooks = PodHooks(client, manager.workloads, manager.quotas, options.replace_volcano)
     advisor = Advisor(client, options.mindcluster, options.replace_volcano)
-    webhook = server.Server(listener.address, listener.webhook_port, rotator or listener.certificates, hooks, advisor)
-    metrics.REGISTRY.register(metrics.Gauges(lambda: manager.cache, lambda: rotator.serving if rotator else None))
+    webhook = server.Server(listener.address, listener.webhook_port, certs or listener.certificates, hooks, advisor)
+    metrics.REGISTRY.register(metrics.Gauges(lambda: manager.cache, lambda: certs.serving if certs else None))
 
     registry = kopf.OperatorRegistry()
     kopf_session.register_login(registry, client.login)
@@ -71,11 +74,17 @@ async def run(client: Client, listener: Listener, options: Options, replica: Rep
     serving = probes.serve(listener.address, listener.health_port, metrics.REGISTRY, lambda: None, ready)
     async with serving, asyncio.TaskGroup() as tasks:
         running.append(tasks.create_task(manager.run(lease)))
-        if rotator:
-            running.append(tasks.create_task(rotator.run()))
-            await rotator.ready.wait()
+        if certs:
+            running.append(tasks.create_task(certs.run()))
+            await certs.ready.wait()
         await kopf.operator(registry=registry, settings=_settings(webhook), standalone=True, clusterwide=True)
         await stop()
+
+
+def _cert_source(client: Client, replica: Replica, directory: Path) -> CertSource:
+    if replica.certificate_secret:
+        return CertWatcher(client, Key(replica.namespace, replica.certificate_secret), directory)
+    return CertRotator(client, replica.namespace, directory, replica.certificate_life)
 
 
 def _settings(webhook: kopf.WebhookServer) -> kopf.OperatorSettings:

@@ -29,7 +29,7 @@ CHECKS = (
     Check("operator", install.operator, (Source.DEPLOYMENTS,), (Source.OWN_PODS,)),
     Check("leader", install.leader, (Source.LEASES, Source.OWN_PODS)),
     Check("webhook", install.webhook, (Source.PING,)),
-    Check("certificates", install.certificates, wants=_WEBHOOKS),
+    Check("certificates", install.certificates, wants=(*_WEBHOOKS, Source.CERTIFICATES)),
     Check("policies", install.policies, (Source.POLICIES, Source.BINDINGS)),
     Check("pod-security", install.pod_security, (Source.NAMESPACE,)),
     Check("agents", nodes.agents, (Source.DAEMON_SETS, Source.OWN_PODS, Source.NODES), (*_NODES, Source.OWN_EVENTS)),

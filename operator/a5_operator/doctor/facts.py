@@ -39,6 +39,8 @@ class Source(StrEnum):
     LEASES = "leases"
     MUTATING = "mutatingwebhookconfigurations"
     VALIDATING = "validatingwebhookconfigurations"
+    CERTIFICATES = "certificates"
+    """cert-manager's, which are read only if it supplies the webhook's certificate."""
     POLICIES = "validatingadmissionpolicies"
     BINDINGS = "validatingadmissionpolicybindings"
     NODES = "nodes"
@@ -138,6 +140,11 @@ class Facts:
     def reports(self) -> list[tuple[NodeReport, NPUNodeStatus]]:
         """The nodes whose NPUNode can be up to date, because they are Ready and not paused, each with its status."""
         return [(node, node.status) for node in self.nodes if node.status and node.up and not node.paused]
+
+
+def is_injected(configuration: Json) -> bool:
+    """Whether cert-manager writes this webhook configuration's caBundle."""
+    return keys.INJECT_CA_FROM in configuration["metadata"].get("annotations", {})
 
 
 def name_of(body: Json) -> str:

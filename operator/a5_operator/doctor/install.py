@@ -1,6 +1,7 @@
 """Checks of what the chart installs."""
 
 import base64
+import datetime
 import functools
 import re
 from collections import defaultdict
@@ -9,9 +10,20 @@ from collections.abc import Iterator
 from cryptography import x509
 
 from a5_operator import __version__, documents
-from a5_operator.api import crds, meta
+from a5_operator.api import crds, keys, meta
 from a5_operator.api.meta import Json
-from a5_operator.doctor.facts import AGENT, AGENT_NAME, NAME, OPERATOR, Facts, Source, condition_of, labels_of, name_of
+from a5_operator.doctor.facts import (
+    AGENT,
+    AGENT_NAME,
+    NAME,
+    OPERATOR,
+    Facts,
+    Source,
+    condition_of,
+    is_injected,
+    labels_of,
+    name_of,
+)
 from a5_operator.doctor.findings import Severity, Symptom
 from a5_operator.errors import counted, listed
 
@@ -36,7 +48,7 @@ POLICIES = tuple(
 _POD_SECURITY = "pod-security.kubernetes.io/enforce"
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _OVERDUE = 1 / 4
-"""Renewal is overdue when this share of a certificate's life is left. The operator renews it at a third."""
+"""Renewal is overdue when this share of a certificate's life is left. It is renewed at a third."""
 _LOOP_RESTARTS, _LOOP_SECONDS = 5, 600
 _RESTORE = "Run `helm upgrade` with your values, or apply the manifests again."
 
@@ -208,19 +220,44 @@ def webhook(facts: Facts) -> Iterator[Symptom]:
 
 
 def certificates(facts: Facts) -> Iterator[Symptom]:
+    configurations = (*facts[Source.MUTATING], *facts[Source.VALIDATING])
     fix = f"The operator should write and renew it. Check its log: kubectl -n {facts.namespace} logs deploy/{NAME}"
-    for configuration in (*facts[Source.MUTATING], *facts[Source.VALIDATING]):
+    if any(map(is_injected, configurations)):
+        fix = "cert-manager should issue and inject it. Check that its controller and cainjector run, and that the "
+        fix += f"issuer supplies ca.crt: kubectl -n {facts.namespace} describe certificates"
+        yield from _issued(facts, fix)
+    for configuration in configurations:
         for hook in configuration.get("webhooks", ()):
             if (newest := _newest(hook["clientConfig"].get("caBundle", ""))) is None:
                 yield Symptom(Severity.ERROR, "A webhook has no usable CA bundle.", fix, hook["name"])
                 continue
-            expiry = newest.not_valid_after_utc
-            if (left := expiry.timestamp() - facts.now) <= 0:
-                yield Symptom(Severity.ERROR, f"The certificate expired on {expiry.date()}.", fix, hook["name"])
-            elif left < (expiry - newest.not_valid_before_utc).total_seconds() * _OVERDUE:
-                yield Symptom(
-                    Severity.WARNING, f"Renewal is overdue, and is needed by {expiry.date()}.", fix, hook["name"]
-                )
+            start, end = newest.not_valid_before_utc.timestamp(), newest.not_valid_after_utc.timestamp()
+            # An administrator's CA may be renewed as late as they like.
+            due = end if is_injected(configuration) else end - (end - start) * _OVERDUE
+            yield from _expiry(facts.now, due, end, fix, hook["name"])
+
+
+def _issued(facts: Facts, fix: str) -> Iterator[Symptom]:
+    """With cert-manager the caBundle has only the CA, so the certificate's dates come from its Certificate."""
+    if Source.CERTIFICATES in facts.objects and not facts.named(Source.CERTIFICATES, keys.WEBHOOK):
+        problem = f"Certificate {keys.WEBHOOK} is gone, so cert-manager does not renew the webhook's certificate."
+        yield Symptom(Severity.ERROR, problem, _RESTORE)
+    for certificate in facts[Source.CERTIFICATES]:
+        status, name = certificate.get("status", {}), f"Certificate {name_of(certificate)}"
+        if "notAfter" not in status:
+            detail = condition_of(certificate, "Ready").get("message", "")
+            yield Symptom(Severity.ERROR, "cert-manager has not issued a certificate.", fix, name, detail)
+            continue
+        start, end = meta.unix_time(status.get("notBefore")), meta.unix_time(status["notAfter"])
+        yield from _expiry(facts.now, end - (end - start) * _OVERDUE, end, fix, name)
+
+
+def _expiry(now: float, due: float, end: float, fix: str, subject: str) -> Iterator[Symptom]:
+    date = datetime.datetime.fromtimestamp(end, datetime.UTC).date()
+    if now >= end:
+        yield Symptom(Severity.ERROR, f"The certificate expired on {date}.", fix, subject)
+    elif now > due:
+        yield Symptom(Severity.WARNING, f"Renewal is overdue, and is needed by {date}.", fix, subject)
 
 
 def _newest(bundle: str) -> x509.Certificate | None:

@@ -9,13 +9,13 @@ from aiohttp import web
 
 from a5_operator.controller.webhook import advice, pods
 from a5_operator.controller.webhook.advice import Advisor
-from a5_operator.controller.webhook.certificates import CertRotator
+from a5_operator.controller.webhook.certificates import CertSource
 from a5_operator.controller.webhook.pods import PodHooks
 
 
 class Server(kopf.WebhookServer):
     def __init__(
-        self, address: str, port: int, certificates: CertRotator | Path, hooks: PodHooks, advisor: Advisor
+        self, address: str, port: int, certificates: CertSource | Path, hooks: PodHooks, advisor: Advisor
     ) -> None:
         super().__init__(addr=address, port=port)
         self.listening = False
@@ -24,7 +24,7 @@ class Server(kopf.WebhookServer):
             self.certfile, self.pkeyfile = certificates / "tls.crt", certificates / "tls.key"
         else:
             self.certfile = self.pkeyfile = certificates.file
-            # kopf would stop listening to load a new file. The rotator loads it in place.
+            # kopf would stop listening to load a new file. The source loads it in place.
             self.context, self.file_check_interval = certificates.context, float("inf")
 
     async def __call__(self, fn: kopf.WebhookFn) -> AsyncIterator[kopf.WebhookClientConfig]:
