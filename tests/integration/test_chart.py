@@ -25,8 +25,9 @@ async def helm():
     return await programs.ensure(print) / "helm"
 
 
-def render(helm, *values, source=chart.CHART):
+def render(helm, *values, source=chart.CHART, apis=()):
     command = [helm, "template", "a5-operator", source, "-n", "npu", *(f"--set={value}" for value in values)]
+    command += [f"--api-versions={api}" for api in apis]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise ValueError(done.stderr)
@@ -113,6 +114,7 @@ def test_both_namespace_selectors_hold_for_mindclusters_pods(helm):
 @pytest.mark.parametrize(
     ("values", "words"),
     [
+        (["certManager.enabled=true"], "CRDs (cert-manager.io/v1) this cluster lacks"),
         (["operator.replica=3"], "'replica' not allowed"),
         (["operator.replicas=two"], "/operator/replicas"),
         (["simulate.product=910B"], "950-SuperPod-Atlas-8"),
@@ -126,6 +128,37 @@ def test_both_namespace_selectors_hold_for_mindclusters_pods(helm):
 def test_a_wrong_value_is_named(helm, values, words):
     with pytest.raises(ValueError, match=re.escape(words)):
         render(helm, *values)
+
+
+def with_cert_manager(helm, *values):
+    return render(helm, "certManager.enabled=true", *values, apis=["cert-manager.io/v1"])
+
+
+def test_with_cert_manager_the_operator_only_reads_one_secret(helm):
+    objects = with_cert_manager(helm)
+    secret = objects["Certificate", keys.WEBHOOK]["spec"]["secretName"]
+    rules = objects["ClusterRole", keys.OPERATOR]["rules"] + objects["Role", keys.OPERATOR]["rules"]
+    found = [rule for rule in rules if re.search("secrets|webhook", str(rule["resources"]))]
+    assert [(rule["resourceNames"], rule["verbs"]) for rule in found] == [([secret], ["list", "watch"])]
+    annotations = [item["metadata"]["annotations"] for (kind, _), item in objects.items() if "Webhook" in kind]
+    assert annotations == [{keys.INJECT_CA_FROM: f"npu/{keys.WEBHOOK}"}] * 2
+
+
+def test_an_issuer_of_the_administrators_replaces_the_charts(helm):
+    objects = with_cert_manager(helm, "certManager.issuerRef.name=corp", "certManager.issuerRef.kind=ClusterIssuer")
+    (certificate,) = (item for item in objects.values() if item["apiVersion"] == "cert-manager.io/v1")
+    assert certificate["spec"]["issuerRef"] == {"kind": "ClusterIssuer", "name": "corp"}
+    with pytest.raises(ValueError, match="issuerRef has no name"):
+        with_cert_manager(helm, "certManager.issuerRef.kind=ClusterIssuer")
+    with pytest.raises(ValueError, match="less than an hour"):
+        with_cert_manager(helm, "operator.certificateDays=0.01")
+
+
+def test_no_value_removes_a_webhook(helm):
+    """Helm's server-side apply would leave the cainjector's half of it, which the API server refuses."""
+    both = (render(helm, *values) for values in ([], ["mindcluster.enabled=true", "ascendJob.enabled=true"]))
+    fewest, most = ([hook["name"] for item in each.values() for hook in item.get("webhooks", ())] for each in both)
+    assert fewest == most
 
 
 def test_the_policy_allows_exactly_the_keys_that_an_agent_writes(helm):

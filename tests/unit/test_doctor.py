@@ -153,6 +153,41 @@ def not_renewed(it):
     it.hook["clientConfig"]["caBundle"] = ca_bundle(335)
 
 
+def issued(it, **status):
+    """The CA is near its end, which is its owner's business."""
+    it.hook["clientConfig"]["caBundle"] = ca_bundle(335)
+    for configuration in it[Source.MUTATING] + it[Source.VALIDATING]:
+        configuration["metadata"]["annotations"] = {keys.INJECT_CA_FROM: f"ops/{keys.WEBHOOK}"}
+    it[Source.CERTIFICATES].append(own(keys.WEBHOOK, status=status))
+
+
+@finds("certificates", "error", "has not issued", "no such issuer", "describe certificates")
+def not_issued(it):
+    issued(it, conditions=[{"type": "Ready", "status": "False", "message": "no such issuer"}])
+
+
+@finds("certificates", "error", "expired on", "Certificate a5-operator-webhook")
+def expired_under_a_valid_ca(it):
+    issued(it, notBefore=ago(days=91), notAfter=ago(days=1))
+
+
+@finds("certificates", "warning", "overdue", "cert-manager")
+def not_renewed_by_cert_manager(it):
+    issued(it, notBefore=ago(days=80), notAfter=ago(days=-10))
+
+
+@finds("certificates", "error", "no usable CA bundle", "cainjector", "ca.crt")
+def not_injected(it):
+    issued(it, notBefore=ago(days=1), notAfter=ago(days=-89))
+    del it.hook["clientConfig"]["caBundle"]
+
+
+@finds("certificates", "error", "Certificate a5-operator-webhook is gone", "helm upgrade")
+def certificate_deleted(it):
+    issued(it)
+    it[Source.CERTIFICATES].clear()
+
+
 @finds("policies", "error", "a5-operator-own-node: the policy is missing")
 def policy_and_binding_deleted(it):
     del it[Source.POLICIES][0], it[Source.BINDINGS][0]

@@ -2,6 +2,7 @@ import datetime
 import ssl
 
 from a5_operator.controller.webhook import keyring
+from tests.support import cert_manager
 
 HOST, LIFE = "a5-operator.ns.svc", datetime.timedelta(days=360)
 START = datetime.datetime(2030, 1, 1, tzinfo=datetime.UTC)
@@ -36,3 +37,12 @@ def test_what_is_damaged_or_for_another_host_is_left_out(tmp_path):
     assert list(keyring.parse(keyring.dump([one]), "a5-operator.other.svc")) == []
     (tmp_path / "tls.pem").write_bytes(keyring.dump([one]))
     ssl.create_default_context(ssl.Purpose.CLIENT_AUTH).load_cert_chain(tmp_path / "tls.pem")
+
+
+def test_cert_managers_ca_stays_trusted_only_while_the_keyring_is_new():
+    theirs = cert_manager.issue({"commonName": "a5-operator-ca", "duration": "1h"})["ca.crt"]
+    lost, new = (keyring.renewed([], HOST, START, LIFE) for _ in range(2))
+    trusted = keyring.bundle(lost) + theirs + keyring.bundle(new)
+    assert keyring.carried_over(trusted, new, START + datetime.timedelta(minutes=9)) == theirs
+    assert keyring.carried_over(trusted, new, START + datetime.timedelta(minutes=11)) == b""
+    assert keyring.carried_over(b"junk", new, START) == b""

@@ -1,18 +1,28 @@
-"""From the last release to this code and back, with the chart's defaults, under running and waiting jobs."""
+"""From the last release to this code and back, with the chart's defaults, under running and waiting jobs.
 
+On the way, cert-manager takes the webhook's certificate over and gives it back.
+"""
+
+import asyncio
+import base64
+import contextlib
 import hashlib
+import json
 import shutil
 from pathlib import Path
 
+import aiohttp
 import pytest
+from cryptography import x509
+from prometheus_client.parser import text_string_to_metric_families
 
 from a5_operator import __version__
 from a5_operator.api import keys
 from a5_operator.fabric.products import Product
-from a5_operator.kube import kinds
-from a5_operator.kube.client import Query
+from a5_operator.kube import kinds, ping
+from a5_operator.kube.client import ApiError, Query
 from a5_operator.sandbox.cluster import CHART, NAMESPACE
-from tests.support import release
+from tests.support import cert_manager, release
 from tests.support.lab import Lab, reader
 
 pytestmark = pytest.mark.skipif(not release.is_available(), reason="this checkout lacks the last release's commit")
@@ -20,7 +30,7 @@ pytestmark = pytest.mark.skipif(not release.is_available(), reason="this checkou
 
 @pytest.fixture
 async def lab():
-    async with release.sandbox(print) as sandbox, Lab(sandbox) as opened:
+    async with release.sandbox(print) as sandbox, Lab(sandbox) as opened, cert_manager.running(sandbox.client):
         yield opened
 
 
@@ -63,6 +73,55 @@ async def finish(lab, job, directory):
     await lab.table(job, "Finished", words="has succeeded")
 
 
+async def until_flag(lab, flag):
+    """Waits until the only replicas are two ready ones that have this flag."""
+
+    async def probe():
+        found = [each.ready and flag in json.dumps(each.pod["spec"]) for each in lab.sandbox.operators()]
+        return found == [True, True]
+
+    await lab.until(probe, f"two replicas with {flag}", 120)
+
+
+@contextlib.asynccontextmanager
+async def always_trusted(lab):
+    """Calls the webhook all the while, and fails if the API server ever refuses a replica's certificate."""
+    failures = []
+
+    async def call():
+        while True:
+            try:
+                await ping.ping(lab.client, NAMESPACE)
+            except ApiError as error:
+                failures.append(str(error))
+            await asyncio.sleep(0.1)
+
+    async with asyncio.TaskGroup() as tasks:
+        calls = tasks.create_task(call())
+        yield
+        calls.cancel()
+    assert [failure for failure in failures if "tls:" in failure] == []
+    await ping.ping(lab.client, NAMESPACE)
+
+
+async def renew(lab):
+    """cert-manager issues a deleted Secret again. Both replicas must then report the new certificate's end."""
+    name = f"{keys.WEBHOOK}-tls"
+    await lab.client.request("DELETE", kinds.SECRET.path(NAMESPACE, name))
+    secret = await lab.until(lambda: lab.client.get(kinds.SECRET, name, NAMESPACE), "a new certificate")
+    end = x509.load_pem_x509_certificate(base64.b64decode(secret["data"]["tls.crt"])).not_valid_after_utc
+
+    async def expiry(worker):
+        async with aiohttp.request("GET", f"http://{worker.ip}:8080/metrics") as response:
+            families = text_string_to_metric_families(await response.text())
+        return next(family.samples[0].value for family in families if "certificate_expiry" in family.name)
+
+    async def reported():
+        return [await expiry(worker) for worker in lab.sandbox.operators()] == [end.timestamp()] * 2
+
+    await lab.until(reported, "both replicas to serve it")
+
+
 async def test_upgrade_and_rollback_restart_no_pod_and_every_job_finishes(lab, tmp_path):
     await lab.nodes(Product.POD_950, 2)
     await submit(lab, "a", tmp_path)
@@ -85,7 +144,13 @@ async def test_upgrade_and_rollback_restart_no_pod_and_every_job_finishes(lab, t
     assert running[0] == waiting["b"]
     assert (await lab.client.get(kinds.RANK_TABLE, "c", lab.namespace))["spec"]["podSets"][0]["count"] == 2
 
-    await lab.sandbox.helm("upgrade", CHART.resolve(), "--reuse-values")
+    async with always_trusted(lab):
+        await lab.sandbox.helm("upgrade", CHART.resolve(), "--reuse-values", "--set=certManager.enabled=true")
+        await until_flag(lab, "--certificate-secret")
+        await renew(lab)
+        assert "certificates" in json.loads((await lab.a5ctl("doctor", "-o", "json")).stdout)["passed"]
+        await lab.sandbox.helm("upgrade", CHART.resolve(), "--reuse-values", "--set=certManager.enabled=false")
+        await until_flag(lab, "--certificate-days")
     await until_running(lab, __version__, __version__)
     assert await snapshot(lab, "b") == running
 

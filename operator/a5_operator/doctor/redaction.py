@@ -133,6 +133,7 @@ _FILTERS: Mapping[Source, FieldFilter | Callable[[Json], Json]] = {
     Source.SERVICES: _OPEN,
     Source.MUTATING: _WEBHOOKS,
     Source.VALIDATING: _WEBHOOKS,
+    Source.CERTIFICATES: _OPEN,
     Source.POLICIES: _OPEN,
     Source.BINDINGS: _OPEN,
     Source.NODES: _NODE,
