@@ -1,5 +1,6 @@
 """What `make dist` finds missing for each target, and the version that it releases."""
 
+import re
 import subprocess
 import zipfile
 
@@ -73,7 +74,8 @@ def test_sha256sum_verifies_every_file(tmp_path):
     assert (checked.returncode, checked.stdout.count(": "), checked.stdout.count(": OK")) == (1, 2, 1)
 
 
-def test_the_chart_and_the_changelog_have_the_packages_version():
+def test_the_archive_the_changelog_and_the_install_pages_have_the_packages_version():
     chart = yaml.safe_load((dist.ROOT / "charts/a5-operator/Chart.yaml").read_text())
     newest = (dist.ROOT / "CHANGELOG.md").read_text().split("\n## ")[1].split()[0]
-    assert {chart["version"], chart["appVersion"], newest} == {__version__}
+    pages = "".join((dist.ROOT / "docs/admins" / name).read_text() for name in ("install.md", "offline.md"))
+    assert {chart["version"], newest, *re.findall(r"a5[-_]operator[-:](\d+\.\d+\.\d+)", pages)} == {__version__}
