@@ -3173,10 +3173,19 @@ spec:
       reason: Forbidden
       message: an agent may change only the annotations that describe its NPUs
     - expression: >-
-        object.?spec == oldObject.?spec && object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        object.?spec.?unschedulable == oldObject.?spec.?unschedulable &&
+        object.?spec.?podCIDR == oldObject.?spec.?podCIDR &&
+        object.?spec.?podCIDRs == oldObject.?spec.?podCIDRs &&
+        object.?spec.?providerID == oldObject.?spec.?providerID &&
+        object.?spec.?externalID == oldObject.?spec.?externalID &&
+        object.?spec.?configSource == oldObject.?spec.?configSource &&
+        object.?spec.?taints.orValue([]) in [
+          oldObject.?spec.?taints.orValue([]),
+          oldObject.?spec.?taints.orValue([]).filter(taint, taint.key != 'a5-operator.io/validation')] &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
       reason: Forbidden
-      message: an agent may not change its Node's spec, finalizers or owners
+      message: an agent may not change its Node's spec, finalizers or owners, except to remove the validation taint
 ---
 # Source: a5-operator/templates/policies-ours.yaml
 apiVersion: admissionregistration.k8s.io/v1

@@ -44,10 +44,16 @@
       message: an agent may change only the {{ . }} that describe its NPUs
     {{- end }}
     - expression: >-
-        object.?spec == oldObject.?spec && object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        {{- range list "unschedulable" "podCIDR" "podCIDRs" "providerID" "externalID" "configSource" }}
+        object.?spec.?{{ . }} == oldObject.?spec.?{{ . }} &&
+        {{- end }}
+        object.?spec.?taints.orValue([]) in [
+          oldObject.?spec.?taints.orValue([]),
+          oldObject.?spec.?taints.orValue([]).filter(taint, taint.key != 'a5-operator.io/validation')] &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
       reason: Forbidden
-      message: an agent may not change its Node's spec, finalizers or owners
+      message: an agent may not change its Node's spec, finalizers or owners, except to remove the validation taint
 ---
 {{ include "a5.policy" (dict "root" . "name" "ca-bundle") }}
   matchConstraints:

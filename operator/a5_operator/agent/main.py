@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from a5_operator.agent import endpoint, heap
+from a5_operator.agent import endpoint, heap, validation
 from a5_operator.agent.config import Config
 from a5_operator.agent.deviceplugin import sockets
 from a5_operator.agent.deviceplugin.allocations import AllocationTracker
@@ -27,6 +27,7 @@ from a5_operator.agent.supervision.activity import Activity
 from a5_operator.agent.supervision.node import Supervision
 from a5_operator.agent.supervision.reporter import Reporter
 from a5_operator.api.meta import Json
+from a5_operator.api.validation import ValidationTaint
 from a5_operator.drivers import choice
 from a5_operator.drivers.host import Host
 from a5_operator.errors import UserError
@@ -120,6 +121,8 @@ class Agent:
                 tasks.create_task(self._registration.run())
                 tasks.create_task(_repeat(self._tracker.sync, self._sync_due, self._config.poll_seconds))
                 tasks.create_task(_repeat(self._publish, self._changed, None))
+                untaint = functools.partial(validation.remove_expired_taint, self._client, self._nodes, self._inventory)
+                tasks.create_task(_repeat(untaint, self._changed, self._config.poll_seconds))
                 tasks.create_task(_repeat(self._supervision.direct, self._directives_due, None))
                 tasks.create_task(_repeat(self._supervision.report, self._report_due, None))
                 tasks.create_task(
@@ -152,7 +155,8 @@ class Agent:
     def _on_node(self, old: Json | None, new: Json | None) -> None:
         self._changed.notify()
         if new is not None:
-            self._monitor.set_annotations(new["metadata"].get("annotations") or {})
+            taint = ValidationTaint.of(new)
+            self._monitor.set_annotations(new["metadata"].get("annotations") or {}, taint.until if taint else 0)
 
     def _on_pod(self, old: pods.Pod | None, new: pods.Pod | None) -> None:
         self._pods_changed.notify()
@@ -187,4 +191,4 @@ async def _repeat(step: Callable[[], Awaitable[object]], due: Notifier, at_least
 
 
 def _node_metadata(body: Json) -> Json:
-    return {"metadata": informer.raw(body)["metadata"]}
+    return {"metadata": informer.raw(body)["metadata"], "spec": {"taints": (body.get("spec") or {}).get("taints")}}

@@ -90,6 +90,9 @@ STOPPED = f"{GROUP}/stopped"
 QUOTA_TURN = f"{GROUP}/quota-turn"
 """When its controller was last woken to make the pods that a ResourceQuota now has room for."""
 
+# A label of the Jobs and pods of `a5ctl validate`, and a taint of the nodes that it has reserved.
+VALIDATION = f"{GROUP}/validation"
+
 # On a RankTable.
 EPOCH = f"{GROUP}/epoch"
 

@@ -22,6 +22,7 @@ from a5_operator.cli import (
     ranktable,
     simulate,
     topology,
+    validate,
 )
 from a5_operator.errors import UserError
 
@@ -42,6 +43,7 @@ app.add_typer(network.app, name="network")
 app.add_typer(npu.app, name="npu")
 app.command()(diagnose.diagnose)
 app.command()(doctor.doctor)
+app.command()(validate.validate)
 app.command(context_settings={"ignore_unknown_options": True})(explain.explain)  # -1 is a code.
 app.command(context_settings=preflight.PASS_THROUGH, add_help_option=False)(preflight.preflight)
 app.command()(processes.operator)

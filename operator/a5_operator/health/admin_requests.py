@@ -17,14 +17,16 @@ RELEASE = f"{keys.GROUP}/release-npu-"
 class AdminRequests:
     quarantines: Mapping[PhysicalId, str] = field(default_factory=dict)
     releases: Mapping[PhysicalId, str] = field(default_factory=dict)
+    validation_until: float = 0
+    """Until this Unix time, `a5ctl validate` has reserved the node and may use its quarantined NPUs."""
 
 
-def parse(annotations: Mapping[str, str]) -> AdminRequests:
+def parse(annotations: Mapping[str, str], validation_until: float = 0) -> AdminRequests:
     def under(prefix: str) -> dict[PhysicalId, str]:
         found = ((re.fullmatch(f"{re.escape(prefix)}([0-9]{{1,2}})", key), text) for key, text in annotations.items())
         return {PhysicalId(int(match[1])): text.strip() for match, text in found if match}
 
-    return AdminRequests(under(QUARANTINE), under(RELEASE))
+    return AdminRequests(under(QUARANTINE), under(RELEASE), validation_until)
 
 
 def quarantine(npus: Iterable[PhysicalId], reason: str) -> dict[str, str | None]:

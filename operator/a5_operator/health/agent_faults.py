@@ -13,6 +13,7 @@ from a5_operator.health.state import NpuRecord, within
 
 OBSERVED = (AgentFaultCode.MISSING, AgentFaultCode.NO_ANSWER, AgentFaultCode.BAD_HEALTH, AgentFaultCode.FOREIGN_PROCESS)
 """Only a poll of the driver can show that these faults have begun or ended."""
+QUARANTINES = (AgentFaultCode.QUARANTINED, AgentFaultCode.FLAPPING)
 _RELEASE = "`a5ctl npu release` puts the NPU back in service."
 
 
@@ -33,11 +34,7 @@ def start_times(
 
 
 def fault(npu: PhysicalId | None, code: AgentFaultCode, text: str, since: float) -> Fault:
-    level = (
-        Handling.QUARANTINE
-        if code in (AgentFaultCode.QUARANTINED, AgentFaultCode.FLAPPING)
-        else Handling.OUT_OF_SERVICE
-    )
+    level = Handling.QUARANTINE if code in QUARANTINES else Handling.OUT_OF_SERVICE
     return Fault(npu=npu, code=code.value, level=level.value, message=text[:MAX_MESSAGE], since=int(since))
 
 

@@ -100,6 +100,10 @@ def _assess_npu(
         # While the driver does not answer, the faults that only it can show may still be there, so keep their start
         # times.
         since |= {code: time for code, time in record.findings.items() if code in agent_faults.OBSERVED}
-    unhealthy = bool(own) or any(grading.makes_unhealthy(context, record, alarm) for alarm in record.alarms)
+    # During a validation a quarantine is still recorded and reported, but kubelet may give the NPU out.
+    waived = agent_faults.QUARANTINES if context.validation_until else ()
+    unhealthy = bool(own.keys() - waived) or any(
+        grading.makes_unhealthy(context, record, alarm) for alarm in record.alarms
+    )
     found += [agent_faults.fault(context.npu, code, text, since[code]) for code, text in own.items()]
     return record.model_copy(update={"findings": since}), found, unhealthy

@@ -29,5 +29,10 @@ class NpuContext:
     """The agent is resetting one of the node's NPUs."""
 
     @property
+    def validation_until(self) -> float | None:
+        """The end of the validation that is running on the node, if there is one."""
+        return self.requests.validation_until if self.requests and self.now < self.requests.validation_until else None
+
+    @property
     def vitals(self) -> Vitals:
         return self.observations.vitals.get(self.npu, Vitals())

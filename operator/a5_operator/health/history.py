@@ -117,6 +117,8 @@ def deadlines(context: NpuContext, record: NpuRecord) -> Iterator[float]:
             yield alarm.spared_until
         if rule := context.policy.durations.get(alarm.code):
             yield alarm.ended + rule.recover_timeout if alarm.ended else alarm.since + rule.fault_timeout
+    if context.validation_until:
+        yield context.validation_until
     if record.stray_since:
         yield record.stray_since + context.policy.foreign_process_seconds
     if record.quarantine and record.quarantine.quiet_since:

@@ -99,7 +99,7 @@ def _in_service(info: NodeInfo) -> NodeInfo:
         or node.soft_taints
         or node.allocatable.get(keys.RESOURCE, hardware.npus) != hardware.npus
     ):
-        taints = tuple(taint for taint in node.taints if not taint.key.startswith(_CONDITION_TAINTS))
+        taints = tuple(taint for taint in node.taints if not taint.key.startswith((_CONDITION_TAINTS, keys.VALIDATION)))
         allocatable = {**node.allocatable, keys.RESOURCE: hardware.npus} if hardware.npus else node.allocatable
         node = replace(node, unfit=None, taints=taints, soft_taints=(), allocatable=allocatable)
     if hardware.npus and (hardware.unfit or hardware.suspects or sum(map(len, hardware.meshes)) < hardware.npus):

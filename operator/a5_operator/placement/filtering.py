@@ -115,7 +115,7 @@ def _with_spares_excluded(shard: Shard, spares: int) -> dict[str, NodeInfo]:
     idle: dict[Hashable, list[str]] = defaultdict(list)
     for name, info in shard.nodes.items():
         hardware = info.hardware
-        healthy = not (info.node.unfit or hardware.unfit or hardware.suspects)
+        healthy = not (info.node.unfit or hardware.unfit or hardware.suspects or info.node.under_validation)
         if healthy and hardware.rack is not None and sum(info.free) == hardware.npus:
             idle[hardware.super_pod, hardware.rack].append(name)
     chosen = [name for names in idle.values() for name in sorted(names)[-spares:]]

@@ -17,6 +17,7 @@ CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
 NOT_SELECTED = Unfit("not matching the node selector or affinity")
 _TOO_FEW_NPUS = Unfit("with too few free NPUs")
 _AGENT_DISCONNECTED = Unfit("whose agent is silent")
+_UNDER_VALIDATION = Unfit("reserved by a5ctl validate")
 _NO_FREE_VOLUME = Unfit("with too few free local volumes")
 _SPLIT = Unfit("with their free NPUs split between meshes")
 _AUTO = ScaleOut.AUTO  # Looking up an enum member is slow, and this runs for every node.
@@ -31,6 +32,9 @@ def filter_node(node: Node, hardware: Hardware, request: Request) -> Unfit | Non
         return node.unfit
     if hardware.unfit:
         return hardware.unfit
+    # A job that tolerates every taint must stay off too, since the node's quarantined NPUs now count as healthy.
+    if node.taints and node.under_validation and all(each.key != keys.VALIDATION for each in needs.tolerations):
+        return _UNDER_VALIDATION
     if node.taints and (taint := needs.untolerated(node.taints)):
         return Unfit("with an untolerated taint", taint.key)
     for volume in needs.volumes:

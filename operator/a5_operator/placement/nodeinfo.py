@@ -61,6 +61,11 @@ class Node:
     soft_taints: tuple[Taint, ...] = ()
     """Those with the effect PreferNoSchedule."""
 
+    @property
+    def under_validation(self) -> bool:
+        """Whether `a5ctl validate` has reserved the node."""
+        return any(taint.key == keys.VALIDATION for taint in self.taints)
+
 
 @dataclass(frozen=True, slots=True)
 class PodUsage:

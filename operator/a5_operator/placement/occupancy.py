@@ -259,7 +259,10 @@ def node_info(
         usage = PodUsage(Needs(len(held[uid])), LEAVING if terminated else None, held[uid], terminated=terminated)
         usages.append(replace(usage, ends_at=departed[uid]) if terminated else usage)
     usages += (usage for reservation in reserved for usage in reservation.awaited_on(node.name, live))
-    return nodeinfo.of(node, npu_node.hardware if npu_node else NO_HARDWARE, usages)
+    hardware = npu_node.hardware if npu_node else NO_HARDWARE
+    if hardware.suspects and node.under_validation:
+        hardware = replace(hardware, suspects={})  # Only validation gangs can run here, and they are to test the links.
+    return nodeinfo.of(node, hardware, usages)
 
 
 def _timing(pod: Pod, timings: Mapping[str, Timing]) -> Timing:

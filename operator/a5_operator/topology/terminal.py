@@ -60,7 +60,7 @@ def draw(picture: Picture, width: int, detail: bool = False) -> Iterator[Text]:
             yield line
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     """Escapes control characters, so that the text is one line and cannot send commands to the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
@@ -70,7 +70,7 @@ def _marks(marks: Iterable[str]) -> Text:
     return Text.assemble(*((mark * length, _STYLES.get(mark, "")) for mark, length in runs))
 
 
-def _flow(cells: Iterable[Text], width: int, lead: str = "", gap: str = "  ") -> Iterator[Text]:
+def flow(cells: Iterable[Text], width: int, lead: str = "", gap: str = "  ") -> Iterator[Text]:
     """Fills lines with whole cells, under a hanging indent."""
     row: list[Text] = []
     used = len(lead)
@@ -95,7 +95,7 @@ def _totals(picture: Picture, width: int) -> Iterator[Text]:
     uses = [(count, USE_WORDS[use]) for use, count in picture.uses().items() if count or use is Use.FREE]
     problem_counts = [(count, PROBLEM_WORDS[kind]) for kind, count in picture.problem_counts().items() if count]
     for lead, counts in (("  NPUs:  ", uses), ("  Nodes: ", problem_counts)):
-        yield from _flow((Text(f"{count:,} {words}") for count, words in counts), width, lead, "   ")
+        yield from flow((Text(f"{count:,} {words}") for count, words in counts), width, lead, "   ")
 
 
 def _super_pod(nodes: list[Node], letters: Mapping[str, str], width: int, each_npu: bool) -> Iterator[Text]:
@@ -105,11 +105,11 @@ def _super_pod(nodes: list[Node], letters: Mapping[str, str], width: int, each_n
     racks = {rack: list(members) for rack, members in itertools.groupby(nodes, lambda node: node.rack)}
     digits = max((len(str(rack)) for rack in racks if rack is not None), default=0)
     if each_npu:
-        longest = min(max(len(_escaped(node.name)) for node in nodes), width // 2)
+        longest = min(max(len(escaped(node.name)) for node in nodes), width // 2)
         for rack, members in racks.items():
             label = "" if not digits else "no rack" if rack is None else f"rack {rack}"
             cells = (_node_cell(node, letters, longest) for node in members)
-            yield from _flow(cells, width, f"  {label:{max(digits + 7, 8) if digits else 0}}", " ")
+            yield from flow(cells, width, f"  {label:{max(digits + 7, 8) if digits else 0}}", " ")
         return
     rows = [(rack, "".join(_node_mark(node, letters) for node in members)) for rack, members in racks.items()]
     span = max(min(max(len(marks) for _, marks in rows), 64, width - digits - 6), 1)
@@ -120,7 +120,7 @@ def _super_pod(nodes: list[Node], letters: Mapping[str, str], width: int, each_n
         for rack, marks in rows
         for start in range(0, len(marks), span)
     )
-    yield from _flow(cells, width, " ", " ")
+    yield from flow(cells, width, " ", " ")
 
 
 def _npu_mark(npu: Npu, letters: Mapping[str, str]) -> str:
@@ -135,7 +135,7 @@ def _node_mark(node: Node, letters: Mapping[str, str]) -> str:
 
 
 def _node_cell(node: Node, letters: Mapping[str, str], longest: int) -> Text:
-    name = _escaped(node.name)
+    name = escaped(node.name)
     name = name if len(name) <= longest else f"{name[: longest // 2 - 1]}..{name[1 - longest // 2 :]}"
     npus = _marks("".join(_npu_mark(npu, letters) for npu in node.npus).ljust(8))
     flag = _marks(PROBLEM_MARKS[node.problems[0].kind] if node.problems else " ")
@@ -149,7 +149,7 @@ def _legend(picture: Picture, width: int, each_npu: bool) -> Iterator[Text]:
     entries |= {"-": "unavailable"} if each_npu else {_MIXED: "mixed"}
     entries |= {PROBLEM_MARKS[kind]: PROBLEM_WORDS[kind] for kind, count in picture.problem_counts().items() if count}
     yield Text("A mark is an NPU, or after ] the node:" if each_npu else "A mark is a node, in rack[...]:")
-    yield from _flow((_marks(mark) + f" {words}" for mark, words in entries.items()), width, "  ", "   ")
+    yield from flow((_marks(mark) + f" {words}" for mark, words in entries.items()), width, "  ", "   ")
 
 
 def _jobs(jobs: Sequence[Job], letters: Mapping[str, str], most: int | None) -> Iterator[Text]:
@@ -157,13 +157,13 @@ def _jobs(jobs: Sequence[Job], letters: Mapping[str, str], most: int | None) -> 
         return
     # Jobs that wait have no NPUs, and would otherwise always be the ones left out.
     shown = [job for job in jobs if job.npus][:most] + [job for job in jobs if not job.npus][:most]
-    longest = min(max(len(_escaped(job.id)) for job in shown), 48)
+    longest = min(max(len(escaped(job.id)) for job in shown), 48)
     yield Text(f"  {'JOB':{longest}}   NPUS  PLANNED  NODES  RACKS  STATE", "bold")
     for job in shown:
         mark = letters.get(job.id, "#" if job.npus else "+" if job.planned_npus else " ")
-        state = job.phase if job.reason in ("", "Published") else _escaped(job.reason)
+        state = job.phase if job.reason in ("", "Published") else escaped(job.reason)
         figures = f"{job.npus:6,} {job.planned_npus:8,} {job.nodes:6,} {job.racks or '-':>6}"
-        yield _marks(mark) + f" {_escaped(job.id):{longest}} {figures}  {state}"
+        yield _marks(mark) + f" {escaped(job.id):{longest}} {figures}  {state}"
     yield from _rest(len(jobs) - len(shown), "job")
 
 
@@ -176,8 +176,8 @@ def _problems(picture: Picture, width: int, most: int | None) -> Iterator[Text]:
     for kind in ProblemKind:
         for problem, nodes in [item for item in problems if item[0].kind is kind][: most and most // 3]:
             shown += 1
-            words = _escaped(f"{listed(nodes, len(nodes) if most is None else 3)}: {problem.message}").split()
-            first, *rest = _flow(map(Text, words), width, "    ", " ")
+            words = escaped(f"{listed(nodes, len(nodes) if most is None else 3)}: {problem.message}").split()
+            first, *rest = flow(map(Text, words), width, "    ", " ")
             yield _marks(PROBLEM_MARKS[kind]) + first[3:]
             yield from rest
     yield from _rest(len(problems) - shown, "problem")

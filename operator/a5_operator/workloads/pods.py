@@ -100,7 +100,7 @@ class Pod:
     """What the scheduler says, while it cannot bind the pod."""
     mark: Mark | None = None
     preempts: bool = True
-    """False under preemptionPolicy: Never."""
+    """False under preemptionPolicy: Never, and for the pods of `a5ctl validate`, which have no PriorityClass."""
     interrupted: bool = False
     """Our webhook has stored its end as an interruption."""
     unready: bool = False
@@ -238,7 +238,7 @@ def parse(body: Json) -> Pod:
         unschedulable="".join(refusals),
         mark=mark,
         active_seconds=spec.get("activeDeadlineSeconds"),
-        preempts=spec.get("preemptionPolicy") != "Never",
+        preempts=spec.get("preemptionPolicy") != "Never" and keys.VALIDATION not in labels,
         claims=_claims(spec, own.name),
         kueue=queued,
         process_warning=processes.warning(spec, labels),

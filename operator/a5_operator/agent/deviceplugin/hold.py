@@ -8,8 +8,10 @@ from a5_operator.agent.hardware.inventory import Inventory
 from a5_operator.agent.prepare import devices
 from a5_operator.agent.prepare.delivery import Held, TableDelivery, Wait
 from a5_operator.agent.prepare.store import Npus, PodRef, Store
+from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.errors import UserError
+from a5_operator.fabric.ids import device_name
 from a5_operator.kube import kinds
 from a5_operator.kube.backoff import Backoff
 from a5_operator.kube.client import Client, Query
@@ -73,6 +75,8 @@ class Hold:
 
     async def _attempt(self, wait: Wait) -> None:
         devices.restore(wait.npus, self.inventory, self.store)
+        if self.store.is_validation_only(wait.npus):
+            await self._check_quarantine(wait.npus)
         saved = self.store.owner(wait.npus)
         if saved is not None and not saved.managed:
             return
@@ -85,6 +89,18 @@ class Hold:
             raise Held("these NPUs have gone to another pod")
         elif owner.managed:
             await self._deliver_table(wait, owner, allocations[owner])
+
+    async def _check_quarantine(self, npus: Npus) -> None:
+        """Only a validation pod may start on quarantined NPUs. Others get past the taint if they tolerate all."""
+        if not (quarantined := self.inventory.quarantined.intersection(npus)):
+            return
+        owner = next((owner for owner, held in (await self.tracker.sync()).items() if set(held) & set(npus)), None)
+        body = await self.client.get(kinds.POD, owner.name, owner.namespace) if owner else None
+        if body is None or keys.VALIDATION not in (body["metadata"].get("labels") or {}):
+            raise Held(
+                f"{device_name(min(quarantined))} is quarantined, and was offered only to `a5ctl validate`; "
+                "delete this pod, so that it gets other NPUs"
+            )
 
     async def _rule_out_labelled_pods(self, wait: Wait, saved: PodRef | None, allocations: dict[PodRef, Npus]) -> None:
         """Handles NPUs that kubelet lists for no pod.

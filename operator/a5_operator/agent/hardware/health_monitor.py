@@ -65,11 +65,12 @@ class HealthMonitor:
         finally:
             await self._file.save(self.state)
 
-    def set_annotations(self, annotations: Mapping[str, str]) -> None:
-        """Takes the Node's annotations, which carry an administrator's quarantines and releases."""
-        if annotations != self._annotations or self.inputs.requests is None:
+    def set_annotations(self, annotations: Mapping[str, str], validation_until: float = 0) -> None:
+        """Takes the Node's annotations, which carry quarantines and releases, and the end of its validation taint."""
+        requests = admin_requests.parse(annotations, validation_until)
+        if annotations != self._annotations or requests != self.inputs.requests:
             self._annotations = annotations
-            self._update_health(requests=admin_requests.parse(annotations))
+            self._update_health(requests=requests)
             self._poll_due.notify()
 
     def set_allocated(self, allocated: frozenset[PhysicalId]) -> None:

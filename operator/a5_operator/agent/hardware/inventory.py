@@ -23,6 +23,7 @@ from a5_operator.fabric.hardware import Chip, Device, Hardware
 from a5_operator.fabric.ids import PhysicalId
 from a5_operator.fabric.levels import NodeFabric
 from a5_operator.fabric.rootinfo import RootInfo
+from a5_operator.health.agent_faults import QUARANTINES
 from a5_operator.health.assessment import HealthAssessment
 from a5_operator.kube.notifier import Notifier
 
@@ -72,6 +73,16 @@ class Inventory:
         self._changed = changed
         self._surveyed: Facts | None = None
         self._surveyed_from: object = None
+
+    @property
+    def quarantined(self) -> set[PhysicalId]:
+        return {fault.npu for fault in self.faults if fault.npu is not None and fault.code in QUARANTINES}
+
+    @property
+    def under_validation(self) -> set[PhysicalId]:
+        """The quarantined NPUs that kubelet may give out, because `a5ctl validate` has reserved the node."""
+        devices = self.facts.hardware.devices if self.facts else ()
+        return self.quarantined & {device.physical_id for device in devices if device.healthy}
 
     def answering_devices(self) -> list[Device]:
         """Leaves out the NPUs that have stopped answering, because further calls to them could hang."""

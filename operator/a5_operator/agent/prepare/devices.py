@@ -14,6 +14,8 @@ def allocate(npus: Npus, inventory: Inventory, store: Store, config: Config, hos
     numbers = inventory.device_numbers(npus)
     container_edits = edits.for_container(npus, numbers, facts, config, host)
     store.start_allocation(npus, numbers)
+    if inventory.under_validation.intersection(npus):
+        store.set_validation_only(npus)
     store.write_files(npus, facts.root_info_file, facts.topology_file)
     return container_edits
 

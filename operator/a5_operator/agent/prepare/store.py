@@ -9,6 +9,7 @@ allocations/<ids>/preflight           mounted as /usr/local/bin/a5-preflight
 allocations/<ids>/supervisor          mounted as /usr/local/bin/a5-run
 allocations/<ids>/logical-ids         the N of each /dev/davinciN that Allocate handed out
 allocations/<ids>/holder.json         the pod that has these NPUs
+allocations/<ids>/validation-only     present if one of the NPUs was quarantined when kubelet gave it out
 tables/<digest>                       one copy for the node, linked into allocations
 retired/<time>-<ids>/                 earlier allocations, which a dying container may still have mounted
 """
@@ -40,6 +41,7 @@ PREFLIGHT = "preflight"
 SUPERVISOR = "supervisor"
 _DEVICE_NUMBERS = "logical-ids"
 _OWNER = "holder.json"
+_VALIDATION_ONLY = "validation-only"
 _KEEP_SECONDS = 600
 _preflight = functools.cache(bundle.build)
 _supervisor = functools.cache(supervisor_bundle.build)
@@ -113,6 +115,12 @@ class Store:
 
     def set_owner(self, npus: Npus, owner: PodRef) -> None:
         write_atomically(self._directory(relative_path(npus)) / _OWNER, [owner.model_dump_json().encode()])
+
+    def set_validation_only(self, npus: Npus) -> None:
+        write_atomically(self._directory(relative_path(npus)) / _VALIDATION_ONLY, [])
+
+    def is_validation_only(self, npus: Npus) -> bool:
+        return (self._root / relative_path(npus) / _VALIDATION_ONLY).exists()
 
     def has_table(self, digest: str) -> bool:
         return self._table(digest).is_file()

@@ -1,0 +1,30 @@
+"""Removes the taint of `a5ctl validate` once it has expired, so that a killed command leaves nothing behind."""
+
+import time
+
+from a5_operator.agent.hardware.inventory import Inventory
+from a5_operator.api import keys
+from a5_operator.api.meta import Json
+from a5_operator.api.validation import ValidationTaint, taint_patch
+from a5_operator.kube import kinds
+from a5_operator.kube.client import Client
+from a5_operator.kube.informer import Informer, Key
+from a5_operator.workloads import needs
+
+
+async def remove_expired_taint(client: Client, nodes: Informer[Json], inventory: Inventory) -> None:
+    if not _has_expired(nodes.get(Key(None, inventory.node))) or inventory.under_validation:
+        return
+    node = await client.get(kinds.NODE, inventory.node)
+    if node is None or not _has_expired(node):
+        return
+    # Until kubelet stops offering the quarantined NPUs, only the taint keeps the scheduler from counting on them.
+    offered = needs.amount(keys.RESOURCE, node["status"].get("allocatable", {}).get(keys.RESOURCE, "0"))
+    healthy = sum(device.healthy for device in inventory.facts.hardware.devices) if inventory.facts else 0
+    if offered <= healthy:
+        await client.patch(kinds.NODE.path(name=inventory.node), taint_patch(node, None))
+
+
+def _has_expired(node: Json | None) -> bool:
+    taint = ValidationTaint.of(node or {})
+    return taint is not None and taint.until <= time.time()
