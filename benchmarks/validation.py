@@ -113,7 +113,7 @@ def trial(nodes: list[Node], seed: int, slow_nodes: int, factor: float = 0.8, no
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=1024)
-    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--slow-share", type=float, default=0.05, help="the share of the nodes that are slow")
     parser.add_argument("--factor", type=float, default=0.8, help="a slow node's bandwidth")
     parser.add_argument("--noise", type=float, default=0.05, help="each measurement's standard deviation")

@@ -58,10 +58,14 @@ async def test_an_agent_writes_only_its_own_npunode_and_keys(lab):
         ({"metadata": {"labels": {"kubernetes.io/os": None}}}, "only the labels"),
         ({"metadata": {"annotations": {f"{keys.GROUP}/release-npu-0": "1"}}}, "only the annotations"),
         ({"spec": {"unschedulable": True}}, "spec, finalizers or owners"),
+        ({"spec": {"taints": [{"key": keys.VALIDATION, "effect": "NoSchedule"}]}}, "spec, finalizers or owners"),
         ({"metadata": {"finalizers": ["example.com/stay"]}}, "spec, finalizers or owners"),
     ]:
         with refused(words):
             await agent.patch(kinds.NODE.path(name=own.name), patch)
+    await lab.kubectl("taint", "node", own.name, "team=a:NoSchedule")
+    with refused("except to remove the validation taint"):
+        await agent.patch(kinds.NODE.path(name=own.name), {"spec": {"taints": None}})
     with refused("cannot patch"):
         await agent.patch(kinds.NODE.path(None, own.name, "status"), {"status": {}})
 

@@ -178,6 +178,16 @@ def test_flapping_counts_within_its_window_and_may_end_by_itself():
     assert [story.poll(at) for at in (300, 349, 350)] == ["Flapping out", "Flapping out", ""]
 
 
+def test_a_validation_offers_quarantined_npus_until_its_deadline_and_keeps_their_record():
+    story = Story(flapping={"times": 1})
+    story.set(requests=admin_requests.AdminRequests({3: "fan"}, validation_until=START + 100))
+    assert [story.poll(0, "A1"), story.poll(1)] == ["RestartNPU! Flapping Quarantined out", "Flapping Quarantined"]
+    assert story.monitor.assessment.due == START + 100
+    assert [story.told(99), story.told(100)] == ["Flapping Quarantined", "Flapping Quarantined out"]
+    story.restart()  # Until it has read the Node, a new agent knows of no validation.
+    assert story.poll(50) == "Flapping Quarantined out"
+
+
 def test_a_release_works_once():
     story = Story(flapping={"times": 1})
     story.poll(0, "A1")

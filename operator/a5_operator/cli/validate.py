@@ -87,7 +87,7 @@ def validate(
             return await runner.validate(client, request, common.say)
 
     if (report := running.until_signalled(run())) is None:
-        common.say("The validation was interrupted, and has no result.")
+        common.say("The validation has no result.")
         raise typer.Exit(INTERRUPTED)
     _show(report, {name: sorted(npus) for name, npus in report.to_quarantine().items() if quarantine}, output)
     if not report.passed:

@@ -49,6 +49,9 @@ class Gangs:
             for informer in informers:
                 await informer.wait_for_list()
             yield
+        except asyncio.CancelledError:
+            self._say("Interrupted. Removing the Jobs and releasing the nodes.")
+            raise
         finally:
             try:
                 await self._remove_all()

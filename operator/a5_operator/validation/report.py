@@ -152,7 +152,7 @@ def _gaps(node: Node, levels: list[Level], ratios: Mapping[Level, float], compar
         if level not in ratios and node.network(level) is None:
             yield f"{words} was not measured: the node lacks a scale-out address."
         elif level not in ratios:
-            yield f"{words} was not measured: no idle, sound node with the same chip and driver was there to pair with."
+            yield f"{words} was not measured: too few idle, sound nodes with its chip and driver could be its partner."
         elif level not in compared:
             peer = "node" if level in WITHIN_NODE else "pair of nodes"
             yield f"{words} was correct, but there was no other {peer} to compare its bandwidth with."

@@ -17,7 +17,9 @@ from a5_operator.validation.judge import Assessment
 from a5_operator.validation.levels import BETWEEN_NODES, WITHIN_NODE, Level, Node
 from a5_operator.validation.samples import Outcome, Part, Sample
 
-MAX_ROUNDS = 6
+MAX_ROUNDS = 12
+_ROUNDS_TO_SETTLE = 6
+"""Later rounds are only for nodes that still wait for a partner, as when one super pod is much the largest."""
 _ROUNDS_TO_GIVE_UP = 3
 """By then three nodes have been in all their pairs. If none has worked, more rounds will not single anything out."""
 
@@ -54,7 +56,7 @@ class Validation:
             met: dict[str, list[Node]] = defaultdict(list)
             for count in range(MAX_ROUNDS):
                 is_hopeless = count >= _ROUNDS_TO_GIVE_UP and all(sample.error for sample in self.samples[level])
-                if is_hopeless or not (gangs := self._gangs(level, judged, met, chance)):
+                if is_hopeless or not (gangs := self._gangs(level, judged, count, met, chance)):
                     break
                 self.rounds_run += 1
                 yield Round(self.rounds_run, level, gangs)
@@ -86,12 +88,12 @@ class Validation:
         return {node.name for finding in self.findings if finding.certain for node in finding.nodes}
 
     def _gangs(
-        self, level: Level, judged: Sequence[Level], met: Mapping[str, Sequence[Node]], chance: random.Random
+        self, level: Level, judged: Sequence[Level], count: int, met: Mapping[str, Sequence[Node]], chance: random.Random
     ) -> Sequence[Gang]:
         out = self.failed | self.not_tested.keys()
         nodes = [node for name, node in self.nodes.items() if name not in out]
         parts = [item for each in judged for item in self.assessed[each].items()]
-        unsettled = {part.node for part, assessment in parts if not assessment.settled}
+        unsettled = {part.node for part, assessment in parts if not assessment.settled and count < _ROUNDS_TO_SETTLE}
         unsettled |= {node.name for node in nodes if Part(node.name) not in self.assessed[level]}
         if level is Level.NODE:
             return [(node,) for node in nodes if node.name in unsettled]
@@ -101,21 +103,17 @@ class Validation:
         nodes = [node for node in nodes if node.peers(level) in wanted]
         return pairing.pairs(level, nodes, unsettled, doubted, met, chance)
 
-    def _by_peers(self, level: Level) -> dict[str, Hashable]:
-        return {name: node.peers(level) for name, node in self.nodes.items()}
-
     def _judge(self, level: Level) -> None:
-        peers, groups = self._by_peers(level), defaultdict(list)
+        groups: dict[Hashable, list[Sample]] = defaultdict(list)
         for sample in self.samples[level]:
-            groups[peers[sample.ends[0].node]].append(sample)
+            groups[self.nodes[sample.ends[0].node].peers(level)].append(sample)
         self.assessed[level] = {
             part: found for group in groups.values() for part, found in judge.judge(group, self.tolerance).items()
         }
 
     def _conclude(self, level: Level) -> None:
-        peers = self._by_peers(level)
         groups: dict[Hashable, dict[Part, Assessment]] = defaultdict(dict)
         for part, assessment in self.assessed[level].items():
-            groups[peers[part.node]][part] = assessment
+            groups[self.nodes[part.node].peers(level)][part] = assessment
         for group in groups.values():
             self.findings += findings.of_level(level, group, self.nodes, self.cluster)

@@ -162,7 +162,7 @@ class _Runner:
                 self._obstacles[name] = obstacle
             elif not selection.is_healthy(self._infos[name]):
                 self._obstacles[name] = _NOT_OFFERED
-        await self._reservation.release(self._obstacles.keys() & names, ())
+        await self._reservation.release(self._obstacles.keys() & names, self.with_quarantine)
         scale_out = self._request.options.scale_out
         return [selection.node_of(self._infos[name], scale_out) for name in names if name not in self._obstacles]
 
