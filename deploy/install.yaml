@@ -3179,9 +3179,8 @@ spec:
         object.?spec.?providerID == oldObject.?spec.?providerID &&
         object.?spec.?externalID == oldObject.?spec.?externalID &&
         object.?spec.?configSource == oldObject.?spec.?configSource &&
-        object.?spec.?taints.orValue([]) in [
-          oldObject.?spec.?taints.orValue([]),
-          oldObject.?spec.?taints.orValue([]).filter(taint, taint.key != 'a5-operator.io/validation')] &&
+        (object.?spec.?taints == oldObject.?spec.?taints || object.?spec.?taints.orValue([]) ==
+          oldObject.?spec.?taints.orValue([]).filter(taint, taint.key != 'a5-operator.io/validation')) &&
         object.metadata.?finalizers == oldObject.metadata.?finalizers &&
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
       reason: Forbidden

@@ -205,7 +205,9 @@ def test_any_shape_of_cluster_gets_bounded_rounds_and_no_sound_node_fails(seed):
         for at in sorted(chance.sample(range(30), chance.randint(1, 20)))
     ]
     nodes = [
-        dataclasses.replace(n, has_ub=has_ub, scale_out=Network.ROCE, stack=str(int(n.name[5:]) // 2) if stacked else None)
+        dataclasses.replace(
+            n, has_ub=has_ub, scale_out=Network.ROCE, stack=str(int(n.name[5:]) // 2) if stacked else None
+        )
         for n in nodes
     ]
     faulty = chance.choice(nodes).name

@@ -47,9 +47,8 @@
         {{- range list "unschedulable" "podCIDR" "podCIDRs" "providerID" "externalID" "configSource" }}
         object.?spec.?{{ . }} == oldObject.?spec.?{{ . }} &&
         {{- end }}
-        object.?spec.?taints.orValue([]) in [
-          oldObject.?spec.?taints.orValue([]),
-          oldObject.?spec.?taints.orValue([]).filter(taint, taint.key != 'a5-operator.io/validation')] &&
+        (object.?spec.?taints == oldObject.?spec.?taints || object.?spec.?taints.orValue([]) ==
+          oldObject.?spec.?taints.orValue([]).filter(taint, taint.key != 'a5-operator.io/validation')) &&
         object.metadata.?finalizers == oldObject.metadata.?finalizers &&
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
       reason: Forbidden

@@ -88,7 +88,12 @@ class Validation:
         return {node.name for finding in self.findings if finding.certain for node in finding.nodes}
 
     def _gangs(
-        self, level: Level, judged: Sequence[Level], count: int, met: Mapping[str, Sequence[Node]], chance: random.Random
+        self,
+        level: Level,
+        judged: Sequence[Level],
+        count: int,
+        met: Mapping[str, Sequence[Node]],
+        chance: random.Random,
     ) -> Sequence[Gang]:
         out = self.failed | self.not_tested.keys()
         nodes = [node for name, node in self.nodes.items() if name not in out]

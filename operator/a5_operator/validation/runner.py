@@ -151,7 +151,7 @@ class _Runner:
             return []
         quarantined = [name for name in names if not selection.is_healthy(self._infos[name])]
         self.with_quarantine.update(quarantined)
-        refused = await self._reservation.reserve(names, self._seconds + 2 * _AGENT_SECONDS * bool(quarantined))
+        refused = await self._reservation.reserve(names, self._seconds)
         await self._await_agents(name for name in quarantined if name not in refused)
         # A job may have been planned onto a node just before it was tainted.
         self._infos = await _read(self._client)

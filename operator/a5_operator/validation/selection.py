@@ -101,7 +101,7 @@ def obstacle(info: NodeInfo, faults: Iterable[Fault] = ()) -> str | None:
 
 def can_be_partner(info: NodeInfo, shared: Container[Taint]) -> bool:
     """A partner is idle and in service. A taint that it does not share with a selected node may keep it for others."""
-    is_open = all(taint in shared or taint.key == keys.VALIDATION for taint in info.node.taints)
+    is_open = all(taint in shared for taint in info.node.taints)
     return is_open and is_healthy(info) and not (info.node.unfit or info.hardware.suspects or obstacle(info))
 
 
