@@ -72,7 +72,7 @@ class Agent:
         self._report_due = Notifier()
         self._sync_timers: list[asyncio.TimerHandle] = []
 
-        self._nodes = Informer(named(kinds.NODE, node), _node_metadata, self._on_node)
+        self._nodes = Informer(named(kinds.NODE, node), _trimmed_node, self._on_node)
         self._npu_nodes = Informer(named(kinds.NPU_NODE, node), informer.raw, self._changed.notify)
         self._pods = Informer(Query(kinds.POD, fields=f"spec.nodeName={node}", cached=True), pods.parse, self._on_pod)
 
@@ -190,5 +190,9 @@ async def _repeat(step: Callable[[], Awaitable[object]], due: Notifier, at_least
                 await (after_conflict if conflict else after_failure).wait()
 
 
-def _node_metadata(body: Json) -> Json:
-    return {"metadata": informer.raw(body)["metadata"], "spec": {"taints": (body.get("spec") or {}).get("taints")}}
+def _trimmed_node(body: Json) -> Json:
+    return {
+        "metadata": informer.raw(body)["metadata"],
+        "spec": {"taints": (body.get("spec") or {}).get("taints")},
+        "status": {"allocatable": (body.get("status") or {}).get("allocatable") or {}},
+    }

@@ -13,18 +13,12 @@ from a5_operator.workloads import needs
 
 
 async def remove_expired_taint(client: Client, nodes: Informer[Json], inventory: Inventory) -> None:
-    if not _has_expired(nodes.get(Key(None, inventory.node))) or inventory.under_validation:
-        return
-    node = await client.get(kinds.NODE, inventory.node)
-    if node is None or not _has_expired(node):
+    node = nodes.get(Key(None, inventory.node)) or {}
+    taint = ValidationTaint.of(node)
+    if taint is None or time.time() < taint.until or inventory.under_validation:
         return
     # Until kubelet stops offering the quarantined NPUs, only the taint keeps the scheduler from counting on them.
-    offered = needs.amount(keys.RESOURCE, node["status"].get("allocatable", {}).get(keys.RESOURCE, "0"))
+    offered = needs.amount(keys.RESOURCE, node["status"]["allocatable"].get(keys.RESOURCE, "0"))
     healthy = sum(device.healthy for device in inventory.facts.hardware.devices) if inventory.facts else 0
     if offered <= healthy:
-        await client.patch(kinds.NODE.path(name=inventory.node), taint_patch(node, None))
-
-
-def _has_expired(node: Json | None) -> bool:
-    taint = ValidationTaint.of(node or {})
-    return taint is not None and taint.until <= time.time()
+        nodes.put(await client.patch(kinds.NODE.path(name=inventory.node), taint_patch(node, None)))
