@@ -106,11 +106,11 @@ async def test_a_slow_link_is_named_and_quarantined_beside_a_repaired_node_that_
     assert result["nodes"][3]["notes"] == ["Its NPUs are in use."]
     assert [(each.uid, each.phase) for each in await lab.pods()] == [(pod.uid, "Running")]
     assert result["quarantined"] == {slow.name: [6]}
-    for kubelet, npu, words in (repaired, 3, "loud fan"), (slow, 6, "70% of its peers"):
+    for kubelet, npu, words in (repaired, 3, "loud fan"), (slow, 6, "% of its peers"):
         assert len(kubelet.devices.healthy) == 7
         (fault,) = (await lab.npu_node(kubelet.name)).faults
         assert (fault.npu, fault.code) == (npu, "Quarantined")
-        assert words[3:] in fault.message
+        assert words in fault.message
 
 
 @side_by_side
