@@ -202,7 +202,8 @@ spec:
           metadata:
             type: object
           status:
-            description: The state of the node's NPUs. Only the node's agent writes it.
+            description: The state of the node's NPUs. The node's agent writes it. While that is down, the operator
+              sets Ready.
             properties:
               product:
                 type: string
@@ -528,6 +529,11 @@ spec:
                     description: The networks on which every NPU has an address.
                     type: string
                 type: object
+              heartbeatSeconds:
+                maximum: 3600
+                minimum: 1
+                type: integer
+                description: How often the agent renews its Lease. It is absent if the agent sends no heartbeat.
               conditions:
                 items:
                   description: One aspect of the object's state.
@@ -2369,8 +2375,9 @@ rules:
   - {apiGroups: [kubeflow.org], resources: [pytorchjobs, mpijobs], verbs: [get, list, watch]}
   - {apiGroups: [ray.io], resources: [rayclusters], verbs: [get, list, watch]}
   - {apiGroups: [mindxdl.gitee.com], resources: [ascendjobs], verbs: [get, list, watch]}
-  # For warnings: a Lease shows that a scheduler runs, and a TrainJob's label is in its runtime.
+  # A Lease shows that an agent runs, or a scheduler that a workload names.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
+  # For a warning: a TrainJob's label is in its runtime.
   - {apiGroups: [trainer.kubeflow.org], resources: [trainingruntimes, clustertrainingruntimes], verbs: [get]}
   # Gangs take turns under a quota. A patch of the status ends a controller's backoff, and a policy allows nothing else.
   - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
@@ -2379,6 +2386,9 @@ rules:
   - apiGroups: [a5-operator.io]
     resources: [npunodes, networkfaults, supervisorreports]
     verbs: [list, watch]
+  # It marks the NPUNode of an agent that is down. A policy keeps it from the rest of the status.
+  - {apiGroups: [a5-operator.io], resources: [npunodes], verbs: [get]}
+  - {apiGroups: [a5-operator.io], resources: [npunodes/status], verbs: [patch]}
   - apiGroups: [a5-operator.io]
     resources: [ranktables]
     verbs: [get, list, watch, create, update, delete]
@@ -2507,6 +2517,21 @@ rules:
 ---
 # Source: a5-operator/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: a5-operator-agent
+  namespace: a5-operator
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  # The heartbeat. RBAC cannot name a prefix, so a policy keeps each agent to its own Lease.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch]}
+---
+# Source: a5-operator/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: a5-operator
@@ -2519,6 +2544,21 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: a5-operator}
 subjects:
   - {kind: ServiceAccount, name: a5-operator, namespace: a5-operator}
+---
+# Source: a5-operator/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: a5-operator-agent
+  namespace: a5-operator
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: a5-operator-agent}
+subjects:
+  - {kind: ServiceAccount, name: a5-operator-agent, namespace: a5-operator}
 ---
 # Source: a5-operator/templates/webhook.yaml
 apiVersion: v1
@@ -2585,8 +2625,7 @@ spec:
             nodeSelectorTerms:
               - matchExpressions: [{key: a5-operator.io/paused, operator: NotIn, values: ["true"]}]
       tolerations:
-        - key: huawei.com/npu
-          operator: Exists
+        - operator: Exists
       containers:
         - name: agent
           image: "a5-operator:0.1.0"
@@ -2600,6 +2639,7 @@ spec:
             - --state=/state
             - --config=/etc/a5-operator/agent.yaml
             - --address=$(HOST_IP)
+            - --heartbeat-seconds=20
             - --log-format=json
             - --log-level=info
           env:
@@ -3138,6 +3178,60 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
+  name: a5-operator-own-lease
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    # Kubelets' own Leases then cost no evaluation.
+    namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: "a5-operator"}}
+    resourceRules:
+      - {operations: [CREATE, UPDATE], apiGroups: [coordination.k8s.io], apiVersions: [v1], resources: [leases]}
+  matchConditions:
+    - {name: agent, expression: "request.userInfo.username == 'system:serviceaccount:a5-operator:a5-operator-agent'"}
+  validations:
+    - expression: >-
+        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]).exists(node,
+          object.metadata.name == 'a5-agent-' + node)
+      reason: Forbidden
+      message: an agent may write only the Lease of the node that its pod's token names
+---
+# Source: a5-operator/templates/policies-ours.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: a5-operator-agent-down
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {operations: [UPDATE], apiGroups: [a5-operator.io], apiVersions: ["*"], resources: [npunodes/status]}
+  matchConditions:
+    - {name: operator, expression: "request.userInfo.username == 'system:serviceaccount:a5-operator:a5-operator'"}
+  validations:
+    - expression: >-
+        [object, oldObject].all(side, dyn(side).?status.orValue({}).all(field,
+          field == 'conditions' || dyn(object).?status[?field] == dyn(oldObject).?status[?field]) &&
+          side.?status.?conditions.orValue([]).all(condition, condition.type == 'Ready' ||
+            [object, oldObject].all(other, condition in other.?status.?conditions.orValue([])))) &&
+        object.?status.?conditions.orValue([]).exists(condition, condition.type == 'Ready' &&
+          condition.status == 'False' && condition.reason in ['AgentGone', 'AgentPaused', 'AgentSilent'])
+      reason: Forbidden
+      message: of an NPUNode, the operator may only set the condition Ready to say that the agent is down
+---
+# Source: a5-operator/templates/policies-ours.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
   name: a5-operator-node-keys
   labels:
     app.kubernetes.io/name: a5-operator
@@ -3561,6 +3655,34 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   policyName: a5-operator-own-node
+  validationActions: [Deny]
+---
+# Source: a5-operator/templates/policies-ours.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: a5-operator-own-lease
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: a5-operator-own-lease
+  validationActions: [Deny]
+---
+# Source: a5-operator/templates/policies-ours.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: a5-operator-agent-down
+  labels:
+    app.kubernetes.io/name: a5-operator
+    app.kubernetes.io/instance: "a5-operator"
+    app.kubernetes.io/component: policy
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: a5-operator-agent-down
   validationActions: [Deny]
 ---
 # Source: a5-operator/templates/policies-ours.yaml

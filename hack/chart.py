@@ -64,6 +64,7 @@ _RULES: dict[str, Schema] = {
     "agent.kubeletRoot": _PATH,
     "agent.stateDirectory": _PATH,
     "agent.pollSeconds": _number(0.01, whole=False),
+    "agent.heartbeatSeconds": _number(1, 3600),
     "agent.holdSeconds": _number(0.01, 28, whole=False),
     "networkProbes.periodSeconds": _number(whole=False),
     "installCheck.seconds": _number(1),

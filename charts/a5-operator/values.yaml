@@ -75,10 +75,9 @@ agent:
   # A node without NPUs gets an NPUNode that says NoDriver. Narrow this to leave such nodes out.
   nodeSelector:
     kubernetes.io/os: linux
-  # Add the taints of your NPU nodes.
+  # The default tolerates every taint. With a list of your own, a node with any other taint loses its agent.
   tolerations:
-    - key: huawei.com/npu
-      operator: Exists
+    - operator: Exists
   # Measured in docs/development/performance.md.
   resources:
     requests:
@@ -94,6 +93,8 @@ agent:
   stateDirectory: /var/lib/a5-operator
   # How often the driver is asked for health and addresses.
   pollSeconds: 10
+  # How often each agent renews its Lease. After two periods without a renewal, its node gets no new job.
+  heartbeatSeconds: 20
   # How long a container is held before the reason is shown in its pod's status. Kubelet then asks again.
   holdSeconds: 20
   # Mounted read-only at the same path in every container that has NPUs, where the node has them.
@@ -163,7 +164,7 @@ installCheck:
 # Which faults take an NPU out of service. See docs/admins/health.md. A wrong value here is ignored, and shows in each
 # NPUNode's condition ConfigurationValid.
 health:
-  # These win over the two files and over the default levels, which docs/admins/health.md lists. Quote the codes.
+  # These win over the two files and over the default levels, which docs/reference/faults.md lists. Quote the codes.
   #   overrides:
   #     "8C084E00": NotHandleFault
   overrides: {}

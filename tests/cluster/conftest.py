@@ -24,7 +24,8 @@ async def sandbox():
         def on_start(start):
             if start.container != "agent":
                 return start.launch
-            return Launch([*a5ctl, *start.launch.command[1:]], start.launch.env)
+            quick = ["--heartbeat-seconds=2"] * (start.pod["spec"]["nodeName"] in labs.QUICK_HEARTBEATS)
+            return Launch([*a5ctl, *start.launch.command[1:], *quick], start.launch.env)
 
         async with cluster.start(print, labs.VALUES, on_start) as started:
             yield started

@@ -29,5 +29,7 @@ async def test_a_fault_and_a_quarantine_show_on_the_npunode_and_at_kubelet(lab):
     (row,) = json.loads((await lab.a5ctl("npu", "list", kubelet.name, "--faulty", "-o", "json")).stdout)["npus"]
     assert (row["npu"], row["quarantined"], "loud fan" in row["faults"][0]["message"]) == (5, True, True)
     assert "has no npu-9" in (await lab.a5ctl("npu", "release", kubelet.name, "9")).stderr
-    await lab.a5ctl("npu", "release", kubelet.name, "5")
+    await lab.a5ctl("npu", "quarantine", kubelet.name, "0,2-4")
+    await shows(*((npu, "Quarantined", False) for npu in (0, 2, 3, 4, 5)))
+    await lab.a5ctl("npu", "release", kubelet.name, "all")
     await shows()

@@ -53,6 +53,12 @@ async def test_an_agent_writes_only_its_own_npunode_and_keys(lab):
     with refused("only the objects of the node"):
         unbound = await lab.client_named(f"system:serviceaccount:{cluster.NAMESPACE}:a5-operator-agent")
         await unbound.patch(kinds.NODE.path(name=own.name), rack)
+    with refused("only the Lease of the node"):
+        await agent.create(kinds.LEASE, {"metadata": {"namespace": cluster.NAMESPACE, "name": f"a5-agent-{other}"}})
+    with refused("only the Lease of the node"):
+        await agent.patch(kinds.LEASE.path(cluster.NAMESPACE, keys.OPERATOR), {"spec": {"holderIdentity": "x"}})
+    with refused("cannot create"):
+        await agent.create(kinds.LEASE, {"metadata": {"namespace": lab.namespace, "name": f"a5-agent-{own.name}"}})
     for patch, words in [
         ({"metadata": {"labels": {"node-role.kubernetes.io/control-plane": ""}}}, "only the labels"),
         ({"metadata": {"labels": {"kubernetes.io/os": None}}}, "only the labels"),
@@ -64,6 +70,19 @@ async def test_an_agent_writes_only_its_own_npunode_and_keys(lab):
             await agent.patch(kinds.NODE.path(name=own.name), patch)
     with refused("cannot patch"):
         await agent.patch(kinds.NODE.path(None, own.name, "status"), {"status": {}})
+
+
+@side_by_side
+async def test_of_an_npunode_the_operator_only_says_that_the_agent_is_down(lab):
+    await lab.nodes(Product.POD_950, 1, idle=True)
+    (name,) = lab.hardware
+    operator, path = await as_pod(lab, lab.process("control", "operator")), kinds.NPU_NODE.path(None, name, "status")
+    serving, *others = (await lab.client.get(kinds.NPU_NODE, name))["status"]["conditions"]
+    marked = [serving | {"status": "False", "reason": "AgentGone"}, *others]
+    await operator.patch(path, {"status": {"conditions": marked}})
+    for status in ({"conditions": [serving, *others]}, {"conditions": marked[:1]}, {"rackId": 999}, {"npus": None}):
+        with refused("may only set the condition Ready"):
+            await operator.patch(path, {"status": status})
 
 
 @side_by_side

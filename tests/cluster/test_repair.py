@@ -94,7 +94,7 @@ async def test_an_outage_and_a_silent_agent_evict_nothing(lab):
 
     await lab.until(agent_is_gone, "the agent to stop")
     await lab.submit("new", pods=1, containers=[reader(4)], pod_spec={"nodeName": kubelet.name})
-    await lab.table("new", "WaitingForCapacity", words="whose agent is silent")
+    await lab.table("new", "WaitingForCapacity", words="whose agent is")
     await lab.kubectl("label", "node", kubelet.name, f"{keys.PAUSED}-")
     await lab.reports(1, "new")
 

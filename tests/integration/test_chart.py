@@ -69,7 +69,10 @@ def test_values_of_the_first_release_still_render_as_the_defaults(helm, tmp_path
     values = yaml.safe_load((chart.CHART / "values.yaml").read_text())
     first = {"image": ["repository", "tag", "pullPolicy"], "roce": ["npuNics"]}
     first["operator"] = ["webhookPort", "healthPort", "bindSeconds", "nodeSelector", "tolerations", "resources"]
-    first["agent"] = [key for key in values["agent"] if key not in ("metricsPort", "maxUnavailable")]
+    first["agent"] = [
+        key for key in values["agent"] if key not in ("metricsPort", "maxUnavailable", "heartbeatSeconds")
+    ]
+    values["agent"]["tolerations"] = [{"key": keys.RESOURCE, "operator": "Exists"}]
     added = ("tools", "version.info", "hccn.conf", "route.conf", "sbin/npu-smi", "libdtu.so*")
     for key in ("driverMounts", "driverLibraries"):
         values["agent"][key] = [path for path in values["agent"][key] if not path.endswith(added)]
@@ -78,6 +81,16 @@ def test_values_of_the_first_release_still_render_as_the_defaults(helm, tmp_path
         yaml.dump({name: {key: values[name][key] for key in first[name]} for name in first})
     )
     assert render(helm, source=old) == render(helm)
+
+
+def test_the_agent_tolerates_every_taint_unless_the_administrator_has_a_list(helm):
+    def agent_pod(*values):
+        return render(helm, *values)["DaemonSet", "a5-operator-agent"]["spec"]["template"]["spec"]
+
+    assert agent_pod()["tolerations"] == [{"operator": "Exists"}]
+    own = agent_pod("agent.tolerations[0].key=team", "agent.tolerations[0].operator=Exists", "agent.heartbeatSeconds=5")
+    assert own["tolerations"] == [{"key": "team", "operator": "Exists"}]
+    assert "--heartbeat-seconds=5" in own["containers"][0]["args"]
 
 
 @pytest.mark.parametrize("value", ["enabled=true", "Enabled=Yes", "enabled=false", "attempts=1"])

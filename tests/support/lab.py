@@ -21,6 +21,8 @@ NAMESPACES = Kind("v1", "namespaces")
 VALUES = ["agent.pollSeconds=2", "agent.holdSeconds=2", "operator.bindSeconds=6", "operator.nodeLostSeconds=0"]
 VALUES += ["mindcluster.enabled=true", "mindcluster.replaceVolcano=true", "ascendJob.enabled=true"]
 VALUES += ["operator.replicas=1", "operator.preemption=true"]
+QUICK_HEARTBEATS = set()
+"""The nodes whose agents get a short period. On a loaded machine, one for all would disturb the other tests."""
 UNPLACED = {"a5-operator.io/placement": "off"}
 LAB = "test/lab"
 _WORKLOADS = [Kind("apps/v1", plural) for plural in ("deployments", "replicasets", "statefulsets")]
@@ -86,11 +88,12 @@ class Lab:
         for name in self.hardware:
             await self.sandbox.remove_node(name)
 
-    async def nodes(self, product, count, idle=False, labels=None, **options):
+    async def nodes(self, product, count, idle=False, labels=None, quick_heartbeat=False, **options):
         """Each lab's nodes start a super pod of their own. Returns their kubelets, unless they are idle."""
         first = self.number * 128 + len(self.hardware)
         added = [SimulatedNode(product=product, index=first + offset, **options) for offset in range(count)]
         self.hardware |= {node.name: node for node in added}
+        QUICK_HEARTBEATS.update(node.name for node in added if quick_heartbeat)
         add = self.sandbox.add_idle_nodes if idle else self.sandbox.add_nodes
         return await add(added, {LAB: self.namespace, **(labels or {})})
 

@@ -68,6 +68,12 @@ class Snapshot:
     def stop_serving(self, node, message="Kubelet does not answer."):
         self.status(node)["conditions"][0] |= {"status": "False", "reason": "NotRegistered", "message": message}
 
+    def agent_down(self, node, reason="AgentGone", message="The agent is not running."):
+        self.status(node)["conditions"][0] |= {"status": "False", "reason": reason, "message": message}
+
+    def disconnect(self, node):
+        self.nodes[node]["status"]["allocatable"][keys.RESOURCE] = "0"
+
     def suspect(self, nodes, message="Probes are lost."):
         spec = {"network": "UB", "nodes": list(map(self.name, nodes)), "message": message}
         self.others.append({"kind": "NetworkFault", "metadata": {"name": f"ub-{len(self.others)}"}, "spec": spec})

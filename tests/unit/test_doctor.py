@@ -209,7 +209,11 @@ def missing_agent_on_a_cordoned_node(it):
 
 @finds("agents", "error", "node-0000: team", "agent.tolerations")
 def tainted(it):
+    it[Source.DAEMON_SETS][0]["spec"]["template"]["spec"]["tolerations"] = [
+        {"key": keys.RESOURCE, "operator": "Exists"}
+    ]
     without_agent(it)["spec"]["taints"] = [{"key": "team", "effect": "NoSchedule"}]
+    not_ready(it, "AgentGone")
 
 
 @finds("agents", "warning", "agent.nodeSelector")
@@ -220,6 +224,7 @@ def not_selected(it):
 @finds("agents", "warning", "a5-operator.io/paused-")
 def paused(it):
     without_agent(it)["metadata"]["labels"][keys.PAUSED] = "true"
+    not_ready(it, "AgentPaused")
     it.nodes[0]["status"]["allocatable"][keys.RESOURCE] = "0"
 
 
@@ -232,6 +237,16 @@ def lost_node(it):
 @finds("npunodes", "error", "Install the Ascend driver", "node-0000: no libdcmi.so")
 def driver_gone(it):
     not_ready(it, "NoDriver", "no libdcmi.so")
+
+
+@finds("npunodes", "error", "frozen or cannot reach", "delete pod POD", "node-0000: a5-operator-agent")
+def silent_agent(it):
+    not_ready(it, "AgentSilent")
+
+
+@finds("npunodes", "error", "has a pod and is not running", "describe pod POD")
+def stopped_agent(it):
+    not_ready(it, "AgentGone")
 
 
 @finds("npunodes", "error", "workerselector-")

@@ -92,6 +92,8 @@ def test_a_large_cluster_has_a_mark_for_each_node_within_the_width(busy, width):
     ("change", "kind", "words", "npus"),
     [
         (lambda c: c.lose(0), "lost", "not Ready", ["unavailable"] * 8),
+        (lambda c: c.agent_down(0), "agent_down", "AgentGone: The agent is not running", ["unavailable"] * 8),
+        (lambda c: c.disconnect(0), "agent_down", "Kubelet offers none of its NPUs", ["unavailable"] * 8),
         (lambda c: c.stop_serving(0), "not_ready", "Kubelet does not answer", ["unavailable"] * 8),
         (lambda c: c.npu_nodes.pop(0), "not_ready", "no NPUNode", []),
         (lambda c: c.status(0)["npus"][0].pop("levels"), "malformed", "levels is missing", ["unavailable"] * 8),

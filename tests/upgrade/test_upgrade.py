@@ -11,6 +11,7 @@ from a5_operator.api import keys
 from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds
 from a5_operator.kube.client import Query
+from a5_operator.kube.kinds import Kind
 from a5_operator.sandbox.cluster import CHART, NAMESPACE
 from tests.support import release
 from tests.support.lab import Lab, reader
@@ -85,12 +86,20 @@ async def test_upgrade_and_rollback_restart_no_pod_and_every_job_finishes(lab, t
     assert running[0] == waiting["b"]
     assert (await lab.client.get(kinds.RANK_TABLE, "c", lab.namespace))["spec"]["podSets"][0]["count"] == 2
 
-    await lab.sandbox.helm("upgrade", CHART.resolve(), "--reuse-values")
+    await lab.sandbox.helm("upgrade", CHART.resolve(), "--reuse-values", "--set=agent.heartbeatSeconds=4")
     await until_running(lab, __version__, __version__)
     assert await snapshot(lab, "b") == running
 
+    agents = await lab.client.get(Kind("apps/v1", "daemonsets"), "a5-operator-agent", NAMESPACE)
+    assert agents["spec"]["template"]["spec"]["tolerations"] == [{"operator": "Exists"}]
+    paused = min(lab.hardware)
+    await lab.kubectl("label", "node", paused, f"{keys.PAUSED}=true")
+    await lab.npu_node(paused, reason="AgentPaused")
+
     await lab.sandbox.helm("rollback", "1")
+    await lab.kubectl("label", "node", paused, f"{keys.PAUSED}-")
     await until_running(lab, release.TAG, release.TAG)
+    assert (await lab.npu_node(paused)).heartbeat_seconds is None
     assert await snapshot(lab, "b") == running
     await finish(lab, "b", tmp_path)
     assert (await snapshot(lab, "c"))[0] == waiting["c"]

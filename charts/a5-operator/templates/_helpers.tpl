@@ -19,6 +19,9 @@
     {{- $_ := set $.Values.agent $key (get $all.agent $key) }}
   {{- end }}
 {{- end }}
+{{- if eq (toJson $.Values.agent.tolerations) `[{"key":"huawei.com/npu","operator":"Exists"}]` }}
+  {{- $_ := set $.Values.agent "tolerations" $all.agent.tolerations }}
+{{- end }}
 {{- end }}
 
 {{/* Not empty if hot resets are on. The schema leaves `health` to the agent, which takes all these spellings. */}}

@@ -57,6 +57,7 @@ spec:
             - --state=/state
             - --config=/etc/a5-operator/agent.yaml
             - --address=$(HOST_IP)
+            - --heartbeat-seconds={{ .Values.agent.heartbeatSeconds }}
             {{- include "a5.logFlags" . | nindent 12 }}
           env:
             - name: NODE_NAME

@@ -73,7 +73,8 @@ spec:
           metadata:
             type: object
           status:
-            description: The state of the node's NPUs. Only the node's agent writes it.
+            description: The state of the node's NPUs. The node's agent writes it. While that is down, the operator
+              sets Ready.
             properties:
               product:
                 type: string
@@ -399,6 +400,11 @@ spec:
                     description: The networks on which every NPU has an address.
                     type: string
                 type: object
+              heartbeatSeconds:
+                maximum: 3600
+                minimum: 1
+                type: integer
+                description: How often the agent renews its Lease. It is absent if the agent sends no heartbeat.
               conditions:
                 items:
                   description: One aspect of the object's state.

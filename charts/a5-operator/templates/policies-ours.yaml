@@ -19,6 +19,38 @@
       reason: Forbidden
       message: an agent may write only the objects of the node that its pod's token names
 ---
+{{ include "a5.policy" (dict "root" . "name" "own-lease") }}
+  matchConstraints:
+    # Kubelets' own Leases then cost no evaluation.
+    namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: {{ quote .Release.Namespace }}}}
+    resourceRules:
+      - {operations: [CREATE, UPDATE], apiGroups: [coordination.k8s.io], apiVersions: [v1], resources: [leases]}
+  matchConditions:
+    - {name: agent, expression: {{ quote $agent }}}
+  validations:
+    - expression: >-
+        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]).exists(node,
+          object.metadata.name == 'a5-agent-' + node)
+      reason: Forbidden
+      message: an agent may write only the Lease of the node that its pod's token names
+---
+{{ include "a5.policy" (dict "root" . "name" "agent-down") }}
+  matchConstraints:
+    resourceRules:
+      - {operations: [UPDATE], apiGroups: [a5-operator.io], apiVersions: ["*"], resources: [npunodes/status]}
+  matchConditions:
+    - {name: operator, expression: {{ quote $operator }}}
+  validations:
+    - expression: >-
+        [object, oldObject].all(side, dyn(side).?status.orValue({}).all(field,
+          field == 'conditions' || dyn(object).?status[?field] == dyn(oldObject).?status[?field]) &&
+          side.?status.?conditions.orValue([]).all(condition, condition.type == 'Ready' ||
+            [object, oldObject].all(other, condition in other.?status.?conditions.orValue([])))) &&
+        object.?status.?conditions.orValue([]).exists(condition, condition.type == 'Ready' &&
+          condition.status == 'False' && condition.reason in ['AgentGone', 'AgentPaused', 'AgentSilent'])
+      reason: Forbidden
+      message: of an NPUNode, the operator may only set the condition Ready to say that the agent is down
+---
 {{ include "a5.policy" (dict "root" . "name" "node-keys") }}
   matchConstraints:
     resourceRules:

@@ -1,5 +1,6 @@
 {{- include "a5.complete" . }}
 {{- $us := dict "root" . "component" "operator" }}
+{{- $agent := dict "root" . "component" "agent" }}
 {{ include "a5.access" (dict "root" . "component" "operator" "name" "a5-operator") }}
 rules:
   # Patch releases a pod. Delete restarts a rank whose table or node has changed.
@@ -34,8 +35,9 @@ rules:
   - {apiGroups: [kubeflow.org], resources: [pytorchjobs, mpijobs], verbs: [get, list, watch]}
   - {apiGroups: [ray.io], resources: [rayclusters], verbs: [get, list, watch]}
   - {apiGroups: [mindxdl.gitee.com], resources: [ascendjobs], verbs: [get, list, watch]}
-  # For warnings: a Lease shows that a scheduler runs, and a TrainJob's label is in its runtime.
+  # A Lease shows that an agent runs, or a scheduler that a workload names.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
+  # For a warning: a TrainJob's label is in its runtime.
   - {apiGroups: [trainer.kubeflow.org], resources: [trainingruntimes, clustertrainingruntimes], verbs: [get]}
   # Gangs take turns under a quota. A patch of the status ends a controller's backoff, and a policy allows nothing else.
   - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
@@ -55,6 +57,9 @@ rules:
   - apiGroups: [a5-operator.io]
     resources: [npunodes, networkfaults, supervisorreports]
     verbs: [list, watch]
+  # It marks the NPUNode of an agent that is down. A policy keeps it from the rest of the status.
+  - {apiGroups: [a5-operator.io], resources: [npunodes], verbs: [get]}
+  - {apiGroups: [a5-operator.io], resources: [npunodes/status], verbs: [patch]}
   - apiGroups: [a5-operator.io]
     resources: [ranktables]
     verbs: [get, list, watch, create, update, delete]
@@ -116,6 +121,26 @@ rules:
   - apiGroups: [a5-operator.io]
     resources: [ranktablechunks]
     verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: a5-operator-agent
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "a5.labels" $agent | nindent 4 }}
+rules:
+  # The heartbeat. RBAC cannot name a prefix, so a policy keeps each agent to its own Lease.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: a5-operator-agent
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "a5.labels" $agent | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: a5-operator-agent}
+subjects:
+  - {kind: ServiceAccount, name: a5-operator-agent, namespace: {{ .Release.Namespace }}}
 ---
 # Whoever may view a namespace may read its rank tables.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -20,6 +20,7 @@ from a5_operator.agent.hardware import simulated_index
 from a5_operator.agent.hardware.health_file import HealthFile
 from a5_operator.agent.hardware.health_monitor import HealthMonitor
 from a5_operator.agent.hardware.inventory import Inventory
+from a5_operator.agent.heartbeat import Heartbeat
 from a5_operator.agent.prepare.delivery import TableDelivery
 from a5_operator.agent.prepare.store import Store
 from a5_operator.agent.publisher import Publisher
@@ -60,7 +61,7 @@ class Mounts:
 
 
 class Agent:
-    def __init__(self, node: str, config: Config, mounts: Mounts, client: Client) -> None:
+    def __init__(self, node: str, config: Config, mounts: Mounts, client: Client, heartbeat_seconds: int = 0) -> None:
         self._name = node
         self._config = config
         self._client = client
@@ -91,8 +92,16 @@ class Agent:
         servicer = DevicePlugin(config, host, self._inventory, self._store, hold, self._changed, self._schedule_syncs)
         self._registration = Registration(mounts.device_plugins, servicer, self._changed)
         self._publisher = Publisher(
-            node, client, self._nodes, self._npu_nodes, self._inventory, self._tracker, self._registration
+            node,
+            client,
+            self._nodes,
+            self._npu_nodes,
+            self._inventory,
+            self._tracker,
+            self._registration,
+            heartbeat_seconds,
         )
+        self._heartbeat = Heartbeat(node, heartbeat_seconds, client, self._nodes, self._npu_nodes)
         self._supervision = Supervision(
             node,
             lambda: self._tracker.allocations,
@@ -112,6 +121,8 @@ class Agent:
                     tasks.create_task(endpoint.run(address, port, exporter, self._unready))
                 for watched in (self._nodes, self._npu_nodes, self._pods, self._supervision.reporter.informer):
                     tasks.create_task(watched.run(self._client))
+                if self._heartbeat.seconds:
+                    tasks.create_task(self._heartbeat.run())
                 # The first inventory should use the Node's annotations, but the plugin must also start while the API
                 # server is down.
                 with contextlib.suppress(TimeoutError):

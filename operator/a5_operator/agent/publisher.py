@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from a5_operator import documents
 from a5_operator.agent.deviceplugin.allocations import AllocationTracker
-from a5_operator.agent.deviceplugin.registration import Registration
+from a5_operator.agent.deviceplugin.registration import STARTING, Registration
 from a5_operator.agent.hardware.inventory import Inventory
 from a5_operator.api import describe, keys, meta, npunode
 from a5_operator.api.meta import Condition, Json
@@ -26,11 +26,14 @@ class Publisher:
     inventory: Inventory
     tracker: AllocationTracker
     registration: Registration
+    heartbeat_seconds: int
 
     async def publish(self) -> None:
         node = self.nodes.get(Key(None, self.name))
         if node is None or (self.inventory.facts is None and self.inventory.failure is None):
             return
+        if self.inventory.failure is None and self.registration.failure is STARTING:
+            return  # A restart of the agent would otherwise take the node out of service for a moment.
         # While MindCluster's device plugin runs here, it owns the Node's labels and annotations.
         refused = self.registration.failure is not None and self.registration.failure.reason == Reason.OTHER_PLUGIN
         if self.inventory.facts is not None and not refused:
@@ -83,6 +86,7 @@ class Publisher:
                 "allocations": allocations,
                 "faults": self.inventory.faults,
                 "summary": status.summary.model_copy(update={"allocated": allocated}),
+                "heartbeat_seconds": self.heartbeat_seconds or None,
                 "conditions": meta.with_transition_times(conditions, old.conditions, now()),
             }
         )

@@ -104,6 +104,11 @@ ELECTS = f"{GROUP}/elects"
 """A label of the operator's pods."""
 CONFIG_CHECKSUM = f"{GROUP}/config-checksum"
 
+# An agent's Lease.
+AGENT_LEASE_PREFIX = "a5-agent-"
+"""The node's name follows. Without a prefix, a node could have the name of another Lease in the namespace."""
+HEARTBEAT = f"{GROUP}/heartbeat"
+
 # On MindCluster's ConfigMap, which also has TABLE.
 NOTE = f"{GROUP}/note"
 

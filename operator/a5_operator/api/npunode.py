@@ -1,6 +1,7 @@
 """NPUNode: what one node's agent knows."""
 
 import functools
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Annotated, Literal
 
@@ -8,6 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from a5_operator.api import meta
 from a5_operator.api.meta import Condition, Digest, Metadata, Model, Name, Uid
+from a5_operator.api.reasons import Reason
 from a5_operator.errors import UserError
 from a5_operator.fabric.addresses import MAX_ADDRESSES, MAX_PORTS, Address, AddressType
 from a5_operator.fabric.ids import MAX_DEVICE_ID, LocalId, LogicalId, PhysicalId
@@ -19,8 +21,19 @@ PRODUCT_MATCHES = "ProductMatches"
 ADDRESSES_COMPLETE = "AddressesComplete"
 CONFIGURATION_VALID = "ConfigurationValid"
 
+AGENT_DOWN = (Reason.AGENT_GONE, Reason.AGENT_PAUSED, Reason.AGENT_SILENT)
+"""The reasons of Ready that the operator writes. The agent writes all others."""
+LEASE_PERIODS = 2
+"""An agent's Lease lasts this many periods of its heartbeat."""
+
 MAX_NPUS = MAX_DEVICE_ID + 1
 Place = Annotated[int, Field(ge=0, le=2**32 - 1)]
+
+
+def agent_down(conditions: Iterable[Condition]) -> Condition | None:
+    """Returns the Ready condition if the operator has written it. The rest of the status is then the last report."""
+    ready = meta.find(conditions, READY)
+    return ready if ready and ready.reason in AGENT_DOWN else None
 
 
 def _any_case(choices: type[StrEnum]) -> BeforeValidator:
@@ -234,7 +247,7 @@ class Summary(Model):
 
 
 class NPUNodeStatus(Model):
-    """The state of the node's NPUs. Only the node's agent writes it."""
+    """The state of the node's NPUs. The node's agent writes it. While that is down, the operator sets Ready."""
 
     product: str | None = None
     """The hardware's product name, as in the label accelerator-type. Some boards have none."""
@@ -253,6 +266,8 @@ class NPUNodeStatus(Model):
     allocations: tuple[Allocation, ...] = ()
     faults: tuple[Fault, ...] = Field((), max_length=1024)
     summary: Summary = Summary()
+    heartbeat_seconds: int | None = Field(None, ge=1, le=3600)
+    """How often the agent renews its Lease. It is absent if the agent sends no heartbeat."""
     conditions: tuple[Condition, ...] = ()
 
     @property

@@ -9,12 +9,12 @@ import typer
 
 from a5_operator.cli import common
 from a5_operator.errors import UserError, listed, quoted
-from a5_operator.fabric.ids import MAX_DEVICE_ID, PhysicalId, device_name
+from a5_operator.fabric.ids import PhysicalId, device_name
 
 app = typer.Typer(no_args_is_help=True, help="List NPUs with their faults, and take them out of service by hand.")
 
 Node = Annotated[str, typer.Argument(metavar="NODE", help="The node's name.")]
-Npus = Annotated[list[str], typer.Argument(metavar="NPU...", help="Physical ids, as 3 or npu-3.")]
+Npus = Annotated[list[str], typer.Argument(metavar="NPU...", help="Physical ids, as 3, npu-3, 0-3 or 0,2,4-7, or all.")]
 NoNamespace = Annotated[str | None, typer.Option("--namespace", "-n", help="Ignored: nodes are in no namespace.")]
 _MAX_REASON = 400
 
@@ -101,6 +101,8 @@ def list_npus(
         common.show_columns([listing.HEADER, *map(listing.columns, rows)])
     else:
         common.say("No NPU has a fault." if faulty else "No NPUs were found.")
+    for line in listing.agents_down(rows):
+        common.say(f"warning: {line}")
 
 
 def _order(
@@ -112,23 +114,23 @@ def _order(
     kubeconfig: Path | None,
     context: str | None,
 ) -> None:
+    from a5_operator.api import npunode
+    from a5_operator.health import npu_choice
     from a5_operator.kube import kinds
     from a5_operator.kube.client import Client
 
-    node, npus = _node_name(node), sorted({_physical_id(part) for name in names for part in name.split(",")})
+    node, choice = _node_name(node), npu_choice.parse(names)
 
-    async def send(client: Client) -> None:
+    async def send(client: Client) -> list[PhysicalId]:
         if (body := await client.get(kinds.NPU_NODE, node)) is None:
             raise UserError(f"there is no NPUNode {quoted(node)}; see `kubectl get npunodes`")
-        status = body.get("status", {})
-        known = sorted(npu["physicalId"] for npu in status.get("npus", ()))
-        # While the driver lists fewer NPUs than expected, any id may belong to a missing one.
-        is_whole = known and len(known) >= status.get("summary", {}).get("npus", 0)
-        if is_whole and (unknown := [device_name(npu) for npu in npus if npu not in known]):
-            raise UserError(f"node {node} has no {listed(unknown)}; its NPUs are {', '.join(map(str, known))}")
+        npus = npu_choice.on_node(choice, body)
         await client.patch(kinds.NODE.path(name=node), {"metadata": {"annotations": annotations(npus)}})
+        if any(found["reason"] in npunode.AGENT_DOWN for found in body.get("status", {}).get("conditions", ())):
+            common.say(f"warning: the agent of {node} is down, so this takes effect when it is back")
+        return npus
 
-    common.live(kubeconfig, context, send)
+    npus = common.live(kubeconfig, context, send)
     if output is common.Format.JSON:
         common.show_json({"node": node, done: npus})
     else:
@@ -139,10 +141,3 @@ def _node_name(text: str) -> str:
     if not re.fullmatch("[a-z0-9][a-z0-9.-]{0,252}", name := text.strip().lower().removeprefix("node/")):
         raise UserError(f"NODE must be a node's name, found {quoted(text)}")
     return name
-
-
-def _physical_id(text: str) -> PhysicalId:
-    match = re.fullmatch("(?:npu-)?([0-9]{1,2})", text.strip().lower())
-    if match is None or int(match[1]) > MAX_DEVICE_ID:
-        raise UserError(f"NPU must be a physical id from 0 to {MAX_DEVICE_ID}, as 3 or npu-3; found {quoted(text)}")
-    return PhysicalId(int(match[1]))

@@ -81,6 +81,9 @@ def agent(
     pod_resources: Annotated[Path, typer.Option(exists=True, help="Where kubelet's pod-resources is mounted.")],
     state: Annotated[Path, typer.Option(exists=True, help="Where the settings' stateDirectory is mounted.")],
     address: Annotated[str, typer.Option(help="The address of the settings' metricsPort.")] = "127.0.0.1",
+    heartbeat_seconds: Annotated[
+        int, typer.Option(min=0, max=3600, help="How often to renew a Lease in the pod's namespace. 0 for never.")
+    ] = 0,
     log_format: logs.FormatOption = common.Format.TEXT,
     log_level: logs.LevelOption = logs.Level.INFO,
     kubeconfig: common.Kubeconfig = None,
@@ -102,7 +105,8 @@ def agent(
 
     async def run() -> None:
         async with Client(await login.find(kubeconfig, context)) as client:
-            await Agent(node, settings, Mounts(host_root, device_plugins, pod_resources, state), client).run(address)
+            mounts = Mounts(host_root, device_plugins, pod_resources, state)
+            await Agent(node, settings, mounts, client, heartbeat_seconds).run(address)
 
     logs.start(log_format, log_level, process="agent", node=node)
     running.until_signalled(run())

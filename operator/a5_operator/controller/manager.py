@@ -13,6 +13,7 @@ from a5_operator.controller.chunks import Chunks
 from a5_operator.controller.diagnosis import Diagnoser
 from a5_operator.controller.gang import Reconciler
 from a5_operator.controller.jobs import Jobs
+from a5_operator.controller.liveness import AgentMonitor
 from a5_operator.controller.mindcluster import ascendjobs
 from a5_operator.controller.preemption import Preemption
 from a5_operator.controller.quota_obstacles import Obstacles
@@ -72,7 +73,10 @@ class Manager:
             while True:
                 term = await lease.acquire(self._highest_epoch)
                 async with asyncio.TaskGroup() as tasks:
-                    running = [tasks.create_task(lease.hold(term)), tasks.create_task(self._lead(term))]
+                    running = [
+                        tasks.create_task(lease.hold(term)),
+                        tasks.create_task(self._lead(term, lease.namespace)),
+                    ]
                     await term.ended.wait()
                     for task in running:
                         task.cancel()
@@ -89,13 +93,14 @@ class Manager:
                 _log.warning("%s", error)
                 await backoff.wait()
             else:
-                return await self._lead(Term(epoch))
+                return await self._lead(Term(epoch), None)
 
     async def _highest_epoch(self) -> int:
         tables = await self._client.items(Query(kinds.RANK_TABLE, metadata_only=True))
         return max(map(occupancy.epoch_of, tables), default=0)
 
-    async def _lead(self, term: Term) -> None:
+    async def _lead(self, term: Term, namespace: str | None) -> None:
+        """`namespace` is that of the install, where the agents' Leases are."""
         client, options, queue = self._client.fenced(term.check), self._options, metrics.work_queue()
         cache, events = Cache(queue.add), Recorder(client, shown_on=trainjob.event_object)
         tables = RankTableClient(client, cache.tables, term)
@@ -133,6 +138,8 @@ class Manager:
                     await informer.has_synced.wait()
                 self.cache, self.workloads.on_change = cache, cache.enqueue
                 _log.info("Leading, in epoch %d.", term.epoch)
+                if namespace:
+                    tasks.create_task(AgentMonitor(client, cache, namespace, term.check).run())
                 if options.ascend_job:
                     tasks.create_task(ascendjobs.run(client, events, cache.tables))
                 if options.probe_seconds:

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from a5_operator.api import meta, ranktable
+from a5_operator.api import meta, npunode, ranktable
 from a5_operator.api.ranktable import Phase, RankTableStatus
 from a5_operator.api.restarts import Activity
 from a5_operator.controller.cache import Cache
@@ -146,7 +146,16 @@ class Gauges(Collector):
             depth = sum(queue.depth() for queue in _QUEUES)
             yield GaugeMetricFamily("a5_queue_depth", "Jobs that wait for a worker.", depth)
             yield GaugeMetricFamily("a5_network_faults", "NetworkFault objects.", len(cache.network_faults))
+            yield _agents_down(cache)
             yield from _jobs([table.status for table in cache.tables.values()])
+
+
+def _agents_down(cache: Cache) -> Metric:
+    counts = collections.Counter(each.agent_down.reason for each in cache.npu_nodes.values() if each.agent_down)
+    family = GaugeMetricFamily("a5_agents_down", "Nodes whose agent is down, by the reason.", labels=["reason"])
+    for reason in npunode.AGENT_DOWN:
+        family.add_metric([reason], counts[reason])
+    return family
 
 
 def _jobs(statuses: list[RankTableStatus]) -> Iterator[Metric]:

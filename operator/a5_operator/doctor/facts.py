@@ -74,10 +74,6 @@ class NodeReport(NamedTuple):
         return self.kube_node.name
 
     @property
-    def paused(self) -> bool:
-        return self.kube_node.labels.get(keys.PAUSED) == "true"
-
-    @property
     def up(self) -> bool:
         return self.kube_node.lost_since is None
 
@@ -137,7 +133,7 @@ class Facts:
     @functools.cached_property
     def reports(self) -> list[tuple[NodeReport, NPUNodeStatus]]:
         """The nodes whose NPUNode can be up to date, because they are Ready and not paused, each with its status."""
-        return [(node, node.status) for node in self.nodes if node.status and node.up and not node.paused]
+        return [(node, node.status) for node in self.nodes if node.status and node.up and not node.kube_node.is_paused]
 
 
 def name_of(body: Json) -> str:

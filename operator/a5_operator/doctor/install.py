@@ -20,6 +20,8 @@ POLICIES = tuple(
     f"{NAME}-{name}"
     for name in (
         "own-node",
+        "own-lease",
+        "agent-down",
         "node-keys",
         "ca-bundle",
         "pod-writes",

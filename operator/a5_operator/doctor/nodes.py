@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from a5_operator.api import keys, npunode
-from a5_operator.api.meta import Json
+from a5_operator.api.meta import Condition, Json
 from a5_operator.api.npunode import NPUNodeStatus
 from a5_operator.api.reasons import Reason
 from a5_operator.api.settings import Settings
@@ -45,7 +45,7 @@ def agents(facts: Facts) -> Iterator[Symptom]:
     pods = {_node_of(pod): pod for pod in facts.pods(AGENT)}
     theirs = {pod["spec"].get("nodeName") for pod in facts[Source.MINDCLUSTER_PLUGINS] if is_live(pod)}
     for node in facts.nodes:
-        if node.paused:
+        if node.kube_node.is_paused:
             fix = f"When its driver is in place: kubectl label node NODE {keys.PAUSED}-"
             yield Symptom(Severity.WARNING, "The agent is paused.", fix, node.name)
         elif not node.up:
@@ -77,9 +77,12 @@ def _why_no_agent(facts: Facts, daemon_set: Json, node: NodeReport) -> Symptom:
         fix = f"kubectl -n {facts.namespace} describe daemonset {AGENT_NAME}"
         return Symptom(Severity.ERROR, "A node with NPUs has no agent.", fix, node.name)
     if unfit.detail:
-        fix = "Add the taint to the chart value agent.tolerations."
+        fix = "Add the taint to the chart value agent.tolerations, or set that to its default, [{operator: Exists}]."
         return Symptom(Severity.ERROR, "A taint keeps the agent off a node with NPUs.", fix, node.name, unfit.detail)
-    fix = "Label the node to match the chart value agent.nodeSelector, or widen that."
+    fix = (
+        "Label the node to match the chart value agent.nodeSelector, or widen that. "
+        "If it is left out on purpose: kubectl delete npunode NODE --ignore-not-found"
+    )
     return Symptom(Severity.WARNING, "The agent's node selector leaves out a node with NPUs.", fix, node.name)
 
 
@@ -93,7 +96,7 @@ def conditions(facts: Facts) -> Iterator[Symptom]:
     if not facts.nodes:
         fix = "Install the Ascend driver on nodes that the agent runs on. To try without NPUs, set simulate.product."
         yield Symptom(Severity.WARNING, "No node reports NPUs.", fix)
-    served = {_node_of(pod) for pod in facts.pods(AGENT)}
+    served = {_node_of(pod): pod for pod in facts.pods(AGENT)}
     logs = f"Read its agent's log: kubectl -n {facts.namespace} logs POD"
     for node in facts.nodes:
         if node.malformed:
@@ -103,9 +106,28 @@ def conditions(facts: Facts) -> Iterator[Symptom]:
             yield Symptom(Severity.ERROR, "The agent has not reported.", logs, node.name)
     for node, status in facts.reports:
         for failed in (condition for condition in status.conditions if not condition.holds):
+            if failed.reason in npunode.AGENT_DOWN:
+                yield from _agent_down(facts, node, failed, served.get(node.name))
+                continue
             problem, fix = _CONDITIONS.get(failed.reason, (f"The NPUNode says {failed.reason}.", logs))
             severity = Severity.ERROR if failed.type == npunode.READY else Severity.WARNING
             yield Symptom(severity, problem, fix, node.name, failed.message)
+
+
+def _agent_down(facts: Facts, node: NodeReport, mark: Condition, pod: Json | None) -> Iterator[Symptom]:
+    if pod is None:
+        # The check `agents` says why there is no pod, provided that it could read these.
+        if not (facts.named(Source.DAEMON_SETS, AGENT_NAME) and Source.OWN_PODS in facts.objects):
+            yield Symptom(Severity.ERROR, f"The NPUNode says {mark.reason}.", mark.message, node.name)
+    elif mark.reason == Reason.AGENT_SILENT:
+        problem = "The agent is frozen or cannot reach the API server, so the node gets no new job."
+        fix = f"Read its log, and then restart it: kubectl -n {facts.namespace} delete pod POD"
+        yield Symptom(Severity.ERROR, problem, fix, node.name, name_of(pod))
+    else:
+        problem = "The agent has a pod and is not running, so the node gets no new job."
+        yield Symptom(
+            Severity.ERROR, problem, f"kubectl -n {facts.namespace} describe pod POD", node.name, name_of(pod)
+        )
 
 
 def faults(facts: Facts) -> Iterator[Symptom]:

@@ -1,8 +1,13 @@
 """The rows of `a5ctl npu list`."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+
 from a5_operator import documents
+from a5_operator.api import npunode
 from a5_operator.api.meta import Json
 from a5_operator.api.npunode import NPUNode
+from a5_operator.errors import listed
 from a5_operator.fabric.faults import Handling
 
 HEADER = ("NODE", "NPU", "HEALTH", "POD", "FAULTS")
@@ -15,19 +20,32 @@ def rows(body: Json) -> list[Json]:
     pods = {npu: f"{found.namespace}/{found.pod}" for found in status.allocations for npu in found.npus}
     health = {npu.physical_id: npu.health.value for npu in status.npus}
     npus = sorted({*health, *(fault.npu for fault in status.faults)}, key=lambda npu: -1 if npu is None else npu)
+    down = npunode.agent_down(status.conditions)
     return [
         {
             "node": node.metadata.name,
             "npu": npu,
-            "health": "Unhealthy" if npu is None else health.get(npu, "Unhealthy"),
+            "health": "Unknown" if down else "Unhealthy" if npu is None else health.get(npu, "Unhealthy"),
             "pod": None if npu is None else pods.get(npu),
             "quarantined": any(fault.level == Handling.QUARANTINE for fault in status.faults if fault.npu == npu),
             "faults": [fault.json_object() for fault in status.faults if fault.npu == npu],
+            "agent_down": down and {"reason": down.reason, "message": down.message},
         }
-        for npu in npus
+        for npu in npus or ([None] if down else [])
     ]
+
+
+def agents_down(rows: Iterable[Json]) -> list[str]:
+    """Returns each cause and its fix once, with the nodes that it concerns."""
+    nodes: dict[str, set[str]] = defaultdict(set)
+    for row in rows:
+        if row["agent_down"]:
+            nodes[row["agent_down"]["message"]].add(row["node"])
+    return [f"{listed(sorted(names))}: {message}" for message, names in nodes.items()]
 
 
 def columns(row: Json) -> tuple[object, ...]:
     faults = " ".join(f"{fault['code']} ({fault['level']}): {fault['message']}" for fault in row["faults"])
+    if row["agent_down"]:
+        faults = f"{row['agent_down']['reason']} {faults}".rstrip()
     return row["node"], "-" if row["npu"] is None else row["npu"], row["health"], row["pod"] or "-", faults or "-"

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import datetime
 import os
 import random
 import time
@@ -75,6 +76,10 @@ def named(kind: Kind, name: str, namespace: str | None = None) -> Query:
 
 def now() -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time()))
+
+
+def micro_time() -> str:
+    return datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
 class Client:

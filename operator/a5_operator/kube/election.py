@@ -6,7 +6,6 @@ before each write, and an epoch, with which the next holder spoils the writes th
 
 import asyncio
 import contextlib
-import datetime
 import logging
 import secrets
 import time
@@ -15,7 +14,7 @@ from dataclasses import dataclass, field
 
 from a5_operator.api.meta import Json
 from a5_operator.kube import kinds
-from a5_operator.kube.client import ApiError, Client
+from a5_operator.kube.client import ApiError, Client, micro_time
 
 _log = logging.getLogger(__name__)
 _RENEWALS = 5
@@ -69,7 +68,7 @@ class Lease:
                 vacant = (spec.get("holderIdentity") or "").partition("_")[0] in ("", self._pod)
                 if vacant or _clock() - since > spec.get("leaseDurationSeconds", self._seconds):
                     term = Term(max(spec.get("leaseTransitions", 0), await highest_epoch()) + 1)
-                    await self._write(term, acquireTime=_micro_time())
+                    await self._write(term, acquireTime=micro_time())
                     return term
             await asyncio.sleep(self._seconds / _RENEWALS / 3)
 
@@ -103,7 +102,7 @@ class Lease:
     async def _write(self, term: Term, **fields: str) -> None:
         began = _clock()
         body = self._stored or {"metadata": {"namespace": self.namespace, "name": self._name}}
-        spec = (body.get("spec") or {}) | fields | {"holderIdentity": self._identity, "renewTime": _micro_time()}
+        spec = (body.get("spec") or {}) | fields | {"holderIdentity": self._identity, "renewTime": micro_time()}
         body = body | {"spec": spec | {"leaseDurationSeconds": self._seconds, "leaseTransitions": term.epoch}}
         self._stored = await (self._client.update if self._stored else self._client.create)(kinds.LEASE, body)
         term.deadline = began + self._seconds * _TRUSTED
@@ -116,7 +115,3 @@ class Lease:
         except (ApiError, TimeoutError) as error:
             if not (isinstance(error, ApiError) and error.status == 409):
                 _log.warning("Lease %s/%s: %s", self.namespace, self._name, str(error) or "timed out")
-
-
-def _micro_time() -> str:
-    return datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

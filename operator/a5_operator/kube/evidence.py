@@ -26,7 +26,9 @@ async def scheduler(client: Client, name: str, now: int) -> Presence:
     # The pods that were not read may be the ones that it has bound.
     if presence is Presence.RUNS or (page["metadata"].get("continue") and schedulers.any_handled(page["items"])):
         return Presence.RUNS
-    leases = await client.items(Query(kinds.LEASE, fields="metadata.namespace!=kube-node-lease"))
+    leases = await client.items(
+        Query(kinds.LEASE, labels=f"!{keys.HEARTBEAT}", fields="metadata.namespace!=kube-node-lease")
+    )
     if schedulers.holds_lease(name, leases, now):
         return Presence.RUNS
     async for page in client.pages(Query(_DEPLOYMENT, metadata_only=True)):

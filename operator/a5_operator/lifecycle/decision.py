@@ -261,6 +261,14 @@ def shares_of(nodes: Mapping[str, NPUNodeInfo], allocations: Sequence[PodAllocat
     )
 
 
+def _last_reported_share(nodes: Mapping[str, NPUNodeInfo], allocation: PodAllocation) -> Share:
+    """A running job does not need its agents, so the last report of one that is down still counts."""
+    node = nodes.get(allocation.node)
+    if not (node and node.agent_down and set(allocation.physical_ids) <= set(node.fabric.npus.layout.physical_ids)):
+        node = _ready_node(nodes, allocation.node)
+    return Share(node.fabric, allocation.physical_ids)
+
+
 def _keep(state: State, members: list[Member], build: Builder) -> Decision:
     """The same pods keep their table, unless an address in it has been replaced.
 
@@ -268,7 +276,8 @@ def _keep(state: State, members: list[Member], build: Builder) -> Decision:
     """
     old = state.status
     try:
-        table = build(shares_of(state.npu_nodes, old.pods), ScaleOut((old.scale_out or ScaleOut.AUTO).lower()))
+        shares = tuple(_last_reported_share(state.npu_nodes, allocation) for allocation in old.pods)
+        table = build(shares, ScaleOut((old.scale_out or ScaleOut.AUTO).lower()))
     except Refused as refused:
         message = f"{_KEPT} Rebuilding it from current node data failed: {refused}"
         return Decision(_ready(old, Reason.ADDRESS_LOST, message))

@@ -1,5 +1,6 @@
 """Decides when a job asks the scheduler for a plan, and when it gives one up."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 
@@ -295,8 +296,30 @@ def _check_plan(state: State, plan: StoredPlan, ranked: Mapping[int, Pod]) -> De
         cause = f" ({pod.unschedulable.rstrip('.')})" if pod.unschedulable else ""
         problem = f"Pod {pod.name} did not bind to {node} within {seconds_to_bind(state, pod)} s{cause}"
         return _abandon(state, repairable, pods, problem, avoid={node for _, node in late})
-    # A replacement would only use up its time to bind while the pod before it holds the node.
-    return _await_terminating_pods(state, {node for pod, node in unbound if pod.gated}) or _await_volumes(state, pods)
+    return (
+        _leave_nodes_without_agent(state, repairable, pods)
+        # A replacement would only use up its time to bind while the pod before it holds the node.
+        or _await_terminating_pods(state, {node for pod, node in unbound if pod.gated})
+        or _await_volumes(state, pods)
+    )
+
+
+def _leave_nodes_without_agent(state: State, plan: StoredPlan, pods: list[Pod]) -> Decision | None:
+    """Gives the plan up if a bound pod cannot start, because the agent of its node is down.
+
+    A job that does its work without that pod is left alone, and a node that is not Ready has rules of its own.
+    """
+    ready = (name for name, node in state.nodes.items() if node.lost_since is None and name in state.npu_nodes)
+    marks = {name: mark for name in ready if (mark := state.npu_nodes[name].agent_down)}
+    held = [pod for pod in pods if pod.node in marks and pod.phase == "Pending"]
+    is_working = state.gang.info.is_loose and any(pod.phase == "Running" for pod in pods)
+    if not held or is_working or len(pods) < state.gang.size:
+        return None
+    node = held[0].node or ""
+    problem = f"Pod {held[0].name} cannot start on {node}, whose NPUNode says {marks[node].reason}"
+    decided = _abandon(state, plan, pods, problem)
+    # A repair in place would leave these pods where they are.
+    return dataclasses.replace(decided, restart=list({pod.uid: pod for pod in (*decided.restart, *held)}.values()))
 
 
 def _mixed_nodes(state: State, plan: StoredPlan) -> list[str]:

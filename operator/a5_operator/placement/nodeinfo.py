@@ -61,6 +61,11 @@ class Node:
     soft_taints: tuple[Taint, ...] = ()
     """Those with the effect PreferNoSchedule."""
 
+    @property
+    def is_paused(self) -> bool:
+        """Whether an administrator has stopped the node's agent."""
+        return self.labels.get(keys.PAUSED) == "true"
+
 
 @dataclass(frozen=True, slots=True)
 class PodUsage:

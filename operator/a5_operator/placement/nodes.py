@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 
 from a5_operator import documents
 from a5_operator.api import meta, npunode, reading
-from a5_operator.api.meta import Json
+from a5_operator.api.meta import Condition, Json
 from a5_operator.api.network import NetworkFault, NetworkFaultSpec
+from a5_operator.api.reasons import Reason
 from a5_operator.errors import UserError
 from a5_operator.fabric import chips
 from a5_operator.fabric.faults import Handling
@@ -21,6 +22,11 @@ from a5_operator.workloads import needs
 
 NO_HARDWARE = Hardware(unfit=Unfit("without an NPUNode"))
 _HEALTHY = npunode.Health.HEALTHY
+_AGENT_DOWN: dict[str, str] = {
+    Reason.AGENT_GONE: "whose agent is gone",
+    Reason.AGENT_PAUSED: "whose agent is paused",
+    Reason.AGENT_SILENT: "whose agent is silent",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +40,8 @@ class NPUNodeInfo:
     problem: str | None = None
     """Why this node must not be used for a new rank table."""
     faults: tuple[npunode.Fault, ...] = ()
+    heartbeat_seconds: int | None = None
+    agent_down: Condition | None = None
 
 
 def parse_npu_node(body: Json) -> NPUNodeInfo:
@@ -46,7 +54,15 @@ def parse_npu_node(body: Json) -> NPUNodeInfo:
         hardware = Hardware(unfit=Unfit(MALFORMED, str(error)))
         return NPUNodeInfo(NodeFabric(body["metadata"]["name"], ()), hardware, problem=f"is malformed: {error}")
     allocations = {found.pod_uid: tuple(sorted(found.npus)) for found in status.allocations}
-    return NPUNodeInfo(fabric, _hardware(status, fabric), allocations, status.problem, status.faults)
+    return NPUNodeInfo(
+        fabric,
+        _hardware(status, fabric),
+        allocations,
+        status.problem,
+        status.faults,
+        status.heartbeat_seconds,
+        npunode.agent_down(status.conditions),
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -58,7 +74,9 @@ def _hardware(status: npunode.NPUNodeStatus, fabric: NodeFabric) -> Hardware:
     healthy = frozenset([npu.physical_id for npu in status.npus if npu.health is _HEALTHY])
     shared = _shared_hardware(fabric.npus.layout, healthy)
     unfit, stack = shared.unfit, None
-    if status.problem:
+    if down := npunode.agent_down(status.conditions):
+        unfit = Unfit(_AGENT_DOWN[down.reason], down.message.rstrip("."))
+    elif status.problem:
         unfit = Unfit("whose agent is not serving", f"its NPUNode {status.problem}".rstrip("."))
     if healthy and status.product == Product.STACKING_850:
         first = next(npu for npu in fabric.npus.layout.npus if npu.physical_id in healthy)

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from a5_operator import documents
-from a5_operator.api import keys, meta, ranktable
+from a5_operator.api import keys, meta, npunode, ranktable
 from a5_operator.api.meta import Condition, Json, Model
 from a5_operator.api.npunode import MAX_NPUS, READY, Allocation, Fault, Place
 from a5_operator.api.ranktable import Phase, RankTable
@@ -117,7 +117,7 @@ def _npus(info: NodeInfo, report: _Report, jobs_by_pod: Mapping[str, str]) -> It
             Use.JOB: jobs.get(npu),
             Use.OTHER_POD: holder,
             Use.PLANNED: npu in planned,
-            Use.UNAVAILABLE: info.node.unfit or info.hardware.unfit,
+            Use.UNAVAILABLE: info.node.unfit or info.hardware.unfit or _offers_nothing(info),
         }
         use = next((use for use, holds in facts.items() if holds), Use.FREE)
         pod = f"{holder.namespace}/{holder.pod}" if holder else None
@@ -146,6 +146,11 @@ def _planned(info: NodeInfo, held: Mapping[PhysicalId, str | None]) -> dict[Phys
     return planned
 
 
+def _offers_nothing(info: NodeInfo) -> bool:
+    """Kubelet reports an agent that has stopped before the operator does, and also while no operator runs."""
+    return info.node.allocatable.get(keys.RESOURCE) == 0 and any(info.hardware.meshes)
+
+
 def _node_problems(info: NodeInfo, report: _Report) -> Iterator[Problem]:
     if info.node.lost_since is not None:
         yield Problem(ProblemKind.LOST, "The Node is not Ready, so its last report may be stale.")
@@ -155,8 +160,12 @@ def _node_problems(info: NodeInfo, report: _Report) -> Iterator[Problem]:
         yield Problem(ProblemKind.NOT_READY, "It has no NPUNode. Is the agent running there?")
     elif (unfit := info.hardware.unfit) and "malformed" in unfit.reason:
         yield Problem(ProblemKind.MALFORMED, f"Its NPUNode is malformed: {unfit.detail}")
+    elif down := npunode.agent_down(report.conditions):
+        yield Problem(ProblemKind.AGENT_DOWN, f"{down.reason}: {down.message}")
     elif unfit:
         yield Problem(ProblemKind.NOT_READY, unfit.detail)
+    elif _offers_nothing(info):
+        yield Problem(ProblemKind.AGENT_DOWN, "Kubelet offers none of its NPUs. If this lasts, run `a5ctl doctor`.")
     for network, why in info.hardware.suspects.items():
         yield Problem(ProblemKind.SUSPECT, f"{network}: {why}")
     for condition in report.conditions:

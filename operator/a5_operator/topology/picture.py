@@ -23,6 +23,7 @@ class ProblemKind(StrEnum):
 
     LOST = "lost"
     MALFORMED = "malformed"
+    AGENT_DOWN = "agent_down"
     NOT_READY = "not_ready"
     FAULTY = "faulty"
     QUARANTINED = "quarantined"
@@ -43,6 +44,7 @@ USE_WORDS = {
 PROBLEM_WORDS = {
     ProblemKind.LOST: "lost",
     ProblemKind.MALFORMED: "malformed",
+    ProblemKind.AGENT_DOWN: "agent down",
     ProblemKind.NOT_READY: "not ready",
     ProblemKind.FAULTY: "faulty",
     ProblemKind.QUARANTINED: "quarantined",
@@ -50,7 +52,7 @@ PROBLEM_WORDS = {
     ProblemKind.SUSPECT: "network suspect",
     ProblemKind.WARNING: "warning",
 }
-PROBLEM_MARKS = dict(zip(ProblemKind, "?%!xq=~*", strict=True))
+PROBLEM_MARKS = dict(zip(ProblemKind, "?%@!xq=~*", strict=True))
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,7 +26,7 @@ _JOB_COLOURS = ("cyan", "green", "bright_blue")
 _MIXED = ":"
 _USE_MARKS = dict(zip(Use, "qx#o+-.", strict=True))
 _STYLES = {
-    **dict.fromkeys("?%!x", "bold reverse red"),
+    **dict.fromkeys("?%@!x", "bold reverse red"),
     **dict.fromkeys("q=~*", "bold reverse yellow"),
     **dict.fromkeys(".-", "dim"),
     **dict.fromkeys("#+", "cyan"),

@@ -28,6 +28,8 @@ class Nodes:
         """Nodes that the scheduler refuses, for a reason that the operator cannot see."""
         self.slow_to_stop = set()
         """Nodes whose deleted pods do not end."""
+        self.without_agent = set()
+        """Nodes on which no agent lets a container start."""
         self.phase_after_stop = "Failed"
         """Succeeded stands for a trainer that exits with 0 on SIGTERM, with no webhook to correct that."""
         self.tables_read = {}
@@ -90,6 +92,8 @@ class Nodes:
     def _may_start(self, pod):
         """The agent holds a container until a Ready table lists its pod, and every chunk can be read."""
         metadata = pod["metadata"]
+        if pod["spec"]["nodeName"] in self.without_agent:
+            return False
         if not (name := metadata.get("annotations", {}).get(keys.TABLE)):
             return True
         status = (self._api.get(kinds.RANK_TABLE, name, metadata["namespace"]) or {}).get("status", {})

@@ -17,11 +17,12 @@ from a5_operator.kube.notifier import Notifier
 _log = logging.getLogger(__name__)
 _CHECK_SECONDS = 0.5
 _REGISTER_SECONDS = 5
+STARTING = meta.condition(npunode.READY, False, Reason.NOT_REGISTERED, "The agent is starting.")
 
 
 class Registration:
     def __init__(self, directory: Path, servicer: plugin.DevicePlugin, changed: Notifier) -> None:
-        self.failure: Condition | None = _not_ready(Reason.NOT_REGISTERED, "The agent is starting.")
+        self.failure: Condition | None = STARTING
         self._directory = directory
         self._servicer = servicer
         self._changed = changed
