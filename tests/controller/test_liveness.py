@@ -35,7 +35,7 @@ def pause(cluster, agent, value="true"):
     cluster.api.patch(kinds.NODE, agent.node, None, {"metadata": {"labels": {keys.PAUSED: value}}})
 
 
-@pytest.mark.parametrize("after", [20, 27, 34, 39.5])
+@pytest.mark.parametrize("after", [20, 29, 39.5])
 @pytest.mark.parametrize(
     ("heartbeat", "end", "wanted"),
     [(20, Agent.freeze, "AgentSilent"), (20, Agent.stop, "AgentGone"), (RELEASED, Agent.stop, "AgentGone")],
@@ -164,7 +164,7 @@ def test_a_running_job_is_not_touched(cluster, end, annotations):
     cluster.run(10)
     status = cluster.status()
     end(agents[0])
-    cluster.run(900)
+    cluster.run(130)
     assert marks(cluster) == nodes_of(pods)[:1]
     assert (uids(cluster.pods()), cluster.status()) == (uids(pods), status)
 

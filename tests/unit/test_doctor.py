@@ -239,7 +239,7 @@ def driver_gone(it):
     not_ready(it, "NoDriver", "no libdcmi.so")
 
 
-@finds("npunodes", "error", "frozen or cannot reach", "delete pod POD", "node-0000: a5-operator-agent")
+@finds("npunodes", "error", "frozen or cannot reach", "delete pod POD", "node-0000: agent-0")
 def silent_agent(it):
     not_ready(it, "AgentSilent")
 

@@ -51,14 +51,14 @@ def test_every_spelling(queries, meanings):
 
 
 def test_every_finding_and_level_is_explained_and_documented():
-    manual = (ROOT / "docs/admins/health.md").read_text()
+    manual = (ROOT / "docs/reference/faults.md").read_text()
     assert [
         name for name in (*AgentFaultCode, *Handling) if not glossary.lookup(name) or f"`{name}`" not in manual
     ] == []
 
 
 def test_every_code_with_a_default_level_is_explained_and_documented():
-    rows = (ROOT / "docs/admins/health.md").read_text().splitlines()
+    rows = (ROOT / "docs/reference/faults.md").read_text().splitlines()
     for code, level in fault_codes.DEFAULT_LEVELS.items():
         (entry,) = glossary.lookup(code_text(code))
         assert entry.level == level and f"default level is {level}. {faults.LEVELS[level]}" in entry.summary
