@@ -57,6 +57,8 @@ def _false_reports(scene):
         said = {found["podUid"]: tuple(found["npus"]) for found in status.get("allocations", ())}
         if said != (true := {uid: npus for uid, (where, npus) in scene.granted.items() if where == node}):
             yield f"NPUNode {node} has the allocations {said}, and kubelet {true}"
+        if ((reason := _condition(npu_node, "Ready")[0]) or "").startswith("Agent"):
+            yield f"NPUNode {node} says {reason}, and its agent runs"
         healthy = {npu["physicalId"] for npu in status.get("npus", ()) if npu["health"] == "Healthy"}
         if healthy != set(range(NODE_NPUS)) - scene.broken[node]:
             yield f"NPUNode {node} calls {healthy} healthy, and {scene.broken[node] or 'none'} are broken"

@@ -27,7 +27,7 @@ _SILENCE_SECONDS = 5
 _VALUES = [
     *("operator.replicas=2", f"operator.leaseSeconds={LEASE_SECONDS}", "operator.bindSeconds=6"),
     *("operator.nodeLostSeconds=1", "operator.maxFailedPercent=100"),
-    *("agent.pollSeconds=2", "agent.holdSeconds=2", "health.flapping.times=0"),
+    *("agent.pollSeconds=2", "agent.holdSeconds=2", "agent.heartbeatSeconds=2", "health.flapping.times=0"),
 ]
 
 
