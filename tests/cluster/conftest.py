@@ -24,8 +24,9 @@ async def sandbox():
         def on_start(start):
             if start.container != "agent":
                 return start.launch
-            quick = ["--heartbeat-seconds=2"] * (start.pod["spec"]["nodeName"] in labs.QUICK_HEARTBEATS)
-            return Launch([*a5ctl, *start.launch.command[1:], *quick], start.launch.env)
+            if start.pod["spec"]["nodeName"] in labs.QUICK_HEARTBEATS:  # SIGSTOP would not reach a fork.
+                return Launch([*start.launch.command, "--heartbeat-seconds=2"], start.launch.env)
+            return Launch([*a5ctl, *start.launch.command[1:]], start.launch.env)
 
         async with cluster.start(print, labs.VALUES, on_start) as started:
             yield started
