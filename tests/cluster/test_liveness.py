@@ -36,9 +36,9 @@ async def test_a_frozen_agent_shows_everywhere_and_its_running_job_stays(lab):
     (drawn,) = json.loads(picture.stdout)["nodes"]
     assert [problem["kind"] for problem in drawn["problems"]] == ["agent_down"]
     assert sorted(npu["use"] for npu in drawn["npus"]) == ["job"] * 4 + ["unavailable"] * 4
-    assert npus.stdout.count("Unknown") == 8 and "delete its pod" in npus.stderr
+    assert npus.stdout.count(b"Unknown") == 8 and "delete its pod" in npus.stderr
     assert any("frozen" in str(found) and node in str(found) for found in json.loads(doctor.stdout)["findings"])
-    assert "whose agent is silent" in queue.stdout
+    assert b"whose agent is silent" in queue.stdout
     assert "takes effect when it is back" in quarantine.stderr
     (operator,) = (worker for worker in lab.sandbox.operators() if worker.ready)
     assert (await prometheus.scrape(operator.ip, 8080)).value("a5_agents_down", reason="AgentSilent") >= 1
