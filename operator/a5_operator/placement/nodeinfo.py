@@ -66,6 +66,11 @@ class Node:
         """Whether `a5ctl validate` has reserved the node."""
         return any(taint.key == keys.VALIDATION for taint in self.taints)
 
+    @property
+    def is_paused(self) -> bool:
+        """Whether an administrator has stopped the node's agent."""
+        return self.labels.get(keys.PAUSED) == "true"
+
 
 @dataclass(frozen=True, slots=True)
 class PodUsage:
