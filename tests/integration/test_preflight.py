@@ -16,7 +16,7 @@ import pytest
 import rattler
 
 from a5_operator.diagnosis import scan
-from a5_operator.preflight import bundle, cann, handover, report
+from a5_operator.preflight import bundle, cann, handover
 from a5_operator.preflight.measurement import Measurement
 from tests.support import fake_cann
 from tests.support.cli import a5ctl
@@ -296,7 +296,6 @@ def test_only_the_children_get_set_env(job, tmp_path):
         ([], {"env": dict.fromkeys(["RANK_TABLE_FILE", "A5_FIRST_RANK", "A5_RANK_COUNT"])}, 0, "0 to 1 of 2"),
         (["--root-info", "--rank-count", "4"], {"env": {"PET_MASTER_ADDR": ""}}, 2, "PET_MASTER_ADDR is empty"),
         (["--timeout", "soon"], {}, 2, "--timeout is 'soon'"),
-        (["--termination-log", "/dev/null/end"], {}, 0, "'/dev/null/end' cannot be written: Not a directory"),
         (["--", "no-such-command"], {}, 127, "'no-such-command' cannot be run"),
     ],
 )
@@ -326,11 +325,11 @@ def gigabytes(amount):
     return pytest.approx(amount * 1e9, rel=0.011)
 
 
-def test_one_pod_measures_memory_then_changing_pairs_then_all_ranks(job, tmp_path):
+def test_one_pod_measures_memory_then_changing_pairs_then_all_ranks(job):
     job.resize(1, npus=4)
     faults = Fault("slow-memory", "node-0", 5, 0.5), Fault("slow-npu", "node-0", 6, 0.8)
     elsewhere = Fault("slow-link", "node-0", None, 0.1), Fault("wrong-link", "node-0"), Fault("crash", "node-1")
-    statuses, _, found = measure(job, *faults, *elsewhere, flags=["--termination-log", tmp_path / "end"])
+    statuses, _, found = measure(job, *faults, *elsewhere)
     assert statuses == [0] and all(each.correct and each.npu == 4 + each.rank for each in found)
     for rank in range(4):
         memory, *pairs, everyone = (each for each in found if each.rank == rank)
@@ -341,7 +340,6 @@ def test_one_pod_measures_memory_then_changing_pairs_then_all_ranks(job, tmp_pat
             assert (pair.kind, pair.layer, pair.link) == ("all-reduce", 0, "UB_CTP")
             assert pair.bytes_per_second == gigabytes(40 if 2 in pair.ranks else 50)
         assert (everyone.ranks, everyone.bytes_per_second) == ([0, 1, 2, 3], gigabytes(120))
-    assert len(report.from_termination_message((tmp_path / "end").read_text())["measurements"]) == len(found)
 
 
 def test_two_pods_measure_the_links_between_them_and_keep_in_step_for_the_time(job):

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from a5_operator.diagnosis import scan
 from a5_operator.preflight import bundle, files, measurement, options, pairs, plan, report, sums
-from a5_operator.preflight.measurement import Measurement
 from a5_operator.preflight.outcome import BadUsage, Failure, Outcome
 
 
@@ -173,23 +172,3 @@ def test_pairs_have_a_link_never_repeat_and_can_run_at_once(links):
 def test_between_pods_each_npu_is_paired_with_its_like():
     assert pairs.candidates(5, 2, 2) == [(0, 2), (1, 3)] and pairs.candidates(5, 2, 3) == [(0, 3), (1, 4)]
     assert pairs.candidates(6, 3, 6) == []
-
-
-@pytest.mark.parametrize(("ranks", "fits"), [(16, True), (64, False)])
-def test_a_termination_message_holds_a_node_of_sixteen(ranks, fits):
-    groups = [list(pair) for pairing in pairs.pairings(meshes(ranks, 2, FAR), ranks) for pair in pairing]
-    found = [
-        each
-        for rank in range(ranks)
-        for each in (
-            Measurement("memory", [rank], rank, rank, 1400 * 10**9, True),
-            *(Measurement("all-reduce", g, rank, rank, 10**11, False, 3, FAR.describe()) for g in groups if rank in g),
-            Measurement("all-reduce", list(range(ranks)), rank, rank, 10**11, True),
-        )
-    ]
-    outcome = Outcome("rank table", failures=[Failure("sums", "long " * 999, "log " * 999, 0, 0)], measurements=found)
-    text = report.as_termination_message(outcome)
-    read = report.from_termination_message(text)
-    assert len(text.encode()) <= 4096 and (read["passed"], read["failures"][0]["step"]) == (False, "sums")
-    assert (read["measurements"] is not None) == fits
-    assert {json.dumps(each) for each in read["measurements"] or ()} == {json.dumps(e._asdict()) for e in found if fits}

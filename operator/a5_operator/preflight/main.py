@@ -28,11 +28,6 @@ def main(arguments: Sequence[str], program: str) -> int:
         _write(2, f"{program}: error: {error}\n")
         return 2
     _write(2 if chosen.command else 1, report.as_json(outcome) if chosen.json else report.as_text(outcome))
-    if chosen.termination_log:
-        try:
-            Path(chosen.termination_log).write_text(report.as_termination_message(outcome))
-        except OSError as error:
-            _write(2, f"{program}: warning: {chosen.termination_log!r} cannot be written: {error.strerror}.\n")
     if outcome.failures:
         return 1
     return _exec_command(chosen.command, environment, program) if chosen.command else 0

@@ -28,7 +28,6 @@ class Options:
     listen: str | None
     measure: int | None
     buffer_bytes: int
-    termination_log: str | None
 
     def rendezvous(self) -> tuple[str, int]:
         """Returns the first pod's address and port.
@@ -56,7 +55,6 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str], program: str
     add("--listen", metavar="ADDRESS", help="Where the first pod offers root info. Default: every address.")
     add("--measure", metavar="SECONDS", help="Also measure memory and all-reduce bandwidth, for about this long.")
     add("--buffer-kib", metavar="N", help=f"The size to measure. Default: A5_PREFLIGHT_BUFFER_KIB, else {_BUFFER_KIB}.")
-    add("--termination-log", metavar="FILE", help="Also write the result here, as JSON of at most 4 KiB.")
     add("-o", "--output", type=str.lower, choices=("text", "json"), help="Print text for people, or JSON for programs.")
     add("command", nargs=argparse.REMAINDER, help="The command to exec if the preflight passes.")
     flags = parser.parse_args(arguments)
@@ -83,7 +81,6 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str], program: str
         listen=flags.listen,
         measure=measure,
         buffer_bytes=1024 * (setting("buffer-kib", "A5_PREFLIGHT_BUFFER_KIB", 1, _MAX_BUFFER_KIB) or _BUFFER_KIB),
-        termination_log=flags.termination_log,
     )
 
 

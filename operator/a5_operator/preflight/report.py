@@ -10,9 +10,6 @@ from a5_operator.diagnosis.evidence import LoggedError
 from a5_operator.preflight.measurement import MEMORY, Measurement
 from a5_operator.preflight.outcome import Failure, Outcome
 
-TERMINATION_MESSAGE_BYTES = 4096  # kubelet keeps no more.
-_MESSAGE_CHARACTERS = 200
-
 
 def as_text(outcome: Outcome) -> str:
     if not outcome.failures:
@@ -52,40 +49,6 @@ def as_json(outcome: Outcome) -> str:
         return json.dumps(document, indent=2) + "\n"
     # One line, so that a program can pick it out of the pod's log.
     return json.dumps({**document, "measurements": [each._asdict() for each in outcome.measurements]}) + "\n"
-
-
-def as_termination_message(outcome: Outcome) -> str:
-    """Returns the first failure and the measurements in MB/s. If these do not fit, they are null."""
-    groups: dict[tuple[Any, ...], list[list[int | None]]] = {}
-    for each in outcome.measurements or ():
-        row = [each.rank, each.npu, round(each.bytes_per_second / 1e6), int(each.correct)]
-        groups.setdefault((each.kind, tuple(each.ranks), each.layer, each.link), []).append(row)
-    verdict = _verdict(outcome)
-    document = {
-        "passed": not outcome.failures,
-        "code": verdict["code"],
-        "class": verdict["class"],
-        "failures": [
-            {"step": each.step, "device": each.device, "rank": each.rank, "message": each.message[:_MESSAGE_CHARACTERS]}
-            for each in outcome.failures[:1]
-        ],
-    }
-    rows = [[*group, members] for group, members in groups.items()]
-    text = json.dumps({**document, "measurements": rows}, separators=(",", ":"))
-    return text if len(text) <= TERMINATION_MESSAGE_BYTES else json.dumps({**document, "measurements": None})
-
-
-def from_termination_message(text: str) -> dict[str, Any]:
-    """Reads what `as_termination_message` wrote, and gives its measurements the form that they have in `as_json`."""
-    document: dict[str, Any] = json.loads(text)
-    if document["measurements"] is not None:
-        measurements = [
-            Measurement(kind, ranks, rank, npu, megabytes * 10**6, bool(correct), layer, link)
-            for kind, ranks, layer, link, members in document["measurements"]
-            for rank, npu, megabytes, correct in members
-        ]
-        document["measurements"] = [each._asdict() for each in sorted(measurements, key=lambda each: each.rank)]
-    return document
 
 
 def _measurement_text(measurement: Measurement) -> str:
