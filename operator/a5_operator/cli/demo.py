@@ -2,6 +2,7 @@
 
 import importlib.util
 import shlex
+import sysconfig
 import time
 from typing import TYPE_CHECKING, Annotated
 
@@ -45,7 +46,11 @@ def demo(
             kubeconfig = str(sandbox.control_plane.kubeconfig) if keep else None
             _show(results[0], kubeconfig, output)
             if keep:
-                say(f"The sandbox stays up until Ctrl-C. kubectl and helm are in {sandbox.control_plane.programs}")
+                programs = sandbox.control_plane.programs
+                if output is common.Format.TEXT:
+                    path = shlex.quote(f"{programs}:{sysconfig.get_path('scripts')}")
+                    common.show(f'export PATH={path}:"$PATH"\n')
+                say(f"The sandbox stays up until Ctrl-C. kubectl and helm are in {programs}")
                 await asyncio.Event().wait()
             say("Cleaning up")
 
@@ -68,4 +73,4 @@ def _show(result: "Result", kubeconfig: str | None, output: common.Format) -> No
     )
     rows: list[tuple[object, ...]] = [(pod.name, pod.node, pod.super_pod, pod.rack, pod.output) for pod in result.pods]
     common.show_columns([("POD", "NODE", "SUPER POD", "RACK", "IT PRINTED"), *rows])
-    common.show(f"\nexport KUBECONFIG={shlex.quote(kubeconfig)}\n" if kubeconfig else "")
+    common.show(f"\nexport KUBECONFIG={shlex.quote(kubeconfig)}" if kubeconfig else "")

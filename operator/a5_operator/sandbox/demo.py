@@ -75,9 +75,14 @@ class Result:
     drawing: list[str]
 
 
+def hardware(fault: bool = False) -> list[SimulatedNode]:
+    """Returns the demo's nodes. With a fault the racks are larger, so that a repair finds a free node close by."""
+    return [SimulatedNode(product=Product.POD_950, index=index, rack_nodes=2 + fault) for index in range(6)]
+
+
 async def run(sandbox: Sandbox, say: Callable[[str], None], fault: bool = False) -> Result:
     client = sandbox.client
-    nodes = [SimulatedNode(product=Product.POD_950, index=index, rack_nodes=2 + fault) for index in range(6)]
+    nodes = hardware(fault)
     say(f"Starting the operator, and agents on 6 simulated Atlas 950 nodes in {'two' if fault else 'three'} racks")
     await sandbox.add_nodes(nodes)
     say(f"Cordoning {nodes[0].name}, so that the first rack is a poor choice")

@@ -1,0 +1,20 @@
+"""Follows each task page in the sandbox, as a reader would."""
+
+import pytest
+
+from tests.manual import pages
+from tests.manual.terminal import Terminal
+from tests.support import lab
+
+# Chart values are not taken back, so the pages that set some go last.
+PAGES = [pages.GETTING_STARTED, *sorted(pages.TASKS, key=lambda page: "helm upgrade" in page.read_text())]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}-{page.stem}")
+async def test_the_commands_run_and_print_what_the_page_shows(page, sandbox, env, tidy, tmp_path):
+    if page != pages.GETTING_STARTED:  # It goes on from where the demo ends.
+        await tidy()
+    terminal = Terminal(sandbox, env, tmp_path)
+    for block in pages.blocks(page.read_text()):
+        await terminal.follow(block)
+    lab.check_logs(sandbox)
