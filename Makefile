@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/python hack/install.py --no-compile -c constraints.txt
 PROTOCOL := a5_operator/agent/deviceplugin/protocol
 
 # pip compiles nothing here, and without a cache every a5ctl that a test starts would compile all that it imports.
@@ -60,12 +61,13 @@ differential: .venv/.dev
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: pass PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
+	@echo "Creating .venv" >&2
+	@$(PYTHON) -m venv .venv
 
 .venv/.sandbox: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --no-compile -c constraints.txt -e '.[sandbox]'
+	@$(INSTALL) -e '.[sandbox]'
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --no-compile -c constraints.txt -e '.[sandbox,dev]'
+	@$(INSTALL) -e '.[sandbox,dev]'
 	@touch $@ .venv/.sandbox

@@ -30,7 +30,8 @@ async def programs(tmp_path_factory):
     directory = tmp_path_factory.mktemp("bin")
     async with cli.forking() as a5ctl:
         _script(directory / "a5ctl", shlex.join(a5ctl), '"$@"')
-        _script(directory / "python", shlex.quote(sys.executable), '"$@"')
+        for name in ("python", "python3"):
+            _script(directory / name, shlex.quote(sys.executable), '"$@"')
         for name in _FRAMEWORKS:
             _script(directory / name, "sleep", "infinity")
         yield directory
@@ -70,7 +71,9 @@ async def tidy(sandbox):
         for kind in _WORKLOADS:
             await client.request("DELETE", kind.path(controllers.NAMESPACE), {"propagationPolicy": "Background"})
         await client.request("DELETE", kinds.POD.path(controllers.NAMESPACE), {"gracePeriodSeconds": 0})
-        return not any([await client.items(Query(kind, controllers.NAMESPACE)) for kind in (kinds.POD, kinds.RANK_TABLE)])
+        return not any(
+            [await client.items(Query(kind, controllers.NAMESPACE)) for kind in (kinds.POD, kinds.RANK_TABLE)]
+        )
 
     async def replace(node):
         """A new node is quicker than waiting until the agent trusts an NPU again."""
@@ -83,6 +86,7 @@ async def tidy(sandbox):
 
     async def run():
         await waiting.until(no_jobs, "the last page's jobs to go")
+        await client.request("DELETE", Kind("v1", "events").path(controllers.NAMESPACE))
         for node in demo.hardware():
             await client.patch(kinds.NODE.path(name=node.name), {"spec": {"unschedulable": None, "taints": None}})
             if await state(node.name) != at_first[node.name]:

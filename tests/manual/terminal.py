@@ -13,7 +13,7 @@ _SECONDS = 60
 _PAUSE_SECONDS = 0.2
 _ONLY_READS = re.compile(
     r"kubectl (-n \S+ )?(get|describe|logs|events)\b"
-    r"|a5ctl (queue|topology|usage|diagnose|doctor(?! --bundle)|npu list|ranktable get|network record)\b"
+    r"|a5ctl (plan|queue|topology|usage|diagnose|doctor(?! --bundle)|npu list|ranktable get|network record)\b"
 )
 # Each command has a bash of its own, which takes over the last one's directory and variables.
 _SCRIPT = """\

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 
 from a5_operator import __version__
@@ -45,9 +46,21 @@ def test_links_between_the_docs_lead_somewhere():
         return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
     broken = []
-    for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")):
+    for page in (*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")):
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert broken == []
+
+
+@pytest.mark.parametrize(("status", "shows_log"), [(0, False), (3, True)])
+def test_make_shows_pips_log_only_if_it_fails(tmp_path, status, shows_log):
+    log = "Collecting a\nCollecting b\nInstalling collected packages: a, b\n"
+    (tmp_path / "pip.py").write_text(f"import sys; print({log!r}); print('No space', file=sys.stderr); exit({status})")
+    done = subprocess.run(
+        [sys.executable, ROOT / "hack/install.py"], cwd=tmp_path, capture_output=True, text=True, check=False
+    )
+    assert (done.returncode, done.stdout) == (status, "")
+    assert done.stderr.startswith("Fetching Python packages ..\nInstalling 2 of them into .venv\n")
+    assert (log in done.stderr, "No space" in done.stderr) == (shows_log, shows_log)
