@@ -71,9 +71,9 @@ async def tidy(sandbox):
         for kind in _WORKLOADS:
             await client.request("DELETE", kind.path(controllers.NAMESPACE), {"propagationPolicy": "Background"})
         await client.request("DELETE", kinds.POD.path(controllers.NAMESPACE), {"gracePeriodSeconds": 0})
-        return not any(
-            [await client.items(Query(kind, controllers.NAMESPACE)) for kind in (kinds.POD, kinds.RANK_TABLE)]
-        )
+        left = [await client.items(Query(kind, controllers.NAMESPACE)) for kind in (kinds.POD, kinds.RANK_TABLE)]
+        left += [npu_node["status"].get("allocations") for npu_node in await client.items(Query(kinds.NPU_NODE))]
+        return not any(left)
 
     async def replace(node):
         """A new node is quicker than waiting until the agent trusts an NPU again."""

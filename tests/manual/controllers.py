@@ -34,33 +34,41 @@ async def install(client):
 
 
 async def reconcile(client):
-    async def create(body):
-        """Returns None if it exists."""
-        with ignoring(409):
-            return await client.create(examples.kind_of(body), body)
+    for kind, follow in ((_TRAIN_JOB, _train_job), (_RAY_JOB, _ray_job), (_LWS, _leader_worker_set)):
+        for workload in await client.items(Query(kind, NAMESPACE)):
+            await follow(client, workload)
 
-    for train_job in await client.items(Query(_TRAIN_JOB, NAMESPACE)):
-        if job_set := await create(trainjobs.job_set(train_job)):
-            for job in examples.job_set_jobs(job_set):
-                await create(job)
 
-    for ray_job in await client.items(Query(_RAY_JOB, NAMESPACE)):
-        spec, metadata = ray_job["spec"]["rayClusterSpec"], ray_job["metadata"]
-        for template in examples.templates(spec):
-            template["spec"]["containers"][0]["command"] = ["ray", "start"]
-        body = examples.child(ray_job, "RayCluster", f"{metadata['name']}-x7k2p", spec, None, metadata["annotations"])
-        if cluster := await create(body | {"apiVersion": "ray.io/v1"}):
-            for group in spec["workerGroupSpecs"]:
-                for index in range(group["replicas"]):
-                    for pod in kuberay.replica(cluster, group, index):
-                        await client.create(kinds.POD, pod)
+async def _create(client, body):
+    """Returns None if the object exists."""
+    with ignoring(409):
+        return await client.create(examples.kind_of(body), body)
 
-    for lws in await client.items(Query(_LWS, NAMESPACE)):
-        leaders, name = examples.lws_stateful_set(lws), lws["metadata"]["name"]
-        if not await create(leaders):
-            replicas = {"spec": {"replicas": lws["spec"]["replicas"]}}
-            await client.patch(examples.kind_of(leaders).path(NAMESPACE, name), replicas)
-        for index in range(lws["spec"]["replicas"]):
-            with ignoring(404):
-                labels = {f"{examples.LWS}group-index": str(index)}
-                await client.patch(kinds.POD.path(NAMESPACE, f"{name}-{index}"), {"metadata": {"labels": labels}})
+
+async def _train_job(client, train_job):
+    if job_set := await _create(client, trainjobs.job_set(train_job)):
+        for job in examples.job_set_jobs(job_set):
+            await _create(client, job)
+
+
+async def _ray_job(client, ray_job):
+    spec, metadata = ray_job["spec"]["rayClusterSpec"], ray_job["metadata"]
+    for template in examples.templates(spec):
+        template["spec"]["containers"][0]["command"] = ["ray", "start"]
+    body = examples.child(ray_job, "RayCluster", f"{metadata['name']}-x7k2p", spec, None, metadata["annotations"])
+    if cluster := await _create(client, body | {"apiVersion": "ray.io/v1"}):
+        for group in spec["workerGroupSpecs"]:
+            for index in range(group["replicas"]):
+                for pod in kuberay.replica(cluster, group, index):
+                    await client.create(kinds.POD, pod)
+
+
+async def _leader_worker_set(client, lws):
+    """Makes only the leaders, so it serves groups of one pod."""
+    leaders, name, replicas = examples.lws_stateful_set(lws), lws["metadata"]["name"], lws["spec"]["replicas"]
+    if not await _create(client, leaders):
+        await client.patch(examples.kind_of(leaders).path(NAMESPACE, name), {"spec": {"replicas": replicas}})
+    for index in range(replicas):
+        labels = {f"{examples.LWS}group-index": str(index)}
+        with ignoring(404):
+            await client.patch(kinds.POD.path(NAMESPACE, f"{name}-{index}"), {"metadata": {"labels": labels}})

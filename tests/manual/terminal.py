@@ -25,13 +25,14 @@ trap '{{ declare -px; printf "cd %q\\n" "$PWD"; }} > "$STATE"' EXIT
 _SET_UP = """\
 set -e
 running() {
-  until kubectl get ranktable "$1" -o jsonpath={.status.phase} | grep -q Ready &&
-    ! kubectl get pods -l a5-operator.io/managed -o jsonpath={..phase} --field-selector spec.nodeName!= | grep -q Pending
+  until [ "$(kubectl get ranktable "$1" -o jsonpath={.status.phase})" = Ready ] &&
+    [ -z "$(kubectl get pods -o name --field-selector spec.nodeName!=,status.phase=Pending)" ]
   do sleep 0.2; done
 }
 simulate() {
   file="${KUBECONFIG%/*}/nodes/$1/etc/a5-operator/simulated.json"
-  python -c 'import json, sys; print(json.dumps(json.load(sys.stdin) | json.loads(sys.argv[1])))' "$2" <"$file" >"$file~"
+  merge='import json, sys; print(json.dumps(json.load(sys.stdin) | json.loads(sys.argv[1])))'
+  python -c "$merge" "$2" <"$file" >"$file~"
   mv "$file~" "$file"
 }
 """

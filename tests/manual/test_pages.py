@@ -108,8 +108,8 @@ def test_most_commands_are_run():
 
 
 def test_a_block_gives_its_commands_with_their_status_and_output():
-    text = "1. Do:\n\n   <!-- exit 1: false -->\n   ```console\n   $ cat <<END\n   a\n   END\n   a\n   $ false \\\n   -x\n   ```"
-    (block,) = pages.blocks(text)
+    lines = ["<!-- exit 1: false -->", "```console", "$ cat <<END", "a", "END", "a", "$ false \\", "-x", "```"]
+    (block,) = pages.blocks("\n   ".join(["1. In a list:\n", *lines]))
     assert block.commands() == [pages.Command("cat <<END\na\nEND", 0, ["a"]), pages.Command("false \\\n-x", 1)]
 
 

@@ -47,11 +47,17 @@ def test_links_between_the_docs_lead_somewhere():
 
     broken = []
     for page in (*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")):
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        for path, anchor in re.findall(r'(?:\]\(|<img src=")(?!http)([^)#"]*)#?([^)"]*)', page.read_text()):
             target = page.parent / path if path else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert broken == []
+
+
+def test_the_manuals_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    pages = [path.relative_to(index.parent) for path in index.parent.rglob("*.md") if path != index]
+    assert [page for page in pages if f"]({page})" not in index.read_text()] == []
 
 
 @pytest.mark.parametrize(("status", "shows_log"), [(0, False), (3, True)])
