@@ -71,6 +71,8 @@ async def tidy(sandbox):
         for kind in _WORKLOADS:
             await client.request("DELETE", kind.path(controllers.NAMESPACE), {"propagationPolicy": "Background"})
         await client.request("DELETE", kinds.POD.path(controllers.NAMESPACE), {"gracePeriodSeconds": 0})
+        # The garbage collector takes up to 30 s to learn of the custom kinds that own some RankTables.
+        await client.request("DELETE", kinds.RANK_TABLE.path(controllers.NAMESPACE))
         left = [await client.items(Query(kind, controllers.NAMESPACE)) for kind in (kinds.POD, kinds.RANK_TABLE)]
         left += [npu_node["status"].get("allocations") for npu_node in await client.items(Query(kinds.NPU_NODE))]
         return not any(left)
