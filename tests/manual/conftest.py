@@ -1,7 +1,7 @@
 import os
 import shlex
 import shutil
-import sys
+import subprocess
 
 import pytest
 
@@ -30,8 +30,6 @@ async def programs(tmp_path_factory):
     directory = tmp_path_factory.mktemp("bin")
     async with cli.forking() as a5ctl:
         _script(directory / "a5ctl", shlex.join(a5ctl), '"$@"')
-        for name in ("python", "python3"):
-            _script(directory / name, shlex.quote(sys.executable), '"$@"')
         for name in _FRAMEWORKS:
             _script(directory / name, "sleep", "infinity")
         yield directory
@@ -52,9 +50,11 @@ async def sandbox(programs):
 
 @pytest.fixture(scope="package")
 def env(sandbox, programs, tmp_path_factory):
-    path = os.pathsep.join(map(str, [programs, sandbox.control_plane.programs, os.defpath]))
-    home = tmp_path_factory.mktemp("home")
-    return {"PATH": path, "HOME": str(home), "KUBECONFIG": str(sandbox.control_plane.kubeconfig), "LANG": "C.UTF-8"}
+    """The variables of a new terminal, after the reader has pasted the lines that the demo prints."""
+    fresh = {"PATH": os.defpath, "HOME": str(tmp_path_factory.mktemp("home")), "LANG": "C.UTF-8"}
+    script = f'{demo.exports(sandbox)}\necho "$KUBECONFIG"; echo "$PATH"'
+    kubeconfig, path = subprocess.check_output(["bash", "-c", script], env=fresh, text=True).splitlines()
+    return fresh | {"KUBECONFIG": kubeconfig, "PATH": f"{programs}:{path}"}
 
 
 @pytest.fixture(scope="package")

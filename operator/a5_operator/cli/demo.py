@@ -1,8 +1,6 @@
 """`a5ctl demo`."""
 
 import importlib.util
-import shlex
-import sysconfig
 import time
 from typing import TYPE_CHECKING, Annotated
 
@@ -45,12 +43,10 @@ def demo(
             results.append(await demo.run(sandbox, say, fault))
             kubeconfig = str(sandbox.control_plane.kubeconfig) if keep else None
             _show(results[0], kubeconfig, output)
+            if keep and output is common.Format.TEXT:
+                common.show(demo.exports(sandbox) + "\n")
             if keep:
-                programs = sandbox.control_plane.programs
-                if output is common.Format.TEXT:
-                    path = shlex.quote(f"{programs}:{sysconfig.get_path('scripts')}")
-                    common.show(f'export PATH={path}:"$PATH"\n')
-                say(f"The sandbox stays up until Ctrl-C. kubectl and helm are in {programs}")
+                say(f"The sandbox stays up until Ctrl-C. kubectl and helm are in {sandbox.control_plane.programs}")
                 await asyncio.Event().wait()
             say("Cleaning up")
 
@@ -73,4 +69,4 @@ def _show(result: "Result", kubeconfig: str | None, output: common.Format) -> No
     )
     rows: list[tuple[object, ...]] = [(pod.name, pod.node, pod.super_pod, pod.rack, pod.output) for pod in result.pods]
     common.show_columns([("POD", "NODE", "SUPER POD", "RACK", "IT PRINTED"), *rows])
-    common.show(f"\nexport KUBECONFIG={shlex.quote(kubeconfig)}" if kubeconfig else "")
+    common.show("")

@@ -1,6 +1,8 @@
 """`a5ctl demo`: one job from submission to its pods' output."""
 
 import asyncio
+import shlex
+import sysconfig
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -107,6 +109,13 @@ async def run(sandbox: Sandbox, say: Callable[[str], None], fault: bool = False)
     request = Request(len(results), Needs(NPUS_PER_POD))
     lines = [f"Placement: {plan}", *drawing.draw(plan, (await cluster.read(client)).node_infos, request)]
     return Result(table, results, succeeded, lines)
+
+
+def exports(sandbox: Sandbox) -> str:
+    """Returns the shell commands that give another terminal kubectl, helm and a5ctl for this sandbox."""
+    kubeconfig = shlex.quote(str(sandbox.control_plane.kubeconfig))
+    path = shlex.quote(f"{sandbox.control_plane.programs}:{sysconfig.get_path('scripts')}")
+    return f'export KUBECONFIG={kubeconfig}\nexport PATH={path}:"$PATH"'
 
 
 async def _fail_an_npu(sandbox: Sandbox, nodes: list[SimulatedNode], say: Callable[[str], None]) -> None:
