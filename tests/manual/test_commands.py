@@ -6,8 +6,13 @@ from tests.manual import pages
 from tests.manual.terminal import Terminal
 from tests.support import lab
 
+
+def upgrades(page):
+    return any("helm upgrade" in block.text for block in pages.blocks(page.read_text()) if not block.marked("not run"))
+
+
 # Chart values are not taken back, so the pages that set some go last.
-PAGES = [pages.GETTING_STARTED, *sorted(pages.TASKS, key=lambda page: "helm upgrade" in page.read_text())]
+PAGES = [pages.GETTING_STARTED, *sorted(pages.TASKS, key=upgrades)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}-{page.stem}")
