@@ -1,6 +1,8 @@
 """`a5ctl demo`: one job from submission to its pods' output."""
 
 import asyncio
+import shlex
+import sysconfig
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -75,9 +77,14 @@ class Result:
     drawing: list[str]
 
 
+def hardware(fault: bool = False) -> list[SimulatedNode]:
+    """Returns the demo's nodes. With a fault the racks are larger, so that a repair finds a free node close by."""
+    return [SimulatedNode(product=Product.POD_950, index=index, rack_nodes=2 + fault) for index in range(6)]
+
+
 async def run(sandbox: Sandbox, say: Callable[[str], None], fault: bool = False) -> Result:
     client = sandbox.client
-    nodes = [SimulatedNode(product=Product.POD_950, index=index, rack_nodes=2 + fault) for index in range(6)]
+    nodes = hardware(fault)
     say(f"Starting the operator, and agents on 6 simulated Atlas 950 nodes in {'two' if fault else 'three'} racks")
     await sandbox.add_nodes(nodes)
     say(f"Cordoning {nodes[0].name}, so that the first rack is a poor choice")
@@ -102,6 +109,13 @@ async def run(sandbox: Sandbox, say: Callable[[str], None], fault: bool = False)
     request = Request(len(results), Needs(NPUS_PER_POD))
     lines = [f"Placement: {plan}", *drawing.draw(plan, (await cluster.read(client)).node_infos, request)]
     return Result(table, results, succeeded, lines)
+
+
+def exports(sandbox: Sandbox) -> str:
+    """Returns the shell commands that give another terminal kubectl, helm and a5ctl for this sandbox."""
+    kubeconfig = shlex.quote(str(sandbox.control_plane.kubeconfig))
+    path = shlex.quote(f"{sandbox.control_plane.programs}:{sysconfig.get_path('scripts')}")
+    return f'export KUBECONFIG={kubeconfig}\nexport PATH={path}:"$PATH"'
 
 
 async def _fail_an_npu(sandbox: Sandbox, nodes: list[SimulatedNode], say: Callable[[str], None]) -> None:
