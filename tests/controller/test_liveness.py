@@ -1,5 +1,6 @@
 """The operator marks the node of an agent that is down within a minute, and no other. The periods are the defaults."""
 
+import asyncio
 from collections import Counter
 
 import pytest
@@ -78,6 +79,21 @@ def test_restarts_mark_nothing(cluster, heartbeat, seconds):
         cluster.run(seconds)
         agent.start()
     assert marks(cluster) == []
+
+
+@pytest.mark.parametrize("lives", [2, 600], ids=["crashes", "hangs"])
+def test_an_agent_that_never_gets_as_far_as_serving_is_marked(cluster, lives):
+    (agent,) = with_agents(cluster, 1)
+
+    async def restart_as_kubelet_does():
+        for backoff in (0, 10, 20, 40):
+            agent.stop()
+            await asyncio.sleep(backoff + 1)
+            agent.start(gets_ready=False)
+            await asyncio.sleep(lives)
+
+    cluster.loop.create_task(restart_as_kubelet_does())
+    until_reason(cluster, agent, "AgentGone", seconds=51)
 
 
 def test_a_released_agent_is_not_judged_by_the_lease_of_the_agent_before_it(cluster):

@@ -24,9 +24,11 @@ class Heartbeat:
     client: Client
     nodes: Informer[Json]
     npu_nodes: Informer[Json]
+    has_published: asyncio.Event
 
     async def run(self) -> None:
-        await self.nodes.has_synced.wait()
+        # An agent that crashes or hangs while it starts must not vouch for the report of the agent before it.
+        await self.has_published.wait()
         try:
             await self._keep_renewing()
         except asyncio.CancelledError:

@@ -104,7 +104,9 @@ class Agent:
             self._registration,
             heartbeat_seconds,
         )
-        self._heartbeat = Heartbeat(node, heartbeat_seconds, client, self._nodes, self._npu_nodes)
+        self._heartbeat = Heartbeat(
+            node, heartbeat_seconds, client, self._nodes, self._npu_nodes, self._publisher.has_published
+        )
         self._supervision = Supervision(
             node,
             lambda: self._tracker.allocations,

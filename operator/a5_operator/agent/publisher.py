@@ -1,7 +1,8 @@
 """Writes the NPUNode, and the Node's labels and annotations, when they differ from what the agent knows."""
 
+import asyncio
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from a5_operator import documents
 from a5_operator.agent.deviceplugin.allocations import AllocationTracker
@@ -27,6 +28,7 @@ class Publisher:
     tracker: AllocationTracker
     registration: Registration
     heartbeat_seconds: int
+    has_published: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def publish(self) -> None:
         node = self.nodes.get(Key(None, self.name))
@@ -45,12 +47,13 @@ class Publisher:
         status = self._status(node, old).json_object()
         if status != stored.get("status"):
             self.npu_nodes.put(await self.client.update(kinds.NPU_NODE, stored | {"status": status}, "status"))
+        self.has_published.set()
 
     async def _label(self, node: Json, status: NPUNodeStatus) -> Json:
         metadata = node["metadata"]
-        current = {field: metadata.get(field) or {} for field in ("labels", "annotations")}
+        current = {part: metadata.get(part) or {} for part in ("labels", "annotations")}
         wanted = vars(describe.node_keys(status, **current))
-        if all(current[field].get(key) == value for field in current for key, value in wanted[field].items()):
+        if all(current[part].get(key) == value for part in current for key, value in wanted[part].items()):
             return node
         # The patch carries the resource version, so that it cannot overwrite a label that an administrator has just
         # set.

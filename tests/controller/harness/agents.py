@@ -20,12 +20,14 @@ class Agent:
         self._task = None
         self.start()
 
-    def start(self):
+    def start(self, gets_ready=True):
+        """An agent that does not get ready neither registers with kubelet nor writes its NPUNode."""
         self._client = MemoryClient(self._cluster.api, self.traffic)
         self._client.login = types.SimpleNamespace(namespace=keys.OPERATOR)
-        self._task = self._cluster.loop.create_task(self._run())
-        self._cluster.nodes.without_agent.discard(self.node)
-        self._advertise(8)
+        self._task = self._cluster.loop.create_task(self._run(gets_ready))
+        if gets_ready:
+            self._cluster.nodes.without_agent.discard(self.node)
+            self._advertise(8)
 
     def stop(self):
         """As SIGTERM does. Kubelet notices."""
@@ -42,18 +44,21 @@ class Agent:
         status = {"allocatable": {keys.RESOURCE: str(npus)}}
         self._cluster.api.patch(kinds.NODE, self.node, None, {"status": status}, "status")
 
-    async def _run(self):
+    async def _run(self, gets_ready):
         nodes = Informer(named(kinds.NODE, self.node), informer.raw)
         npu_nodes = Informer(named(kinds.NPU_NODE, self.node), informer.raw, lambda _old, _new: changed.set())
-        changed = asyncio.Event()
+        changed, has_published = asyncio.Event(), asyncio.Event()
         async with asyncio.TaskGroup() as tasks:
             for watched in (nodes, npu_nodes):
                 tasks.create_task(watched.run(self._client))
             if self._seconds:
-                tasks.create_task(Heartbeat(self.node, self._seconds, self._client, nodes, npu_nodes).run())
-            while await changed.wait():
+                heartbeat = Heartbeat(self.node, self._seconds, self._client, nodes, npu_nodes, has_published)
+                tasks.create_task(heartbeat.run())
+            await nodes.has_synced.wait()
+            while gets_ready and await changed.wait():
                 changed.clear()
                 await self._publish(npu_nodes[Key(None, self.node)]["status"])
+                has_published.set()
 
     async def _publish(self, stored):
         own = {"conditions": self._conditions, "heartbeatSeconds": self._seconds}
