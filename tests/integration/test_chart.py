@@ -90,7 +90,7 @@ def test_the_agent_tolerates_every_taint_unless_the_administrator_has_a_list(hel
 
     assert agent_pod()["tolerations"] == [{"operator": "Exists"}]
     own = agent_pod("agent.tolerations[0].key=team", "agent.tolerations[0].operator=Exists", "agent.heartbeatSeconds=5")
-    assert own["tolerations"] == [{"key": "team", "operator": "Exists"}]
+    assert own["tolerations"] == [{"key": key, "operator": "Exists"} for key in ("team", keys.VALIDATION)]
     assert "--heartbeat-seconds=5" in own["containers"][0]["args"]
 
 

@@ -238,7 +238,8 @@ def unbound_agent(it):
 
 @finds("agents", "error", "has no agent", "node-0000")
 def missing_agent_on_a_cordoned_node(it):
-    taints = [{"key": key, "effect": "NoSchedule"} for key in ("node.kubernetes.io/unschedulable", keys.RESOURCE)]
+    tolerated = ("node.kubernetes.io/unschedulable", keys.RESOURCE, keys.VALIDATION)
+    taints = [{"key": key, "effect": "NoSchedule"} for key in tolerated]
     without_agent(it)["spec"] = {"unschedulable": True, "taints": taints}
 
 

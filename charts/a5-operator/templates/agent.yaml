@@ -44,7 +44,12 @@ spec:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
               - matchExpressions: [{key: a5-operator.io/paused, operator: NotIn, values: ["true"]}]
-      tolerations: {{- toYaml .Values.agent.tolerations | nindent 8 }}
+      {{- /* Only an agent removes the taint that a killed `a5ctl validate` has left, so that one must not keep it away. */}}
+      {{- $tolerations := .Values.agent.tolerations | default list }}
+      {{- if not (has (dict "operator" "Exists") $tolerations) }}
+        {{- $tolerations = append $tolerations (dict "key" "a5-operator.io/validation" "operator" "Exists") }}
+      {{- end }}
+      tolerations: {{- toYaml $tolerations | nindent 8 }}
       containers:
         - name: agent
           {{- include "a5.image" . | nindent 10 }}

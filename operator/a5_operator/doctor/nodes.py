@@ -69,8 +69,9 @@ def _node_of(pod: Json) -> str:
 
 
 def _why_no_agent(facts: Facts, daemon_set: Json, node: NodeReport) -> Symptom:
-    # Kubernetes lets every DaemonSet tolerate its own taints.
-    taints = tuple(taint for taint in node.kube_node.taints if not taint.key.startswith("node.kubernetes.io/"))
+    # Kubernetes lets every DaemonSet tolerate its own taints, and the chart adds that of `a5ctl validate`.
+    tolerated = ("node.kubernetes.io/", keys.VALIDATION)
+    taints = tuple(taint for taint in node.kube_node.taints if not taint.key.startswith(tolerated))
     request = Request(1, needs.of(daemon_set["spec"]["template"]["spec"], facts.namespace), Settings())
     unfit = fit.filter_node(replace(node.kube_node, taints=taints, unfit=None), Hardware(), request)
     if unfit is None:
