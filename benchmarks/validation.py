@@ -59,14 +59,18 @@ class Hardware:
         self._chance = random.Random(seed)
 
     def run(self, level: Level, gang: Gang) -> Outcome:
-        ranks = [(node.name, npu) for node in gang for npu in range(node.npus)]
+        ranks = [(node.name, npu) for node in gang for npu in node.physical_ids]
         if len(gang) == 1:
             groups = [(Level.MEMORY, [rank]) for rank in range(len(ranks))]
-            groups += [(level, [i, i ^ step]) for step in _PAIRINGS for i in range(len(ranks)) if i < i ^ step]
+            groups += [
+                (level, [i, i ^ step]) for step in _PAIRINGS for i in range(len(ranks)) if i < i ^ step < len(ranks)
+            ]
         else:
             groups = [(level, [i, i + gang[0].npus]) for i in range(gang[0].npus)]
+        if len(ranks) > 2:
+            groups.append((level, list(range(len(ranks)))))
         printed: dict[str, list[dict[str, object]]] = {node.name: [] for node in gang}
-        for measured, members in [*groups, (level, list(range(len(ranks))))]:
+        for measured, members in groups:
             shared = self._measure(measured, [ranks[rank] for rank in members]) | {"ranks": members}
             for rank in members:
                 printed[ranks[rank][0]].append(shared | {"npu": ranks[rank][1]})

@@ -103,6 +103,38 @@ def test_two_nodes_cannot_say_which_is_at_fault_and_do_not_pass():
     assert result.to_quarantine() == {}
 
 
+@pytest.mark.parametrize(
+    ("nodes", "level", "units"),
+    [
+        (SIXTEEN, Level.SUPER_POD, "rack 0 of super pod 0 and rack 1 of super pod 0"),
+        (cluster(24, 4, 12), Level.SCALE_OUT, "super pod 0 and super pod 1"),
+    ],
+)
+def test_the_report_says_that_the_link_between_only_two_units_has_no_peer(nodes, level, units):
+    result = run(nodes, dict.fromkeys(range(len(nodes) // 2), Defect((level,), 0.5)))
+    (note,) = result.json_object()["not_compared"]
+    assert note.startswith(f"{level.words.capitalize()} always went through {units}, so")
+    assert run(cluster(24), {}).not_compared == ()
+
+
+def test_a_node_is_drawn_and_quarantined_by_the_ids_that_its_npus_have():
+    nodes = [dataclasses.replace(node, npus=4, ids=(4, 5, 6, 7)) for node in cluster(4)]
+    result = run(nodes, {1: Defect(EVERYWHERE, 0.7), 2: Defect((Level.MEMORY,), 0.7, [5])})
+    assert {name: sorted(npus) for name, npus in result.to_quarantine().items()} == {
+        "node-0001": [4, 5, 6, 7],
+        "node-0002": [5],
+    }
+    assert "node-0002 [~S~~]" in "".join(line.plain for line in drawing.draw(result, 100))
+
+
+@pytest.mark.parametrize("npus", [1, 2])
+def test_nodes_with_one_or_two_npus_can_pass(npus):
+    nodes = [dataclasses.replace(node, npus=npus) for node in cluster(4)]
+    result = run(nodes, {})
+    assert (result.passed, result.rounds) == (True, 4)
+    assert named(run(nodes, {2: SLOW_UPLINKS})) == [("node-0002", "slow", "rack", True)]
+
+
 def test_a_lone_node_has_its_npus_compared_with_each_other():
     assert statuses(run(cluster(1), {})) == {"incomplete": 1}
     assert named(run(cluster(1), {0: Defect(EVERYWHERE, 0.8, [4])})) == [("node-0000 npu-4", "slow", "node", True)]
@@ -247,6 +279,11 @@ Usual bandwidth of one NPU, or of a pair of NPUs
 Findings
   S node-0002 npu-5: All-reduce within a node runs at 80% of its peers' bandwidth.
   W node-0005: All-reduce within a rack gives wrong sums.
+
+Not compared
+  ~ All-reduce across a super pod always went through rack 0 of super pod 0 and rack 1 of super pod
+    0, so a slow uplink there would slow every pair alike. Check its usual bandwidth against the
+    rated one.
 
 8 nodes in 8 rounds: 6 passed, 2 failed"""
 

@@ -20,8 +20,8 @@ _STYLES = {".": "green", "-": "dim"} | dict.fromkeys("SWF", "bold reverse red") 
 
 
 def draw(report: Report, width: int) -> Iterator[Text]:
-    sections = (_map(report, width), _bandwidths(report), _findings(report, width), _notes(report, width))
-    for lines in filter(None, map(list, sections)):
+    sections = (_map(report, width), _bandwidths(report), _findings(report, width))
+    for lines in filter(None, map(list, (*sections, _notes(report, width), _not_compared(report, width)))):
         yield from lines
         yield Text()
     totals = [f"{count:,} {status.replace('_', ' ')}" for status, count in report.totals().items() if count]
@@ -38,9 +38,9 @@ def _npu_marks(result: NodeResult, findings: list[Finding]) -> str:
     # The other NPUs of a node that has failed have skipped the later levels.
     marks = [_STATUS_MARKS.get(result.status, "~")] * (result.node.npus or 1)
     for finding in sorted(findings, key=lambda each: -list(Problem).index(each.problem)):
-        for npu in range(len(marks)):
+        for at, npu in enumerate(result.node.physical_ids):
             if finding.certain and (finding.scope not in (Scope.NPU, Scope.LINK) or npu in finding.npus):
-                marks[npu] = _PROBLEM_MARKS[finding.problem]
+                marks[at] = _PROBLEM_MARKS[finding.problem]
     return "".join(marks)
 
 
@@ -103,3 +103,10 @@ def _notes(report: Report, width: int) -> Iterator[Text]:
         yield Text("Not measured", "bold")
     for (mark, note), names in nodes.items():
         yield from _paragraph(mark, f"{listed(names)}: {note}", width)
+
+
+def _not_compared(report: Report, width: int) -> Iterator[Text]:
+    if report.not_compared:
+        yield Text("Not compared", "bold")
+    for note in report.not_compared:
+        yield from _paragraph("~", note, width)

@@ -43,13 +43,12 @@ class Finding:
     @property
     def subject(self) -> str:
         node = self.nodes[0]
-        rack = f"rack {node.rack}" + ("" if node.super_pod is None else f" of super pod {node.super_pod}")
         npus = self._npu_names
         return {
             Scope.NPU: f"{node.name} {''.join(npus)}",
             Scope.LINK: f"{node.name}, between {' and '.join(npus)}",
             Scope.NODE: node.name,
-            Scope.RACK: f"{rack} ({counted(len(self.nodes), 'node')})",
+            Scope.RACK: f"{node.rack_name} ({counted(len(self.nodes), 'node')})",
             Scope.SUPER_POD: f"super pod {node.super_pod} ({counted(len(self.nodes), 'node')})",
         }[self.scope]
 

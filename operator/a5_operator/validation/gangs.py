@@ -100,10 +100,10 @@ class Gangs:
 
     async def _start(self, name: str, size: int) -> Outcome | None:
         """Returns None once every pod has started. Until then nothing that goes wrong is held against the hardware."""
-        began = since = time.monotonic()
+        began = since = none_started_at = time.monotonic()
         while True:
             pods = [pod for pod in self._pods_by_job[name].values() if not pod.deleting]
-            if sum(pod.started for pod in pods) >= size:
+            if (started := sum(pod.started for pod in pods)) >= size:
                 self._waits.pop(name, None)
                 return None
             wait, now = jobs.why_not_started(pods, self._tables.get(Key(self._namespace, name))), time.monotonic()
@@ -112,6 +112,11 @@ class Gangs:
                 since = now
             elif now >= since + wait.patience:
                 return results.not_run(f"The gang cannot start. {wait.message}")
+            # The pod that runs is using up its timeout, and would then fail as if the network were at fault.
+            if not started:
+                none_started_at = now
+            elif now >= none_started_at + self._options.timeout / 2:
+                return results.not_run(f"One pod waited half of --timeout for the other to start. {wait.message}")
             if now >= began + self._options.start_timeout:
                 return results.not_run(f"The gang did not start in {self._options.start_timeout:,} s. {wait.message}")
             await asyncio.sleep(_POLL_SECONDS)

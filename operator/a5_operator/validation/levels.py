@@ -1,6 +1,6 @@
 """The levels of the hardware that are measured, and which nodes can be paired on each."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -47,6 +47,21 @@ class Node:
     chip: str = ""
     software: tuple[str, ...] = ()
     """The topology file and the driver version, in which the nodes of one gang must agree."""
+    ids: tuple[int, ...] = ()
+    """The NPUs' physical ids, where they are known. They need not start at 0, and a removed card leaves a gap."""
+
+    @property
+    def physical_ids(self) -> Sequence[int]:
+        return self.ids or range(self.npus)
+
+    @property
+    def rack_name(self) -> str:
+        return f"rack {self.rack}" + ("" if self.super_pod is None else f" of super pod {self.super_pod}")
+
+    @property
+    def inner_levels(self) -> tuple[Level, ...]:
+        """The levels that are measured on the node alone. One NPU has no other to add with."""
+        return WITHIN_NODE if self.npus > 1 else (Level.MEMORY,)
 
     def domain(self, level: Level) -> Hashable:
         """What the two nodes of a pair share on this level. It is None if the node is not on the level."""

@@ -48,6 +48,8 @@ class Report:
     findings: tuple[Finding, ...]
     bandwidths: tuple[Bandwidth, ...]
     rounds: int
+    not_compared: tuple[str, ...]
+    """The uplinks that all samples of a level share. Their nodes can pass, since the cluster may have no others."""
 
     @property
     def passed(self) -> bool:
@@ -62,7 +64,7 @@ class Report:
         found: dict[str, dict[int, str]] = defaultdict(dict)
         for finding in self.findings:
             for node in finding.nodes if finding.certain and finding.scope is not Scope.SUPER_POD else ():
-                for npu in () if node.name in self.partners else finding.npus or range(node.npus):
+                for npu in () if node.name in self.partners else finding.npus or node.physical_ids:
                     found[node.name].setdefault(npu, f"a5ctl validate: {finding.message}")
         return found
 
@@ -75,6 +77,7 @@ class Report:
             "nodes": list(map(_node_json, self.nodes)),
             "partners": self.partners,
             "bandwidths": [each._asdict() for each in self.bandwidths],
+            "not_compared": self.not_compared,
         }
 
 
@@ -111,7 +114,7 @@ def of(run: Validation) -> Report:
     results = []
     for node in sorted(nodes, key=lambda n: (n.super_pod is None, n.super_pod, n.rack is None, n.rack, n.name)):
         own = ratios[node.name]
-        levels = [*WITHIN_NODE, *(level for level in BETWEEN_NODES if node.name in expected[level])]
+        levels = [*node.inner_levels, *(level for level in BETWEEN_NODES if node.name in expected[level])]
         notes: tuple[str, ...] = (run.not_tested[node.name],) if node.name in run.not_tested else ()
         if node.name in doubted:
             status = Status.FAILED if node.name in failed else Status.INCONCLUSIVE
@@ -120,7 +123,7 @@ def of(run: Validation) -> Report:
             status = Status.PASSED if not notes else Status.INCOMPLETE if own else Status.NOT_TESTED
         results.append(NodeResult(node, status, own, notes))
     partners = tuple(sorted(run.nodes.keys() - set(run.selected)))
-    return Report(tuple(results), partners, found, tuple(_bandwidths(run)), run.rounds_run)
+    return Report(tuple(results), partners, found, tuple(_bandwidths(run)), run.rounds_run, tuple(_shared_uplinks(run)))
 
 
 def _measured(run: Validation) -> tuple[dict[str, dict[Level, float]], dict[str, set[Level]]]:
@@ -156,6 +159,28 @@ def _gaps(node: Node, levels: list[Level], ratios: Mapping[Level, float], compar
         elif level not in compared:
             peer = "node" if level in WITHIN_NODE else "pair of nodes"
             yield f"{words} was correct, but there was no other {peer} to compare its bandwidth with."
+
+
+def _shared_uplinks(run: Validation) -> Iterator[str]:
+    for level in (Level.SUPER_POD, Level.SCALE_OUT):
+        uplinks: dict[Hashable, list[set[str]]] = defaultdict(list)
+        for sample in run.samples[level]:
+            if sample.error is None and not sample.ends[0].npus:
+                ends = [run.nodes[part.node] for part in sample.ends]
+                uplinks[ends[0].peers(level)].append({name for node in ends if (name := _uplink(node, level))})
+        for each in uplinks.values():
+            if shared := sorted(set.intersection(*each)):
+                yield (
+                    f"{level.words.capitalize()} always went through {' and '.join(shared)}, so a slow uplink there "
+                    "would slow every pair alike. Check its usual bandwidth against the rated one."
+                )
+
+
+def _uplink(node: Node, level: Level) -> str | None:
+    """Names the rack or super pod that the node's traffic leaves on this level."""
+    if level is Level.SCALE_OUT and node.has_ub:
+        return f"super pod {node.super_pod}"
+    return None if node.rack is None else node.rack_name
 
 
 def _bandwidths(run: Validation) -> Iterator[Bandwidth]:

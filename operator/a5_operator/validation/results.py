@@ -86,6 +86,7 @@ def _samples(level: Level, nodes: list[str], reports: Mapping[str, PodReport]) -
     for node, report in reports.items():
         for each in report.measurements:
             groups[each.kind, each.ranks].append((node, each))
+    all_ranks = {rank for _, ranks in groups for rank in ranks}
     for (kind, ranks), members in groups.items():
         if len(members) != len(ranks):
             continue
@@ -99,6 +100,8 @@ def _samples(level: Level, nodes: list[str], reports: Mapping[str, PodReport]) -
             None if all(each.correct for _, each in members) else Problem.WRONG,
         )
         yield sample
-        if len(ranks) == 2 and len(nodes) == 1 and not sample.error:
+        if len(ranks) == len(all_ranks) == 2:  # This pair is the whole gang.
+            yield sample._replace(ends=tuple(sorted(map(Part, nodes))))
+        elif len(ranks) == 2 and len(nodes) == 1 and not sample.error:
             # Within a node two NPUs have a link of their own, which may be slow while both are sound.
             yield sample._replace(ends=(Part(nodes[0], tuple(sorted(each.npu for _, each in members))),))

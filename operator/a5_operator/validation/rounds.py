@@ -99,7 +99,7 @@ class Validation:
         nodes = [node for name, node in self.nodes.items() if name not in out]
         parts = [item for each in judged for item in self.assessed[each].items()]
         unsettled = {part.node for part, assessment in parts if not assessment.settled and count < _ROUNDS_TO_SETTLE}
-        unsettled |= {node.name for node in nodes if Part(node.name) not in self.assessed[level]}
+        unsettled |= {node.name for node in nodes if not self._is_measured(node, level)}
         if level is Level.NODE:
             return [(node,) for node in nodes if node.name in unsettled]
         doubted = {part.node for part, assessment in parts if assessment.problem}
@@ -107,6 +107,11 @@ class Validation:
         wanted = {node.peers(level) for node in nodes if node.name in self.selected and node.pool(level) is not None}
         nodes = [node for node in nodes if node.peers(level) in wanted]
         return pairing.pairs(level, nodes, unsettled, doubted, met, chance)
+
+    def _is_measured(self, node: Node, level: Level) -> bool:
+        if level is Level.NODE and level not in node.inner_levels:
+            return Part(node.name, tuple(node.physical_ids)) in self.assessed[Level.MEMORY]
+        return Part(node.name) in self.assessed[level]
 
     def _judge(self, level: Level) -> None:
         groups: dict[Hashable, list[Sample]] = defaultdict(list)

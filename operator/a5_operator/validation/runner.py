@@ -19,9 +19,9 @@ from a5_operator.validation.gangs import Gangs
 from a5_operator.validation.jobs import Options
 from a5_operator.validation.levels import Level, Node
 from a5_operator.validation.report import Report
-from a5_operator.validation.reservation import Reservation
 from a5_operator.validation.rounds import Validation
 from a5_operator.validation.selection import Selection
+from a5_operator.validation.taints import Taints
 
 _AGENT_SECONDS = 30
 _OTHER_RUN = "Another `a5ctl validate` has reserved it, or the Node is gone."
@@ -41,8 +41,8 @@ async def validate(client: Client, request: Request, say: Callable[[str], None])
     run, options = secrets.token_hex(3), request.options
     infos = await _read(client)
     selected = request.selection.of([selection.node_of(info, options.scale_out) for info in infos.values()])
-    reservation = Reservation(client, run, await _try_job(client, request, run))
-    runner = _Runner(client, request, reservation, say, infos)
+    taints = Taints(client, run, await _try_job(client, request, run))
+    runner = _Runner(client, request, taints, say, infos)
     gangs = Gangs(client, request.namespace, run, options, say)
     try:
         async with gangs.watching():
@@ -51,7 +51,7 @@ async def validate(client: Client, request: Request, say: Callable[[str], None])
         # The nodes are still tainted, so no job can start on an NPU that is about to be quarantined.
         if request.quarantine:
             runner.with_quarantine |= result.to_quarantine().keys()
-            await reservation.quarantine(result.to_quarantine())
+            await taints.quarantine(result.to_quarantine())
         return result
     finally:
         await _uninterrupted(runner.release())
@@ -90,14 +90,14 @@ class _Runner:
         self,
         client: Client,
         request: Request,
-        reservation: Reservation,
+        taints: Taints,
         say: Callable[[str], None],
         infos: dict[str, NodeInfo],
     ) -> None:
         self.with_quarantine: set[str] = set()
         self._client = client
         self._request = request
-        self._reservation = reservation
+        self._taints = taints
         self._say = say
         self._infos = infos
         self._seconds = request.options.gang_seconds + jobs.GRACE_SECONDS
@@ -109,9 +109,9 @@ class _Runner:
         await parallel.run(map(self._check, selected))
         usable = await self._take([name for name in selected if name not in self._obstacles])
         own = [self._infos[node.name] for node in usable]
-        taints = {taint for info in own for taint in info.node.taints}
+        shared = {taint for info in own for taint in info.node.taints}
         others = (self._infos[name] for name in self._infos.keys() - set(selected))
-        idle = [selection.node_of(info, scale_out) for info in others if selection.can_be_partner(info, taints)]
+        idle = [selection.node_of(info, scale_out) for info in others if selection.can_be_partner(info, shared)]
         partners = await self._take([node.name for node in selection.partners(usable, idle)])
         self._say(
             f"Validating {counted(len(usable), 'node')}"
@@ -126,18 +126,32 @@ class _Runner:
         for current in validation.rounds():
             what = f"device memory and {current.level.words}" if current.level is Level.NODE else current.level.words
             self._say(f"Round {current.number}: {what}, {counted(len(current.gangs), 'gang')}")
-            lost = await self._reservation.reserve(self._reservation.nodes, self._seconds)
+            lost = await self._taints.reserve(self._taints.nodes, self._seconds)
             validation.not_tested |= dict.fromkeys(lost, _OTHER_RUN)
             if ours := [gang for gang in current.gangs if lost.isdisjoint(node.name for node in gang)]:
                 rest = current._replace(gangs=ours)
                 validation.record(rest, await gangs.run(rest))
+                validation.not_tested |= await self._defects(node.name for gang in ours for node in gang)
         return report.of(validation)
 
     async def release(self) -> None:
         try:
-            await self._reservation.release(self._reservation.nodes, self.with_quarantine)
+            await self._taints.release(self._taints.nodes, self.with_quarantine)
         except ApiError as error:
             self._say(f"warning: some nodes stay tainted until their agents remove the expired taint: {error}")
+
+    async def _defects(self, names: Iterable[str]) -> dict[str, str]:
+        """The load may bring a fault out. That node must not pass, and no later gang could start on it."""
+        found = {}
+
+        async def check(name: str) -> None:
+            if body := await self._client.get(kinds.NPU_NODE, name):
+                npu_node = placement_nodes.parse_npu_node(body)
+                if defect := selection.defect(npu_node.hardware, npu_node.faults):
+                    found[name] = defect
+
+        await parallel.run(map(check, names))
+        return found
 
     async def _check(self, name: str) -> None:
         info = self._infos[name]
@@ -151,7 +165,7 @@ class _Runner:
             return []
         quarantined = [name for name in names if not selection.is_healthy(self._infos[name])]
         self.with_quarantine.update(quarantined)
-        refused = await self._reservation.reserve(names, self._seconds)
+        refused = await self._taints.reserve(names, self._seconds)
         await self._await_agents(name for name in quarantined if name not in refused)
         # A job may have been planned onto a node just before it was tainted.
         self._infos = await _read(self._client)
@@ -162,7 +176,7 @@ class _Runner:
                 self._obstacles[name] = obstacle
             elif not selection.is_healthy(self._infos[name]):
                 self._obstacles[name] = _NOT_OFFERED
-        await self._reservation.release(self._obstacles.keys() & names, self.with_quarantine)
+        await self._taints.release(self._obstacles.keys() & names, self.with_quarantine)
         scale_out = self._request.options.scale_out
         return [selection.node_of(self._infos[name], scale_out) for name in names if name not in self._obstacles]
 

@@ -14,7 +14,7 @@ from a5_operator.fabric.faults import Handling
 from a5_operator.fabric.ids import device_name
 from a5_operator.fabric.levels import Network
 from a5_operator.health.agent_faults import QUARANTINES
-from a5_operator.placement.nodeinfo import CORDONED, NodeInfo
+from a5_operator.placement.nodeinfo import CORDONED, Hardware, NodeInfo
 from a5_operator.validation.levels import BETWEEN_NODES, Node
 from a5_operator.workloads.needs import Taint
 
@@ -69,6 +69,7 @@ def node_of(info: NodeInfo, scale_out: ScaleOut) -> Node:
         scale_out=next((network for network in scale_out.candidates if network in hardware.networks), None),
         chip="".join(hardware.kind[2:]),
         software=hardware.kind[:2],
+        ids=tuple(sorted(set().union(*hardware.meshes))) if is_healthy(info) else (),
     )
 
 
@@ -84,18 +85,25 @@ def obstacle(info: NodeInfo, faults: Iterable[Fault] = ()) -> str | None:
     """Why the node cannot be validated now. A cordon, a taint or a quarantine is no obstacle."""
     if (unfit := info.node.unfit) and unfit != CORDONED:
         return f"The Node is {unfit.reason}{unfit.detail and ': '}{unfit.detail}."
-    if unfit := info.hardware.unfit:
-        return f"It is a node {unfit.reason}{unfit.detail and ': '}{unfit.detail.rstrip('.')}."
+    if found := defect(info.hardware, faults):
+        return found
     if pods := [pod for pod in info.pods if pod.needs.npus and not pod.terminated]:
         return "A job is planned onto it." if all(pod.reserved for pod in pods) else "Its NPUs are in use."
-    healthy = set().union(*info.hardware.meshes)
-    for fault in faults:
+    if is_healthy(info) and not info.node.allocatable.get(keys.RESOURCE):
+        return "Kubelet offers no NPUs. Check that the agent runs there."
+    return None
+
+
+def defect(hardware: Hardware, faults: Iterable[Fault]) -> str | None:
+    """What the NPUNode says against validating the node."""
+    if unfit := hardware.unfit:
+        return f"It is a node {unfit.reason}{unfit.detail and ': '}{unfit.detail.rstrip('.')}."
+    healthy = set().union(*hardware.meshes)
+    for fault in faults if len(healthy) < hardware.npus else ():
         harmless = fault.code in QUARANTINES or fault.level in (Handling.NOT_HANDLED, Handling.SUB_HEALTH)
         if fault.npu not in healthy and not harmless:
             where = "The node" if fault.npu is None else device_name(fault.npu)
             return f"{where} is unhealthy, with fault {fault.code}."
-    if is_healthy(info) and not info.node.allocatable.get(keys.RESOURCE):
-        return "Kubelet offers no NPUs. Check that the agent runs there."
     return None
 
 

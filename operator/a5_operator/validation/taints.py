@@ -15,12 +15,12 @@ from a5_operator.kube.client import ApiError, Client, ignoring
 
 _ATTEMPTS = 8
 _SLACK = 1.25
-"""A reservation is made for this much longer than asked, so that not every round has to renew it."""
+"""A taint is set for this much longer than asked, so that not every round has to renew it."""
 _AGENT_SECONDS = 30
 """Kubelet reports a change in its devices within 10 s."""
 
 
-class Reservation:
+class Taints:
     def __init__(self, client: Client, run: str, clock_offset: float) -> None:
         """`clock_offset` is how far the API server's clock, which the agents share, is ahead of this machine's."""
         self._client = client
@@ -67,25 +67,35 @@ class Reservation:
         await parallel.run(map(annotate, reasons))
 
     async def release(self, names: Iterable[str], with_quarantine: Collection[str]) -> None:
-        async def release(name: str) -> None:
-            # Its agent removes an expired taint once kubelet has stopped offering the quarantined NPUs.
-            if name in with_quarantine and await self._replace(name, ValidationTaint(self._run, 0)):
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_AGENT_SECONDS):
-                        backoff = Backoff(0.1, 2)
-                        while self._is_ours(await self._client.get(kinds.NODE, name) or {}):
-                            await backoff.wait()
+        """On a node with a quarantine the taint only expires. Its agent removes it once kubelet has taken note."""
+
+        async def expire(name: str) -> None:
+            await self._replace(name, ValidationTaint(self._run, 0))
+
+        async def await_agent(name: str) -> None:
+            backoff = Backoff(0.1, 2)
+            while self._is_ours(await self._client.get(kinds.NODE, name) or {}):
+                await backoff.wait()
+
+        async def remove(name: str) -> None:
             await self._replace(name, None)
             del self._until[name]
 
-        await parallel.run(map(release, sorted(self._until.keys() & names, key=with_quarantine.__contains__)))
+        ours = self._until.keys() & names
+        for_agents = ours.intersection(with_quarantine)
+        await parallel.run(map(expire, for_agents))
+        await parallel.run(map(remove, ours - for_agents))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_AGENT_SECONDS):
+                await parallel.run(map(await_agent, for_agents))
+        await parallel.run(map(remove, for_agents))
 
     def _is_ours(self, node: Json) -> bool:
         taint = ValidationTaint.of(node)
         return taint is not None and taint.run == self._run
 
-    async def _replace(self, name: str, taint: ValidationTaint | None) -> bool:
-        return await self._update(name, lambda node: taint_patch(node, taint) if self._is_ours(node) else None)
+    async def _replace(self, name: str, taint: ValidationTaint | None) -> None:
+        await self._update(name, lambda node: taint_patch(node, taint) if self._is_ours(node) else None)
 
     async def _update(self, name: str, patch_of: Callable[[Json], Json | None]) -> bool:
         """Returns False if the node is gone, or if there is no patch for it."""
