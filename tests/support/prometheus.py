@@ -1,21 +1,17 @@
 """Scrapes, and the real Prometheus and promtool."""
 
 import contextlib
-import functools
-import os
 import re
 import shutil
 import subprocess
-import tempfile
-from pathlib import Path
 
 import aiohttp
-import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from a5_operator.sandbox import waiting
 from a5_operator.sandbox.processes import Child
+from tests.support import debian
 
 
 class Scrape:
@@ -43,29 +39,8 @@ async def scrape(address, port):
     return Scrape(text)
 
 
-@functools.cache
 def _program(name):
-    """From the PATH, or else out of Debian's package, which is unpacked and not installed."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "a5-operator"
-    if (found := shutil.which(name)) or (cache / name).exists():
-        return found or cache / name
-    if not shutil.which("apt-get"):
-        pytest.skip(f"{name} is not on the PATH")
-    cache.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cache) as directory:
-        work, run = Path(directory), functools.partial(subprocess.run, cwd=directory)
-        if run(["apt-get", "download", "prometheus"]).returncode:
-            # The system's lists are absent or old, and are not ours to change.
-            (work / "lists/partial").mkdir(parents=True)
-            apt = ["apt-get", f"-oDir::State::Lists={work}/lists", f"-oDir::Cache={work}"]
-            run([*apt, "update"], check=True)
-            run([*apt, "download", "prometheus"], check=True)
-        run(["dpkg-deb", "--extract", *work.glob("*.deb"), "."], check=True)
-        for program in work.glob("usr/bin/prom*"):
-            program.replace(cache / program.name)
-    if not (cache / name).exists():
-        pytest.skip(f"{name} is not on the PATH; install the package of that name")
-    return cache / name
+    return shutil.which(name) or debian.unpacked("prometheus", f"put {name} on the PATH") / "usr/bin" / name
 
 
 @contextlib.asynccontextmanager
