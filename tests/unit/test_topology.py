@@ -165,7 +165,9 @@ def test_filters(busy, selection, nodes, jobs):
 @pytest.mark.parametrize(
     ("name", "ids"),
     [
-        ("team/train", ["team/train"]),
+        ("team/train", ["team/train", "team/train.jobset"]),
+        ("team/train.jobset", ["team/train.jobset"]),
+        ("Job/train", ["team/train"]),
         ("train", ["team/train", "team/train.jobset"]),
         ("TrainJob/train", ["team/train.jobset"]),
         ("train-2", ["team/train-2"]),

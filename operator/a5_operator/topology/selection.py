@@ -56,9 +56,8 @@ class Selection:
         visible = [job for job in jobs if self.namespace in (None, job.id.partition("/")[0])]
         if self.job is None:
             return visible
-        # An id names one job, even if a workload of another kind has the same namespace and name.
         name = self.job.strip().lower()
-        return [job for job in visible if job.id.lower() == name] or [job for job in visible if name in job_names(job)]
+        return [job for job in visible if name in (job.id.lower(), *job_names(job))]
 
     def _has_node(self, node: Node) -> bool:
         return (
