@@ -4,6 +4,7 @@ import asyncio
 import datetime
 import json
 import random
+import re
 import time
 from collections import Counter, defaultdict
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from a5_operator.errors import UserError
 from a5_operator.kube import tls
 from a5_operator.placement.occupancy import RankTableInfo
 from a5_operator.sandbox.pki import Authority
+from a5_operator.usage import history
 from a5_operator.usage.history import Query
 from a5_operator.usage.period import Period
 from a5_operator.usage.report import Report
@@ -196,6 +198,26 @@ async def test_a_period_that_is_longer_than_the_retention_says_what_is_missing(s
     assert f"no samples of the operator from about {usage_sources.local_time(END - 20 * 3600)} to " in warning
     old = Report.of(found.records).jobs["team-a", "old"]
     assert (old.queued, old.running) == (0, pytest.approx(8 * (END - START) / 3600))
+
+
+async def test_an_hour_without_samples_is_named_in_a_months_report(server):
+    (warning,) = (await server.read(END - 30 * 86400, END + 3600)).warnings
+    assert f"{usage_sources.local_time(END + 300)} to {usage_sources.local_time(END + 3600)}" in warning
+
+
+async def test_no_query_reads_more_than_a_day(server):
+    with mock.patch.object(Prometheus, "query", autospec=True, side_effect=Prometheus.query) as query:
+        await server.read(END - 3 * 86400, END)
+    ranges = re.findall(r"\[(\d+)s]", " ".join(call.args[1].expression for call in query.call_args_list))
+    assert max(map(int, ranges)) <= 86400 + 300
+
+
+@pytest.mark.parametrize("cut", [START + 1815, NO_LEADER.start + 40, START + 5000])
+async def test_a_period_of_two_days_has_the_same_figures_wherever_the_second_begins(server, cut):
+    split = Report.of((await server.read(cut - 86400, END)).records)
+    with mock.patch.object(history, "_WINDOW_SECONDS", 2 * 86400):
+        whole = Report.of((await server.read(cut - 86400, END)).records)
+    assert split.json_object() == whole.json_object()
 
 
 @pytest.mark.parametrize(("start", "match"), [(START - 86400, ""), (START, '{cluster="west"}')])

@@ -103,6 +103,14 @@ def test_a_pod_holds_its_npus_from_admission_until_its_last_container_ends(found
     assert Holder.of(found).held_time(1000, None) == HeldTime("team", job, held)
 
 
+@pytest.mark.parametrize("condition", [("PodReadyToStartContainers", "False"), ("DisruptionTarget", "True")])
+@pytest.mark.parametrize("ends", [(), (None,), ENDS])
+def test_a_pod_whose_container_never_started_holds_its_npus_until_it_is_stopped(condition, ends):
+    stopped = {"type": condition[0], "status": condition[1], "lastTransitionTime": "1970-01-01T00:10:00Z"}
+    assert Holder.of(pod(ends=ends, phase="Failed", conditions=[stopped])).until == 600
+    assert Holder.of(pod(ends=ENDS[:2], phase="Failed", conditions=[stopped])).until == 200
+
+
 def test_a_pod_that_kubelet_has_not_admitted_holds_nothing():
     assert Holder.of(pod(startTime=None)) is None
     assert Holder.of(pod(phase="Failed", reason="UnexpectedAdmissionError")) is None
@@ -126,6 +134,12 @@ def test_the_agent_reports_an_end_for_ten_minutes():
         assert returned_at(exported) == {"uid-0": 200, "uid-1": 300, "uid-2": 300, "uid-3": 400}
         clock.return_value = 300 + KEEP_SECONDS
         assert returned_at(exported).keys() == {"uid-3"}
+
+
+def test_a_restarted_agent_does_not_replace_an_end_that_only_its_predecessor_knew():
+    exported = PodMetrics()
+    exported.on_pod(None, pod(phase="Failed", reason="Evicted"))
+    assert returned_at(exported) == {}
 
 
 def test_the_agent_reports_only_the_pods_that_ended_last():

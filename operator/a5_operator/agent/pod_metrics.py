@@ -31,9 +31,10 @@ class PodMetrics:
             return
         if holder.until is None:
             self._holding[new.uid] = holder
-        elif before and before.uid == new.uid and new.finished_at is None:
-            # No container has a time, as when the pod was evicted before any started.
-            self._ended.add(new.uid, dataclasses.replace(holder, until=now), now, now)
+        elif new.finished_at is None:
+            # The status has no time. An agent that did not see the end leaves it to the samples that Prometheus has.
+            if before and before.uid == new.uid:
+                self._ended.add(new.uid, dataclasses.replace(holder, until=now), now, now)
         elif old is None or old.uid != new.uid or not old.finished:
             self._ended.add(new.uid, holder, holder.until, now)
 

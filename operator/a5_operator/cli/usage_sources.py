@@ -3,6 +3,8 @@
 import asyncio
 import datetime
 import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,8 +56,7 @@ async def from_cluster(client: Client, namespace: str | None, server: Prometheus
     if server and holders:
         lifetimes = Period(min(int(now), *(holder.since for holder in holders)) - 1, int(now) + 1)
         async with server:
-            answer = await server.query(history.utilization_query(lifetimes, match))
-        utilization = {series.uid: series.value for series in answer}
+            utilization = history.mean_utilization(await _ask(server, history.utilization_queries(lifetimes, match)))
     found += [holder.held_time(now, utilization.get(holder.uid)) for holder in holders]
     return Found(namespace, found, warnings + (_unmeasured(found) + _from_server(server) if server else []))
 
@@ -67,10 +68,10 @@ async def _holders(client: Client, namespace: str | None) -> list[Holder]:
 
 
 async def from_prometheus(server: Prometheus, period: Period, match: str, namespace: str | None) -> Found:
-    queries, coverage = history.queries(period, match), history.Coverage(period)
+    coverage = history.Coverage(period)
     async with server:
         gaps = coverage.gaps(await server.query_range(coverage.expression(match), coverage.times))
-        answers = dict(zip(queries, await asyncio.gather(*map(server.query, queries.values())), strict=True))
+        answers = await _ask(server, history.queries(period, match))
     if gaps == [period] and not any(answers.values()):
         raise UserError(
             f"Prometheus at {server.url} has no usage metrics of a5-operator{match and f' with {match}'} from "
@@ -86,6 +87,15 @@ async def from_prometheus(server: Prometheus, period: Period, match: str, namesp
             "of that time may be missing. Its retention may be shorter than the period, or it was not scraping."
         )
     return Found(namespace, found, warnings + _without_pods(found) + _unmeasured(found) + _from_server(server))
+
+
+async def _ask(server: Prometheus, batches: Iterable[Mapping[str, history.Query]]) -> history.Answers:
+    """Sends one batch at a time, which leaves Prometheus room for its other users."""
+    answers = defaultdict(list)
+    for batch in batches:
+        for name, answer in zip(batch, await asyncio.gather(*map(server.query, batch.values())), strict=True):
+            answers[name].append(answer)
+    return {name: history.merge(name, days) for name, days in answers.items()}
 
 
 def _span(period: Period) -> str:

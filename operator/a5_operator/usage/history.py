@@ -3,13 +3,16 @@
 Nothing here uses `increase`, which guesses at a series' first and last interval and so misses short jobs. A pod's
 series give the times at which it took and returned its NPUs, and a job's give its totals since it was created. Both
 come from stored objects, so they are the same after a restart and on either replica. No recording rule is needed.
+
+A query's time grows with the samples that it reads, so each reads one day, and `merge` joins the answers.
 """
 
 import bisect
+import itertools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,7 +23,9 @@ from a5_operator.usage.records import HeldTime, JobTime
 
 _EDGE_SECONDS = 300
 """How far from a period's edge its neighbouring samples are looked for."""
-_COVERAGE_STEPS = 200
+_WINDOW_SECONDS = 86400
+_COVERAGE_STEPS = 10_000
+"""Prometheus allows 11,000."""
 _JOB = "namespace, exported_namespace, job_name"
 """Prometheus renames our `namespace` if the scrape configuration has one too, and does not honor labels."""
 _LABEL = re.compile(r"""\s*([a-zA-Z_][a-zA-Z0-9_]*)\s*=\s*(["']?)([^=~].*?)\2\s*""")
@@ -68,35 +73,72 @@ def selector(labels: Sequence[str]) -> str:
     return "{" + ",".join(matchers) + "}" if matchers else ""
 
 
-def queries(period: Period, match: str) -> dict[str, Query]:
-    # The first sample after the period still tells of its last seconds.
-    after = period.end + _EDGE_SECONDS
-    within, and_after = f"{match}[{period.seconds}s]", f"{match}[{period.seconds + _EDGE_SECONDS}s]"
+def queries(period: Period, match: str) -> Iterator[dict[str, Query]]:
+    """Yields the queries for the period's edges, and then those for each of its days."""
+    around = f"a5_ranktable_npu_seconds{match}[{2 * _EDGE_SECONDS}s]"
+    yield {
+        "around_start": Query(around, period.start + _EDGE_SECONDS),
+        "around_end": Query(around, period.end + _EDGE_SECONDS),
+    }
+    for window in _windows(period):
+        yield _time_queries(period, window, match) | _utilization_queries(window, match)
 
-    def of_pods(metric: str) -> str:
+
+def utilization_queries(period: Period, match: str) -> Iterator[dict[str, Query]]:
+    return (_utilization_queries(window, match) for window in _windows(period))
+
+
+def _windows(period: Period) -> Iterator[Period]:
+    for start in range(period.start, period.end, _WINDOW_SECONDS):
+        yield Period(start, min(start + _WINDOW_SECONDS, period.end))
+
+
+def _time_queries(period: Period, window: Period, match: str) -> dict[str, Query]:
+    # The first sample after the period still tells of its last seconds.
+    after = window.end + _EDGE_SECONDS
+    within, and_after = f"{match}[{window.seconds}s]", f"{match}[{window.seconds + _EDGE_SECONDS}s]"
+
+    def latest(metric: str) -> str:
         return f"max by ({_JOB}, uid) (last_over_time({metric}{and_after}))"
 
-    since = f"clamp_min({of_pods('a5_pod_held_since_timestamp_seconds')}, {period.start})"
-    until = f"clamp_max({of_pods('a5_pod_held_until_timestamp_seconds')}, {period.end})"
-    around = f"a5_ranktable_npu_seconds{match}[{2 * _EDGE_SECONDS}s]"
-    created = f"last_over_time(a5_ranktable_created_timestamp_seconds{and_after})"
+    since = f"clamp_min({latest('a5_pod_held_since_timestamp_seconds')}, {period.start})"
+    until = f"clamp_max({latest('a5_pod_held_until_timestamp_seconds')}, {period.end})"
     return {
-        "held": Query(f"{of_pods('a5_pod_npus')} * ({until} - {since} > 0)", after),
-        "utilization": utilization_query(period, match),
-        "created": Query(f"max by ({_JOB}, uid) ({created})", after),
-        "lowest": Query(f"min by (uid, activity) (min_over_time(a5_ranktable_npu_seconds{within}))", period.end),
-        "last": Query(f"max by (uid, activity) (last_over_time(a5_ranktable_npu_seconds{within}))", period.end),
-        "around_start": Query(around, period.start + _EDGE_SECONDS),
-        "around_end": Query(around, after),
+        "held": Query(f"{latest('a5_pod_npus')} * ({until} - {since} > 0)", after),
+        "created": Query(latest("a5_ranktable_created_timestamp_seconds"), after),
+        "lowest": Query(f"min by (uid, activity) (min_over_time(a5_ranktable_npu_seconds{within}))", window.end),
+        "last": Query(f"max by (uid, activity) (last_over_time(a5_ranktable_npu_seconds{within}))", window.end),
     }
 
 
-def utilization_query(period: Period, match: str) -> Query:
-    return Query(f"avg by (uid) (avg_over_time(a5_pod_npu_utilization_ratio{match}[{period.seconds}s]))", period.end)
+def _utilization_queries(window: Period, match: str) -> dict[str, Query]:
+    readings = f"a5_pod_npu_utilization_ratio{match}[{window.seconds}s]"
+    return {
+        "utilization_sum": Query(f"sum by (uid) (sum_over_time({readings}))", window.end),
+        "utilization_count": Query(f"sum by (uid) (count_over_time({readings}))", window.end),
+    }
+
+
+def merge(name: str, days: Iterable[Sequence[Series]]) -> list[Series]:
+    """Joins the answers to the query `name`, oldest first, into the answer for the whole period."""
+    merged: dict[frozenset[tuple[str, str]], Series] = {}
+    for series in itertools.chain.from_iterable(days):
+        known = merged.get(key := frozenset(series.labels.items()))
+        if known and name.startswith("utilization"):
+            merged[key] = Series(series.labels, [Point(series.points[-1].time, known.value + series.value)])
+        elif known is None or name != "lowest":
+            merged[key] = series
+    return list(merged.values())
+
+
+def mean_utilization(answers: Answers) -> dict[str, float]:
+    """Returns it for each pod that has a reading, by the pod's uid."""
+    counts = {series.uid: series.value for series in answers["utilization_count"]}
+    return {each.uid: each.value / counts[each.uid] for each in answers["utilization_sum"] if each.uid in counts}
 
 
 def held_times(answers: Answers) -> Iterator[HeldTime]:
-    utilization = {series.uid: series.value for series in answers["utilization"]}
+    utilization = mean_utilization(answers)
     # A pod that loses its owner may change its job's name, and must still count once.
     for series in {each.uid: each for each in sorted(answers["held"], key=lambda each: each.value)}.values():
         measured = series.value if series.uid in utilization else 0

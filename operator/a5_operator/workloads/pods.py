@@ -28,6 +28,7 @@ STOCK_SCHEDULER = "default-scheduler"
 RANK_ANNOTATIONS = (keys.POD_RANK, keys.FIRST_RANK, keys.RANK_COUNT)
 FOLLOWER_ANNOTATIONS = (keys.RANK_COUNT, keys.POD_COUNT, keys.LEADER_ADDRESS, keys.LEADER_PORT, keys.LEADER_NPUS)
 _DEFAULT_GRACE_SECONDS = 30
+_STOPPED = {("PodReadyToStartContainers", "False"), ("DisruptionTarget", "True")}
 _FINISHED = ("Succeeded", "Failed")
 _TABLE_ANNOTATIONS = (keys.TABLE, keys.TABLE_UID, *RANK_ANNOTATIONS)
 
@@ -124,7 +125,7 @@ class Pod:
     started_at: int | None = None
     """The Unix time at which kubelet admitted it."""
     finished_at: int | None = None
-    """The Unix time at which its last container ended, once the pod is finished."""
+    """The Unix time at which its last container ended, or else the pod was stopped, once it is finished."""
     manifest: bytes = b""
     """The pod itself in packed form, where it stands for its workload and the operator has kept it."""
 
@@ -196,7 +197,11 @@ def _finished_at(status: Json) -> int | None:
     if status.get("phase") not in _FINISHED:
         return None
     containers = (*(status.get("initContainerStatuses") or ()), *(status.get("containerStatuses") or ()))
-    ends = (((each.get("state") or {}).get("terminated") or {}).get("finishedAt") for each in containers)
+    ends = [((each.get("state") or {}).get("terminated") or {}).get("finishedAt") for each in containers]
+    if not (ends and all(ends)):
+        # A container that never started has no time, however long it was held.
+        conditions = status.get("conditions") or ()
+        ends += [each.get("lastTransitionTime") for each in conditions if (each["type"], each["status"]) in _STOPPED]
     return max((0, *map(meta.unix_time, ends))) or None
 
 
