@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import shutil
 
 from a5_operator import documents
 from a5_operator.api import keys, meta
@@ -86,11 +87,15 @@ class Lab:
                 await self.client.request("DELETE", kind.path(self.namespace), {"propagationPolicy": "Background"})
         await self.client.request("DELETE", kinds.POD.path(self.namespace), {"gracePeriodSeconds": 0})
         for name in self.hardware:
+            kubelet = self.sandbox.kubelets.get(name)
             await self.sandbox.remove_node(name)
+            QUICK_HEARTBEATS.discard(name)
+            if kubelet:  # There are 128 super pods, so a later lab may have a node of this name.
+                shutil.rmtree(kubelet.host, ignore_errors=True)
 
     async def nodes(self, product, count, idle=False, labels=None, quick_heartbeat=False, **options):
         """Each lab's nodes start a super pod of their own. Returns their kubelets, unless they are idle."""
-        first = self.number * 128 + len(self.hardware)
+        first = self.number % 128 * 128 + len(self.hardware)
         added = [SimulatedNode(product=product, index=first + offset, **options) for offset in range(count)]
         self.hardware |= {node.name: node for node in added}
         QUICK_HEARTBEATS.update(node.name for node in added if quick_heartbeat)
