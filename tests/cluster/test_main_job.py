@@ -125,7 +125,7 @@ async def test_kubectl_tells_the_story(lab):
     ]
     assert row[:-1] == ["train", "Ready", "Published", "1", "4", "1", "1", "RoCE", "1"]
     row = (await lab.kubectl("get", "npunodes", kubelet.name, "--no-headers")).split()
-    place = [str(lab.number), str(lab.number * 16)]
+    place = [str(lab.super_pod), str(lab.super_pod * 16)]
     assert row[1:-1] == ["Serving", "950-SuperPod-Atlas-8", "8", "8", "4", *place, "Mesh,UB,UBG,RoCE"]
     await lab.until_described("Generation 1: 4 ranks on 1 node, with Mesh, UB, RoCE.", "job", "train")
 

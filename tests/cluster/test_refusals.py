@@ -133,8 +133,8 @@ async def test_the_agent_keeps_its_node_and_npunode_current(lab):
         await lab.until(probe, f"{key} to be {value}")
 
     await node_has("labels", keys.PRODUCT, "950-SuperPod-Atlas-8")
-    await node_has("labels", keys.RACK_LABEL, str(lab.number * 16))
-    await node_has("annotations", keys.SUPER_POD_ID, str(lab.number))
+    await node_has("labels", keys.RACK_LABEL, str(lab.super_pod * 16))
+    await node_has("annotations", keys.SUPER_POD_ID, str(lab.super_pod))
 
     for label, reason in (("350-Atlas-8", "ProductMismatch"), ("a5", "UnknownProduct")):
         await lab.kubectl("label", "node", kubelet.name, "--overwrite", f"{keys.PRODUCT}={label}")

@@ -34,7 +34,7 @@ async def test_a_link_dead_from_the_start_is_found_and_avoided_until_it_recovers
 
     monkeypatch.setattr(cluster.Kubelet, "simulate", simulate_with_fault)
     async with cluster.start(print, VALUES) as sandbox, labs.Lab(sandbox) as lab:
-        lab.number = 0
+        lab.super_pod = 0
         kubelets = await lab.nodes(Product.POD_950, 3)
         client = lab.client
 

@@ -68,6 +68,7 @@ class Lab:
     def __init__(self, sandbox):
         self.sandbox, self.client = sandbox, sandbox.client
         self.number = next(_numbers)
+        self.super_pod = self.number % 128
         self.namespace = self._name = f"lab-{self.number}"
         self.hardware = {}
         self._clients = contextlib.AsyncExitStack()
@@ -95,7 +96,7 @@ class Lab:
 
     async def nodes(self, product, count, idle=False, labels=None, quick_heartbeat=False, **options):
         """Each lab's nodes start a super pod of their own. Returns their kubelets, unless they are idle."""
-        first = self.number % 128 * 128 + len(self.hardware)
+        first = self.super_pod * 128 + len(self.hardware)
         added = [SimulatedNode(product=product, index=first + offset, **options) for offset in range(count)]
         self.hardware |= {node.name: node for node in added}
         QUICK_HEARTBEATS.update(node.name for node in added if quick_heartbeat)
