@@ -170,6 +170,12 @@ async def test_a_filtered_page_says_so(tab, show, picture):
     assert await highlighted(tab) == [4, 6, 10]
 
 
+async def test_a_second_search_starts_as_the_first_did(tab, show, picture):
+    await show(picture)
+    await press(tab, "/", "a", "Escape", "/", "b", "/", "c")
+    await expect(tab.locator("#search")).to_have_value("b/c")
+
+
 async def test_every_count_is_shown_even_if_it_is_zero(tab, show, picture):
     await show(picture, Selection(node=NAME.format(0)))
     uses = [f"{8 * (use == 'job')} {words}" for use, words in USE_WORDS.items()]

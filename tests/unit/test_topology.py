@@ -283,3 +283,21 @@ def test_the_pages_policy_allows_its_own_code_and_nothing_else(busy):
         (code,) = (element["text"] for element in found if element["tag"] == tag and "type" not in element)
         assert rules[f"{tag}-src"] == f"'sha256-{base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()}'"
     assert {element.get("src") or element.get("href") for element in found} == {None, "data:,"}
+
+
+def test_npus_with_the_same_fault_share_a_line():
+    cluster = Snapshot(1)
+    for npu in range(8):
+        cluster.quarantine(0, npu)
+    (problem,) = builder.picture(cluster.items).nodes[0].problems
+    assert problem.message.startswith("npu-0, npu-1, npu-2, npu-3, npu-4, npu-5, npu-6, npu-7: Quarantined")
+
+
+@pytest.mark.parametrize(("phase", "use", "jobs"), [("Ready", "job", 1), ("Finished", "unavailable", 0)])
+def test_an_agent_that_is_down_does_not_keep_a_finished_job_in_the_picture(phase, use, jobs):
+    cluster = Snapshot(1)
+    cluster.job("train", [0])
+    cluster.agent_down(0)
+    next(item for item in cluster.items if item["kind"] == "RankTable")["status"].update(phase=phase, plan=None)
+    picture = builder.picture(cluster.items)
+    assert (uses(picture.nodes[0]), len(picture.jobs)) == ([use] * 8, jobs)

@@ -103,6 +103,19 @@ def test_two_nodes_cannot_say_which_is_at_fault_and_do_not_pass():
     assert result.to_quarantine() == {}
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_a_sound_node_is_incomplete_exactly_if_that_was_foreseen(seed):
+    chance, nodes = random.Random(seed), cluster(8, 2, 4)
+    chosen, *idle = chance.sample(nodes, chance.randint(3, 8))
+    taking_part = {node.name: node for node in (chosen, *selection.partners([chosen], idle))}
+    validation = rounds.Validation(taking_part, {chosen.name}, nodes, 0.1)
+    foreseen = report.levels_without_peers(validation)
+    for current in validation.rounds():
+        validation.record(current, [Hardware({}, noise=0.01).run(current.level, gang) for gang in current.gangs])
+    (result,) = report.of(validation).nodes
+    assert [note.partition(" was ")[0] for note in result.notes] == [level.words.capitalize() for level in foreseen]
+
+
 @pytest.mark.parametrize(
     ("nodes", "level", "units"),
     [

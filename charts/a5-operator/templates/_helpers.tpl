@@ -21,6 +21,7 @@
 {{- end }}
 {{- if eq (toJson $.Values.agent.tolerations) `[{"key":"huawei.com/npu","operator":"Exists"}]` }}
   {{- $_ := set $.Values.agent "tolerations" $all.agent.tolerations }}
+  {{- $_ := set $.Values.agent "tolerationsWereReplaced" true }}
 {{- end }}
 {{- end }}
 

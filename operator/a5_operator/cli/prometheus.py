@@ -69,7 +69,8 @@ class Prometheus:
         except TimeoutError:
             raise UserError(f"Prometheus at {self.url} did not answer in time") from None
         except aiohttp.ClientError as error:
-            raise UserError(f"Prometheus at {self.url} cannot be reached: {error}") from None
+            cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+            raise UserError(f"Prometheus at {self.url} cannot be reached: {cause}") from None
         return self._parse(response, data)
 
     def _parse(self, response: aiohttp.ClientResponse, data: bytearray) -> list[Series]:

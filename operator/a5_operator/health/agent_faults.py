@@ -42,7 +42,7 @@ def of_npu(context: NpuContext, record: NpuRecord, disrupted: bool) -> Iterator[
     if record.by_hand is not None:
         yield (
             AgentFaultCode.QUARANTINED,
-            f"By hand: {record.by_hand[:400].rstrip('.') or 'no reason given'}. {_RELEASE}",
+            f"By an administrator: {record.by_hand[:400].rstrip('.') or 'no reason given'}. {_RELEASE}",
         )
     if record.quarantine:
         yield AgentFaultCode.FLAPPING, f"{record.quarantine.why} {_RELEASE}"

@@ -55,6 +55,8 @@ def picture(items: Iterable[Json]) -> Picture:
     reports = {_metadata(item).name: _report(item) for item in found["npunode"]}
     tables = [documents.validate(RankTable, item) for item in found["ranktable"]]
     jobs_by_pod = _jobs_by_pod(tables, pods)
+    ended = {entry.uid for table in tables if table.status.phase is Phase.FINISHED for entry in table.status.pods}
+    reports = {name: _without_ended_pods(report, ended) for name, report in reports.items()}
     nodes = [
         _node(info, reports.get(info.node.name, _Report()), jobs_by_pod)
         for info in node_infos
@@ -74,6 +76,13 @@ def _report(item: Json) -> _Report:
     with contextlib.suppress(UserError):  # The node's NodeInfo reports that the NPUNode is malformed, and why.
         return documents.validate(_Report, item.get("status"))
     return _Report()
+
+
+def _without_ended_pods(report: _Report, ended: set[str]) -> _Report:
+    """The last report of an agent that is down still lists the pods that have ended since."""
+    if not npunode.agent_down(report.conditions):
+        return report
+    return report.model_copy(update={"allocations": tuple(a for a in report.allocations if a.pod_uid not in ended)})
 
 
 def _job_id(table: RankTable) -> str:
@@ -175,12 +184,15 @@ def _node_problems(info: NodeInfo, report: _Report) -> Iterator[Problem]:
 
 def _npu_problems(npus: tuple[Npu, ...], report: _Report) -> Iterator[Problem]:
     out = {npu.id: ProblemKind(npu.use) for npu in npus if npu.use in (Use.FAULTY, Use.QUARANTINED)}
+    alike: dict[tuple[ProblemKind, str], list[str]] = defaultdict(list)
     for fault in report.faults:
+        text = f"{fault.code} ({fault.level}) {fault.message}".rstrip()
         if fault.npu is None:
-            where, kind = "The node", ProblemKind.FAULTY
+            yield Problem(ProblemKind.FAULTY, f"The node: {text}")
         else:
-            where, kind = device_name(fault.npu), out.get(fault.npu, ProblemKind.WARNING)
-        yield Problem(kind, f"{where}: {fault.code} ({fault.level}) {fault.message}".rstrip())
+            alike[out.get(fault.npu, ProblemKind.WARNING), text].append(device_name(fault.npu))
+    for (kind, text), names in alike.items():
+        yield Problem(kind, f"{', '.join(names)}: {text}")
     if unexplained := sorted(out.keys() - {fault.npu for fault in report.faults}):
         yield Problem(ProblemKind.FAULTY, f"Unhealthy or missing: {', '.join(f'npu-{npu}' for npu in unexplained)}")
 

@@ -413,11 +413,11 @@ function moveInList(row, direction) {
 function actionOf({ key, shiftKey, target }) {
   const [dx, dy] = STEPS[key] ?? [0, 0];
   if (key === "Escape") return clear;
+  if (key === "/" && !target.value) return startSearch; // Also in the empty search field, where Esc leaves the focus.
   if (target === byId("search")) {
     const direction = key === "Enter" ? (shiftKey ? -1 : 1) : dy;
     return direction && (() => step(direction, false));
   }
-  if (key === "/") return startSearch;
   if (dy && target.matches(".list > button")) return () => moveInList(target, dy);
   if (dy && target.closest("#details")) return null; // Long details scroll.
   const direction = { n: 1, p: -1, N: -1 }[key] ?? dx + dy;

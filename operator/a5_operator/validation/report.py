@@ -161,6 +161,25 @@ def _gaps(node: Node, levels: list[Level], ratios: Mapping[Level, float], compar
             yield f"{words} was correct, but there was no other {peer} to compare its bandwidth with."
 
 
+def levels_without_peers(run: Validation) -> list[Level]:
+    """Returns the levels on which too few nodes take part for some selected node to pass. It needs no measurement."""
+    return [level for level in BETWEEN_NODES if not _all_have_peers(run, level)]
+
+
+def _all_have_peers(run: Validation, level: Level) -> bool:
+    """A node needs a partner, and a pair of which it is no part."""
+    pools: dict[Hashable, dict[Hashable, Counter[Hashable]]] = defaultdict(lambda: defaultdict(Counter))
+    for node in run.nodes.values():
+        if (pool := node.pool(level)) is not None:
+            pools[node.peers(level)][pool][node.unit(level)] += 1
+    with_pairs = {peers: sum(len(units) > 1 for units in own.values()) for peers, own in pools.items()}
+    for node in map(run.nodes.__getitem__, _with_neighbours(run, level).intersection(run.selected)):
+        units = pools[node.peers(level)][node.pool(level)]
+        if len(units) < 2 or (len(units), units[node.unit(level)], with_pairs[node.peers(level)]) == (2, 1, 1):
+            return False
+    return True
+
+
 def _shared_uplinks(run: Validation) -> Iterator[str]:
     for level in (Level.SUPER_POD, Level.SCALE_OUT):
         uplinks: dict[Hashable, list[set[str]]] = defaultdict(list)

@@ -123,6 +123,11 @@ class _Runner:
         return Validation(nodes, frozenset(selected), whole, self._request.tolerance, dict(self._obstacles))
 
     async def measure(self, validation: Validation, gangs: Gangs) -> Report:
+        for level in report.levels_without_peers(validation):
+            self._say(
+                f"warning: too few idle nodes take part to judge {level.words}, so a sound node will be incomplete "
+                "and will not pass. Run again when more nodes are idle, or select more of them."
+            )
         for current in validation.rounds():
             what = f"device memory and {current.level.words}" if current.level is Level.NODE else current.level.words
             self._say(f"Round {current.number}: {what}, {counted(len(current.gangs), 'gang')}")
