@@ -1,4 +1,5 @@
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ from a5_operator.kube.kinds import Kind
 from a5_operator.sandbox import cluster, demo, launch, waiting
 from a5_operator.sandbox.launch import Launch
 from tests.manual import controllers
-from tests.support import cli
+from tests.support import cli, fake_cann
 
 _FRAMEWORKS = ("torchrun", "msrun", "vllm", "ray")
 _WORKLOADS = [*controllers.WORKLOADS, kinds.JOB]
@@ -36,10 +37,15 @@ async def programs(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-async def sandbox(programs):
+async def sandbox(programs, tmp_path_factory):
     """The sandbox as `a5ctl demo --keep` leaves it. The pages drain nodes and upgrade the chart, so it is their own."""
+    directory = tmp_path_factory.mktemp("cann")
+    cann = fake_cann.environment(fake_cann.build(directory), directory / "shared")
 
     def on_start(start):
+        if start.container == "measure":  # The stand-ins' bandwidths are the same for a run of any length.
+            command = [re.sub("^--measure=.*", "--measure=0", word) for word in start.launch.command]
+            return Launch(command, start.launch.env | cann)
         return Launch(start.launch.command, start.launch.env | {"PATH": f"{programs}:{start.launch.env['PATH']}"})
 
     async with cluster.start(print, on_start=on_start) as started:

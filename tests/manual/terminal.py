@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import re
 import shutil
 import time
@@ -49,7 +50,7 @@ class Terminal:
             shutil.copytree(pages.ROOT / name, directory / name)
 
     async def follow(self, block):
-        if block.marked("not run"):
+        if block.marked("not run") or (block.marked("slow") and not os.environ.get("A5_MANUAL_SLOW")):
             return
         for script in block.marked("given"):
             status, output = await self._run(_SET_UP + script)
