@@ -6,7 +6,7 @@ PROTOCOL := a5_operator/agent/deviceplugin/protocol
 # pip compiles nothing here, and without a cache every a5ctl that a test starts would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-local test-sandbox test-nodes lint generate dist bench soak differential
+.PHONY: demo test test-local test-sandbox test-slow test-nodes lint generate dist bench soak differential
 
 demo: .venv/.sandbox
 	@$(BIN)/a5ctl demo
@@ -19,7 +19,11 @@ test-local: lint
 	nice -n 19 $(BIN)/pytest tests/unit tests/controller tests/integration
 
 test-sandbox: .venv/.dev
-	$(BIN)/pytest --ignore=tests/unit --ignore=tests/controller --ignore=tests/integration --durations=5
+	$(BIN)/pytest --ignore=tests/unit --ignore=tests/controller --ignore=tests/integration -m 'not slow' --durations=5
+
+# The sandbox tests for which `make test` has no time.
+test-slow: .venv/.dev
+	$(BIN)/pytest -m slow
 
 # The image and the chart on two real kubelets. Needs root; read docs/development/testing.md first.
 test-nodes: .venv/.dev

@@ -3,6 +3,8 @@
 import json
 import signal
 
+import pytest
+
 from a5_operator.api import keys
 from a5_operator.ascendjob import names
 from a5_operator.controller.mindcluster.ascendjobs import ASCEND_JOB
@@ -118,6 +120,7 @@ async def test_a_mindspore_scheduler_takes_no_rank_and_is_cleaned_up(lab):
     assert list(await pods_of(lab)) == ["worker-0"]
 
 
+@pytest.mark.slow
 async def test_retries_are_counted_across_the_operators_death(lab):
     await lab.nodes(Product.POD_950, 2)
     roles = {name: role(lab, npus=8, restart="ExitCode") for name in ("Master", "Worker")}

@@ -87,6 +87,7 @@ async def test_an_init_container_with_npus_does_not_deadlock_the_gang(lab):
         assert len({json.loads(text)["digest"] for text in texts}) == 1
 
 
+@pytest.mark.slow
 async def test_a_table_over_a_mebibyte_reaches_a_pod_whole(lab):
     # One node runs its pod. The others are objects alone, and whole-node pods need no agent.
     await lab.nodes(Product.POD_950, 1)

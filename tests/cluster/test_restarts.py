@@ -52,6 +52,7 @@ async def test_a_repair_is_free_whatever_the_jobs_own_policy(lab):
         assert await counted(lab, name) == {}
 
 
+@pytest.mark.slow
 async def test_a_pod_that_saves_and_exits_with_0_has_not_succeeded_even_while_the_operator_is_paused(lab):
     await lab.nodes(Product.MESHED_350_8, 1)
     jobs = {"evicted": "Never", "deleted": "OnFailure"}

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import signal
 import sys
 import time
@@ -76,7 +75,7 @@ def statuses(result):
     return [node["status"] for node in result["nodes"]]
 
 
-@pytest.mark.skipif(not os.environ.get("A5_VALIDATE_16"), reason="takes minutes; set A5_VALIDATE_16=1")
+@pytest.mark.slow
 @pytest.mark.parametrize("faulty", [True, False], ids=["faulty", "clean"])
 async def test_sixteen_nodes(lab, tmp_path, faulty):
     site = await Site(lab, tmp_path).start(16)

@@ -36,7 +36,7 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     ("moment", "number", "code"),
     [
         ("Installing the chart", signal.SIGINT, 130),
-        ("Starting the operator", signal.SIGKILL, -signal.SIGKILL),
+        pytest.param("Starting the operator", signal.SIGKILL, -signal.SIGKILL, marks=pytest.mark.slow),
     ],
 )
 def test_no_process_outlives_the_demo(moment, number, code):

@@ -124,6 +124,7 @@ async def test_usage_agrees_with_the_pods_own_times_across_a_change_of_leader(la
     await accounting.compare(lab, leader, tmp_path)
 
 
+@pytest.mark.slow
 async def test_upgrade_and_rollback_leave_a_running_job_alone(lab, tmp_path):
     await lab.nodes(Product.POD_950, 2)
     await lab.submit(containers=[reader(stay=True)])
@@ -159,6 +160,7 @@ async def test_upgrade_and_rollback_leave_a_running_job_alone(lab, tmp_path):
             )
 
 
+@pytest.mark.slow
 async def test_certificates_are_renewed_with_no_call_lost(lab):
     await replicas(lab)
 

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 GETTING_STARTED = ROOT / "docs/getting-started.md"
 TASKS = [*sorted(ROOT.glob("docs/users/*.md")), *sorted(ROOT.glob("docs/admins/*.md"))]
 
-_MARK = re.compile(r"<!--\s*(not run|slow|given|exit \d+|output varies|file):\s*(\S.*?)\s*-->\s*", re.DOTALL)
+_MARK = re.compile(r"<!--\s*(not run|given|exit \d+|output varies|file):\s*(\S.*?)\s*-->\s*", re.DOTALL)
 _VOLATILE = {
     "TIME": r"(\d{4}-\d\d-\d\d[T ])?\d\d:\d\d:\d\d(\.\d+)?Z?",
     "DIGEST": r"\b[0-9a-f]{64}\b",

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import os
 import re
 import shutil
 import time
@@ -50,7 +49,7 @@ class Terminal:
             shutil.copytree(pages.ROOT / name, directory / name)
 
     async def follow(self, block):
-        if block.marked("not run") or (block.marked("slow") and not os.environ.get("A5_MANUAL_SLOW")):
+        if block.marked("not run"):
             return
         for script in block.marked("given"):
             status, output = await self._run(_SET_UP + script)

@@ -13,9 +13,14 @@ def upgrades(page):
 
 # Chart values are not taken back, so the pages that set some go last.
 PAGES = [pages.GETTING_STARTED, *sorted(pages.TASKS, key=upgrades)]
+SLOW = ("health", "mindcluster", "network", "quotas", "repair", "validate")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}-{page.stem}")
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.slow] * (page.stem in SLOW)) for page in PAGES],
+    ids=lambda page: f"{page.parent.name}-{page.stem}",
+)
 async def test_the_commands_run_and_print_what_the_page_shows(page, sandbox, env, tidy, tmp_path):
     if page != pages.GETTING_STARTED:  # It goes on from where the demo ends.
         await tidy()

@@ -3,6 +3,8 @@
 import asyncio
 import json
 
+import pytest
+
 from a5_operator.agent.prober import NPU_PROBE
 from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds
@@ -24,6 +26,7 @@ def _is_complete(probe):
     )
 
 
+@pytest.mark.slow
 async def test_a_link_dead_from_the_start_is_found_and_avoided_until_it_recovers(monkeypatch):
     dead = {"network": "UB", "nodes": ["node-0000"], "npu": 3, "plane": "1"}
     simulate = cluster.Kubelet.simulate
