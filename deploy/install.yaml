@@ -472,6 +472,71 @@ spec:
                   - npus
                   type: object
                 type: array
+              interface:
+                enum:
+                - DevicePlugin
+                - DRA
+                - None
+                type: string
+                description: 'How new pods get whole NPUs: DevicePlugin, which is the default, DRA, or None while
+                  the node offers neither.'
+              sharing:
+                description: The NPUs that are divided into shares. They are not offered whole.
+                properties:
+                  npus:
+                    description: Their physical ids. An NPU that is changing between whole and shared is among them.
+                    items:
+                      type: integer
+                    maxItems: 65
+                    type: array
+                  sharesPerNpu:
+                    description: The number of equal shares in each.
+                    maximum: 32
+                    minimum: 2
+                    type: integer
+                  level:
+                    description: Counted shares limit nothing. Limited ones have quotas, which vCANN-RT enforces.
+                    enum:
+                    - Counted
+                    - Limited
+                    type: string
+                  holders:
+                    items:
+                      description: The share of an NPU that kubelet gave to one container.
+                      properties:
+                        podUid:
+                          description: The pod's UID.
+                          maxLength: 64
+                          type: string
+                        namespace:
+                          description: The pod's namespace.
+                          maxLength: 253
+                          type: string
+                        pod:
+                          description: The pod's name.
+                          maxLength: 253
+                          type: string
+                        npu:
+                          description: The NPU's physical id.
+                          maximum: 64
+                          minimum: 0
+                          type: integer
+                        slot:
+                          description: Which of the NPU's shares it is.
+                          minimum: 0
+                          type: integer
+                      required:
+                      - podUid
+                      - namespace
+                      - pod
+                      - npu
+                      - slot
+                      type: object
+                    type: array
+                required:
+                - sharesPerNpu
+                - level
+                type: object
               faults:
                 items:
                   description: Something that is wrong with an NPU, or with the node's driver.
@@ -869,7 +934,25 @@ spec:
                             - last
                             type: object
                           type: array
-                      required: &id004
+                        claim:
+                          items:
+                            description: One request of a ResourceClaim for NPUs.
+                            properties:
+                              count:
+                                description: How many NPUs.
+                                minimum: 1
+                                type: integer
+                              meshGroup:
+                                type: integer
+                                description: The NPUs of all requests with this number must lie in one mesh. Absent
+                                  for a request with no constraint.
+                            required: &id004
+                            - count
+                            type: object
+                          type: array
+                          description: The requests of the ResourceClaim through which it gets its NPUs. Absent
+                            if it asks for huawei.com/npu.
+                      required: &id005
                       - npus
                       type: object
                     superPodBlock:
@@ -1374,7 +1457,24 @@ spec:
                                 required: *id003
                                 type: object
                               type: array
-                          required: *id004
+                            claim:
+                              items:
+                                description: One request of a ResourceClaim for NPUs.
+                                properties:
+                                  count:
+                                    description: How many NPUs.
+                                    minimum: 1
+                                    type: integer
+                                  meshGroup:
+                                    type: integer
+                                    description: The NPUs of all requests with this number must lie in one mesh.
+                                      Absent for a request with no constraint.
+                                required: *id004
+                                type: object
+                              type: array
+                              description: The requests of the ResourceClaim through which it gets its NPUs. Absent
+                                if it asks for huawei.com/npu.
+                          required: *id005
                           type: object
                         labels:
                           additionalProperties:
@@ -1819,7 +1919,7 @@ spec:
               networks:
                 description: The levels that the table has.
                 items:
-                  enum: &id005
+                  enum: &id006
                   - Mesh
                   - UB
                   - UBG
@@ -1828,7 +1928,7 @@ spec:
                   type: string
                 type: array
               scaleOut:
-                enum: *id005
+                enum: *id006
                 type: string
                 description: The scale-out level that was chosen, if any.
               digest:

@@ -58,6 +58,15 @@ class PortRange(Model):
     """The last of them."""
 
 
+class ClaimRequest(Model):
+    """One request of a ResourceClaim for NPUs."""
+
+    count: int = Field(ge=1)
+    """How many NPUs."""
+    mesh_group: int | None = None
+    """The NPUs of all requests with this number must lie in one mesh. Absent for a request with no constraint."""
+
+
 class PodNeeds(Model):
     """What each pod needs of its node. Pod affinity, topology spread and volumes are read from the pods alone."""
 
@@ -79,3 +88,5 @@ class PodNeeds(Model):
     """A privileged pod sees every NPU, so it needs the whole node."""
     job_ports: tuple[PortRange, ...] = ()
     """On the host's network, the ports of its launcher and of HCCL. No other job on the node may take them."""
+    claim: tuple[ClaimRequest, ...] | None = None
+    """The requests of the ResourceClaim through which it gets its NPUs. Absent if it asks for huawei.com/npu."""

@@ -20,6 +20,7 @@ READY = "Ready"
 PRODUCT_MATCHES = "ProductMatches"
 ADDRESSES_COMPLETE = "AddressesComplete"
 CONFIGURATION_VALID = "ConfigurationValid"
+INTERFACE_READY = "InterfaceReady"
 
 AGENT_DOWN = (Reason.AGENT_GONE, Reason.AGENT_PAUSED, Reason.AGENT_SILENT)
 """The reasons of Ready that the operator writes. The agent writes all others."""
@@ -45,6 +46,12 @@ def _any_case(choices: type[StrEnum]) -> BeforeValidator:
 class Health(StrEnum):
     HEALTHY = "Healthy"
     UNHEALTHY = "Unhealthy"
+
+
+class Interface(StrEnum):
+    DEVICE_PLUGIN = "DevicePlugin"
+    DRA = "DRA"
+    NONE = "None"
 
 
 class AddressStatus(Model):
@@ -178,6 +185,33 @@ class Allocation(Model):
     """The physical ids of the pod's NPUs."""
 
 
+class ShareHolder(Model):
+    """The share of an NPU that kubelet gave to one container."""
+
+    pod_uid: Uid
+    """The pod's UID."""
+    namespace: Name
+    """The pod's namespace."""
+    pod: Name
+    """The pod's name."""
+    npu: PhysicalId = Field(ge=0, le=MAX_DEVICE_ID)
+    """The NPU's physical id."""
+    slot: int = Field(ge=0)
+    """Which of the NPU's shares it is."""
+
+
+class SharingStatus(Model):
+    """The NPUs that are divided into shares. They are not offered whole."""
+
+    npus: tuple[PhysicalId, ...] = Field((), max_length=MAX_NPUS)
+    """Their physical ids. An NPU that is changing between whole and shared is among them."""
+    shares_per_npu: int = Field(ge=2, le=32)
+    """The number of equal shares in each."""
+    level: Literal["Counted", "Limited"]
+    """Counted shares limit nothing. Limited ones have quotas, which vCANN-RT enforces."""
+    holders: tuple[ShareHolder, ...] = ()
+
+
 class BufferSizes(Model):
     """The on-chip buffers of each core, in KiB. UB here is the Unified Buffer."""
 
@@ -264,6 +298,9 @@ class NPUNodeStatus(Model):
     """The driver's number for this server."""
     npus: tuple[NpuStatus, ...] = Field((), max_length=MAX_NPUS)
     allocations: tuple[Allocation, ...] = ()
+    interface: Annotated[Interface, _any_case(Interface)] | None = None
+    """How new pods get whole NPUs: DevicePlugin, which is the default, DRA, or None while the node offers neither."""
+    sharing: SharingStatus | None = None
     faults: tuple[Fault, ...] = Field((), max_length=1024)
     summary: Summary = Summary()
     heartbeat_seconds: int | None = Field(None, ge=1, le=3600)

@@ -40,6 +40,12 @@ class Toleration(NamedTuple):
         return self.key in ("", taint.key) and self.value in (None, taint.value) and self.effect in ("", taint.effect)
 
 
+class ClaimRequest(NamedTuple):
+    npus: int
+    mesh_group: int | None = None
+    """The NPUs of all requests with this number must lie in one mesh."""
+
+
 @dataclass(frozen=True, slots=True)
 class VolumeAffinity:
     """The nodes from which one of a pod's claims can be used."""
@@ -82,6 +88,8 @@ class Needs:
     """The preferences that one attempt of the planner treats as required."""
     volumes: tuple[VolumeAffinity, ...] = ()
     """A pod's spec has only the names of its claims, so `volumes.needs_of` fills this in."""
+    claim: tuple[ClaimRequest, ...] = ()
+    """The requests of its ResourceClaim, whose NPUs add up to `npus`. It is empty if the pod uses the device plugin."""
 
     def selects(self, name: str, labels: Mapping[str, str]) -> bool:
         return matches(self.node_selector, labels) and (
@@ -104,7 +112,12 @@ class Needs:
     def as_seen_by_others(self) -> "Needs":
         """Returns the part that matters to other pods once this one has a node."""
         return Needs(
-            self.npus, self.resources, self.host_ports, anti_affinity=self.anti_affinity, job_ports=self.job_ports
+            self.npus,
+            self.resources,
+            self.host_ports,
+            anti_affinity=self.anti_affinity,
+            job_ports=self.job_ports,
+            claim=self.claim,
         )
 
 

@@ -111,6 +111,8 @@ class Pod:
     """In a job that restarts in place, the attempt whose output is of interest. None stands for the latest."""
     claims: tuple[str, ...] = ()
     """The names of its PersistentVolumeClaims."""
+    resource_claim: str | None = None
+    """The name of the ResourceClaim that has its NPUs, once Kubernetes has made that from the template."""
     kueue: PodInfo | None = None
     process_warning: str | None = None
     active_seconds: int | None = None

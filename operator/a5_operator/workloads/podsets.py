@@ -108,6 +108,7 @@ def to_stored(each: Needs) -> stored.PodNeeds:
         ),
         privileged=each.privileged,
         job_ports=tuple(stored.PortRange(first=first, last=last) for first, last in each.job_ports),
+        claim=tuple(stored.ClaimRequest(count=npus, mesh_group=group) for npus, group in each.claim) or None,
     )
 
 
@@ -126,6 +127,7 @@ def needs_of(each: stored.PodNeeds) -> Needs:
         ),
         privileged=each.privileged,
         job_ports=tuple((found.first, found.last) for found in each.job_ports),
+        claim=tuple(needs.ClaimRequest(found.count, found.mesh_group) for found in each.claim or ()),
     )
 
 
