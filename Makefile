@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python hack/install.py --no-compile -c constraints.txt
-PROTOCOL := a5_operator/agent/deviceplugin/protocol
+PROTOCOL := a5_operator/agent/*/protocol
 
 # pip compiles nothing here, and without a cache every a5ctl that a test starts would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE

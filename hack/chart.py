@@ -66,6 +66,12 @@ _RULES: dict[str, Schema] = {
     "agent.pollSeconds": _number(0.01, whole=False),
     "agent.heartbeatSeconds": _number(1, 3600),
     "agent.holdSeconds": _number(0.01, 28, whole=False),
+    "dra.cdiDirectory": _PATH,
+    "dra.templateNamespaces": {
+        "type": "array",
+        "uniqueItems": True,
+        "items": {"type": ["string", "integer"], "pattern": "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"},
+    },
     "networkProbes.periodSeconds": _number(whole=False),
     "certManager.issuerRef": {
         "type": "object",

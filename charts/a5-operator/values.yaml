@@ -128,6 +128,20 @@ agent:
     - /usr/lib64/liburma*
     - /usr/lib64/libnl*
 
+# Dynamic Resource Allocation: pods ask for NPUs with a ResourceClaim. It needs Kubernetes 1.34. See docs/admins/dra.md.
+dra:
+  # Installs the DeviceClass npu.huawei.com, and lets nodes use DRA. Each node uses either DRA or the device plugin.
+  enabled: false
+  # Whether a node uses DRA if it lacks the label a5-operator.io/interface, whose values are dra and device-plugin.
+  default: false
+  # Your word that CDI is on in runtimes other than containerd 2 and CRI-O. A runtime that ignores CDI starts
+  # containers without their NPUs, so such nodes otherwise offer none.
+  runtimeHasCDI: false
+  # Where the container runtime looks for CDI files.
+  cdiDirectory: /var/run/cdi
+  # The namespaces that get our ResourceClaimTemplates, such as [default, training]. They must exist.
+  templateNamespaces: []
+
 # See docs/admins/monitoring.md. The first two need the Prometheus Operator's CRDs.
 metrics:
   # Scrapes both processes.

@@ -26,7 +26,7 @@ def test_the_grpc_code_is_the_proto_files(tmp_path):
     outputs = [f"--{kind}_out={tmp_path}" for kind in ("python", "pyi", "grpc_python")]
     subprocess.run([sys.executable, "-m", "grpc_tools.protoc", "-I.", *outputs, *protos], cwd=source, check=True)
     generated = list(tmp_path.rglob("*.py*"))
-    assert len(generated) == 6
+    assert len(generated) == 3 * len(protos) > 0
     for path in generated:
         assert path.read_text() == (source / path.relative_to(tmp_path)).read_text(), "run make generate"
 

@@ -60,6 +60,10 @@ spec:
             - --device-plugins=/device-plugins
             - --pod-resources=/pod-resources
             - --state=/state
+            {{- if .Values.dra.enabled }}
+            - --plugins-registry=/plugins-registry
+            - --cdi=/cdi
+            {{- end }}
             - --config=/etc/a5-operator/agent.yaml
             - --address=$(HOST_IP)
             - --heartbeat-seconds={{ .Values.agent.heartbeatSeconds }}
@@ -90,6 +94,10 @@ spec:
             - {name: device-plugins, mountPath: /device-plugins}
             - {name: pod-resources, mountPath: /pod-resources, readOnly: true}
             - {name: state, mountPath: /state}
+            {{- if .Values.dra.enabled }}
+            - {name: plugins-registry, mountPath: /plugins-registry}
+            - {name: cdi, mountPath: /cdi}
+            {{- end }}
             - {name: dev, mountPath: /dev}
       # docs/concepts/security.md gives the reason for each.
       volumes:
@@ -105,6 +113,12 @@ spec:
           hostPath: {path: {{ printf "%s/pod-resources" $kubelet | quote }}, type: Directory}
         - name: state
           hostPath: {path: {{ .Values.agent.stateDirectory | quote }}, type: DirectoryOrCreate}
+        {{- if .Values.dra.enabled }}
+        - name: plugins-registry
+          hostPath: {path: {{ printf "%s/plugins_registry" $kubelet | quote }}, type: Directory}
+        - name: cdi
+          hostPath: {path: {{ .Values.dra.cdiDirectory | quote }}, type: DirectoryOrCreate}
+        {{- end }}
         # A container's own /dev is a copy from its start, and would miss a driver that loads later.
         - name: dev
           hostPath: {path: /dev, type: Directory}

@@ -65,6 +65,9 @@ spec:
             {{- if .Values.networkProbes.enabled }}
             - --probe-seconds={{ .Values.networkProbes.periodSeconds | default 10 }}
             {{- end }}
+            {{- if .Values.dra.enabled }}
+            - --dra
+            {{- end }}
             {{- if .Values.mindcluster.enabled }}
             - --mindcluster
             {{- end }}

@@ -46,6 +46,12 @@ rules:
   {{- if .Values.operator.preemption }}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   {{- end }}
+  {{- if .Values.dra.enabled }}
+  # A template says what a pod asks for, and a claim says which NPUs it got. The operator writes neither.
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceclaimtemplates], verbs: [get, list, watch]}
+  # The class shows whether the cluster turns a request for huawei.com/npu into a claim.
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses], resourceNames: [npu.huawei.com], verbs: [get, list, watch]}
+  {{- end }}
   {{- if .Values.mindcluster.replaceVolcano }}
   # A PodGroup's minMember gives the size of its gang.
   - {apiGroups: [scheduling.volcano.sh], resources: [podgroups], verbs: [get, list, watch]}
@@ -126,6 +132,12 @@ rules:
   - apiGroups: [a5-operator.io]
     resources: [ranktablechunks]
     verbs: [get]
+  {{- if .Values.dra.enabled }}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
+  # It removes the huawei.com/npu: 0 that the device plugin leaves behind. A policy keeps it from the rest of the status.
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -11,6 +11,13 @@ from a5_operator.fabric.nics import NicMapping
 from a5_operator.fabric.simulation import SimulatedCluster
 
 
+class DraConfig(documents.Lenient):
+    model_config = pydantic.ConfigDict(validate_by_name=True, extra="forbid")
+
+    default: bool = False
+    runtime_has_cdi: bool = pydantic.Field(False, alias="runtimeHasCDI")
+
+
 class Config(documents.Lenient):
     """The chart's values.yaml explains each setting. All paths are paths on the host."""
 
@@ -25,6 +32,8 @@ class Config(documents.Lenient):
     network_probes: bool = False
     health: dict[str, Any] | None = None
     """`health.policy` parses this, so that a wrong value is reported and does not stop the agent."""
+    dra: DraConfig | None = None
+    """It is absent unless DRA is enabled."""
     roce: NicMapping | None = None
     metrics_port: int = pydantic.Field(0, ge=0, le=65535)
     """The port of /healthz, /readyz and /metrics. With 0, the agent does not listen."""

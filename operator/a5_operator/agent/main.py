@@ -60,6 +60,8 @@ class Mounts:
     device_plugins: Path
     pod_resources: Path
     state: Path
+    plugins_registry: Path | None = None
+    cdi: Path | None = None
 
 
 class Agent:

@@ -35,6 +35,7 @@ def operator(
     mindcluster: Annotated[bool, typer.Option(help="Fill MindCluster's rings-config ConfigMaps.")] = False,
     replace_volcano: Annotated[bool, typer.Option(help="Give Volcano's pods to the default scheduler.")] = False,
     ascend_job: Annotated[bool, typer.Option(help="Run AscendJobs.")] = False,
+    dra: Annotated[bool, typer.Option(help="Manage pods that ask for NPUs with a ResourceClaim.")] = False,
     pod: Annotated[
         str, typer.Option(help="This replica's pod. Turns on leader election and automatic certificates.")
     ] = "",
@@ -65,7 +66,7 @@ def operator(
             listener = main.Listener(address, webhook_port, health_port, certificates)
             limits = Limits(bind_seconds, node_lost_seconds, max_failed_percent, reservation_seconds)
             options = manager.Options(
-                limits, spare_nodes, probe_seconds, mindcluster, replace_volcano, ascend_job, preemption
+                limits, spare_nodes, probe_seconds, mindcluster, replace_volcano, ascend_job, preemption, dra
             )
             life = datetime.timedelta(days=certificate_days)
             replica = main.Replica(namespace, pod, lease_seconds, life, certificate_secret)
@@ -86,6 +87,10 @@ def agent(
     device_plugins: Annotated[Path, typer.Option(exists=True, help="Where kubelet's device-plugins is mounted.")],
     pod_resources: Annotated[Path, typer.Option(exists=True, help="Where kubelet's pod-resources is mounted.")],
     state: Annotated[Path, typer.Option(exists=True, help="Where the settings' stateDirectory is mounted.")],
+    plugins_registry: Annotated[
+        Path | None, typer.Option(exists=True, help="For DRA, where kubelet's plugins_registry is mounted.")
+    ] = None,
+    cdi: Annotated[Path | None, typer.Option(exists=True, help="For DRA, where the CDI directory is mounted.")] = None,
     address: Annotated[str, typer.Option(help="The address of the settings' metricsPort.")] = "127.0.0.1",
     heartbeat_seconds: Annotated[
         int, typer.Option(min=0, max=3600, help="How often to renew a Lease in the pod's namespace. 0 for never.")
@@ -108,10 +113,12 @@ def agent(
     gc.enable()
     with common.about(config):
         settings = documents.load_one(Config, common.read(config))
+    if settings.dra and not (plugins_registry and cdi):
+        raise UserError(f"{config} turns DRA on, which needs --plugins-registry and --cdi")
 
     async def run() -> None:
         async with Client(await login.find(kubeconfig, context)) as client:
-            mounts = Mounts(host_root, device_plugins, pod_resources, state)
+            mounts = Mounts(host_root, device_plugins, pod_resources, state, plugins_registry, cdi)
             await Agent(node, settings, mounts, client, heartbeat_seconds).run(address)
 
     logs.start(log_format, log_level, process="agent", node=node)

@@ -48,6 +48,7 @@ class Options:
     replace_volcano: bool
     ascend_job: bool
     preemption: bool = False
+    dra: bool = False
 
 
 class Manager:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n:a5_operator/agent/deviceplugin/protocol/podresources.proto\x12\x02v1\"\r\n\x0bListRequest\"=\n\x10\x43ontainerDevices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x12\n\ndevice_ids\x18\x02 \x03(\t\"I\n\x12\x43ontainerResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x14.v1.ContainerDevices\"[\n\x0cPodResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12*\n\ncontainers\x18\x03 \x03(\x0b\x32\x16.v1.ContainerResources\".\n\x0cListResponse\x12\x1e\n\x04pods\x18\x01 \x03(\x0b\x32\x10.v1.PodResources2?\n\x12PodResourcesLister\x12)\n\x04List\x12\x0f.v1.ListRequest\x1a\x10.v1.ListResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n:a5_operator/agent/deviceplugin/protocol/podresources.proto\x12\x02v1\"\r\n\x0bListRequest\"=\n\x10\x43ontainerDevices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x12\n\ndevice_ids\x18\x02 \x03(\t\"L\n\rClaimResource\x12\x13\n\x0b\x64river_name\x18\x02 \x01(\t\x12\x11\n\tpool_name\x18\x03 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x04 \x01(\t\"j\n\x0f\x44ynamicResource\x12\x12\n\nclaim_name\x18\x02 \x01(\t\x12\x17\n\x0f\x63laim_namespace\x18\x03 \x01(\t\x12*\n\x0f\x63laim_resources\x18\x04 \x03(\x0b\x32\x11.v1.ClaimResource\"y\n\x12\x43ontainerResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x14.v1.ContainerDevices\x12.\n\x11\x64ynamic_resources\x18\x05 \x03(\x0b\x32\x13.v1.DynamicResource\"[\n\x0cPodResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12*\n\ncontainers\x18\x03 \x03(\x0b\x32\x16.v1.ContainerResources\".\n\x0cListResponse\x12\x1e\n\x04pods\x18\x01 \x03(\x0b\x32\x10.v1.PodResources2?\n\x12PodResourcesLister\x12)\n\x04List\x12\x0f.v1.ListRequest\x1a\x10.v1.ListResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,12 +35,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTREQUEST']._serialized_end=79
   _globals['_CONTAINERDEVICES']._serialized_start=81
   _globals['_CONTAINERDEVICES']._serialized_end=142
-  _globals['_CONTAINERRESOURCES']._serialized_start=144
-  _globals['_CONTAINERRESOURCES']._serialized_end=217
-  _globals['_PODRESOURCES']._serialized_start=219
-  _globals['_PODRESOURCES']._serialized_end=310
-  _globals['_LISTRESPONSE']._serialized_start=312
-  _globals['_LISTRESPONSE']._serialized_end=358
-  _globals['_PODRESOURCESLISTER']._serialized_start=360
-  _globals['_PODRESOURCESLISTER']._serialized_end=423
+  _globals['_CLAIMRESOURCE']._serialized_start=144
+  _globals['_CLAIMRESOURCE']._serialized_end=220
+  _globals['_DYNAMICRESOURCE']._serialized_start=222
+  _globals['_DYNAMICRESOURCE']._serialized_end=328
+  _globals['_CONTAINERRESOURCES']._serialized_start=330
+  _globals['_CONTAINERRESOURCES']._serialized_end=451
+  _globals['_PODRESOURCES']._serialized_start=453
+  _globals['_PODRESOURCES']._serialized_end=544
+  _globals['_LISTRESPONSE']._serialized_start=546
+  _globals['_LISTRESPONSE']._serialized_end=592
+  _globals['_PODRESOURCESLISTER']._serialized_start=594
+  _globals['_PODRESOURCESLISTER']._serialized_end=657
 # @@protoc_insertion_point(module_scope)
