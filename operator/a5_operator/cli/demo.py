@@ -22,6 +22,9 @@ def demo(
     fault: Annotated[
         bool, typer.Option("--fault", help="Fail an NPU under the job, and show a repair in place.")
     ] = False,
+    dra: Annotated[
+        bool, typer.Option("--dra", help="Give the pods their NPUs through ResourceClaims, without the device plugin.")
+    ] = False,
     output: common.Output = common.Format.TEXT,
 ) -> None:
     """Run a job on a real control plane with simulated NPUs, and clean up."""
@@ -39,8 +42,8 @@ def demo(
         common.say(f"[{time.monotonic() - started:3.0f} s] {message}")
 
     async def run() -> None:
-        async with cluster.start(say) as sandbox:
-            results.append(await demo.run(sandbox, say, fault))
+        async with cluster.start(say, demo.DRA_VALUES if dra else ()) as sandbox:
+            results.append(await demo.run(sandbox, say, fault, dra))
             kubeconfig = str(sandbox.control_plane.kubeconfig) if keep else None
             _show(results[0], kubeconfig, output)
             if keep and output is common.Format.TEXT:

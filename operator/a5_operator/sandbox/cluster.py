@@ -11,15 +11,16 @@ from pathlib import Path
 
 import orjson
 
-from a5_operator.api import keys, snapshot
+from a5_operator.api import keys, npunode, snapshot
 from a5_operator.api.meta import Json
+from a5_operator.api.npunode import Interface
 from a5_operator.api.reasons import Reason
 from a5_operator.errors import UserError
 from a5_operator.fabric.simulation import SimulatedNode
 from a5_operator.kube import events, informer, kinds, login, parallel
 from a5_operator.kube.client import Client, Query
 from a5_operator.kube.informer import Informer
-from a5_operator.sandbox import network, programs, waiting
+from a5_operator.sandbox import cdi, network, programs, waiting
 from a5_operator.sandbox.control_plane import ControlPlane
 from a5_operator.sandbox.kubelet import Kubelet
 from a5_operator.sandbox.pki import LOOPBACK
@@ -31,8 +32,8 @@ NAMESPACE = "a5-operator"
 ROLE = f"sandbox.{keys.GROUP}/role"
 _CONTROL_NODE = "control"
 _INSTALL_CHECK = "a5-operator-install-check"
-# A Unix socket's path has at most 107 bytes, and a node's take 67 of them.
-_MAX_DIRECTORY_BYTES = 40
+# A Unix socket's path has at most 107 bytes, and a node's take 69 of them.
+_MAX_DIRECTORY_BYTES = 38
 
 
 @contextlib.asynccontextmanager
@@ -155,7 +156,10 @@ class Sandbox:
         async def ready() -> bool:
             self.control_plane.check()
             has_operator = any(worker.ready for worker in self.operators())
-            if not has_operator or not all(kubelet.devices.healthy for kubelet in kubelets):
+            registered = (
+                kubelet.devices.healthy or kubelet.plugins.is_registered(keys.DRA_DRIVER) for kubelet in kubelets
+            )
+            if not has_operator or not all(registered):
                 return False
             return all([await self._is_serving(kubelet.name) for kubelet in kubelets])
 
@@ -165,9 +169,16 @@ class Sandbox:
     async def _is_serving(self, name: str) -> bool:
         """Checks the objects that the operator reads, so that its first plan has every node to choose from."""
         node, npu_node = await self.client.get(kinds.NODE, name), await self.client.get(kinds.NPU_NODE, name)
-        conditions = (npu_node or {}).get("status", {}).get("conditions", ())
-        advertised = node is not None and node["status"]["allocatable"].get(keys.RESOURCE, "0") != "0"
+        status = (npu_node or {}).get("status", {})
+        if status.get("interface") == Interface.DRA:
+            advertised = bool(await self.slices(name))
+        else:
+            advertised = node is not None and node["status"]["allocatable"].get(keys.RESOURCE, "0") != "0"
+        conditions = (found for found in status.get("conditions", ()) if found["type"] == npunode.READY)
         return advertised and any(found["reason"] == Reason.SERVING for found in conditions)
+
+    async def slices(self, node: str) -> list[Json]:
+        return await self.client.items(Query(kinds.RESOURCE_SLICE, fields=f"spec.nodeName={node}"))
 
     @contextlib.contextmanager
     def _with_logs_on_error(self) -> Iterator[None]:
@@ -182,7 +193,7 @@ class Sandbox:
         kubelet = self.kubelets[name] = Kubelet(name, self._directory / "nodes" / name, self._runtime, self._pod_ips)
         if hardware is not None:
             kubelet.simulate(hardware)
-        await kubelet.devices.start()
+        await kubelet.start()
         node = snapshot.bare_node(name)
         node["metadata"]["labels"] |= labels
         await self._create_node(node)
@@ -190,6 +201,7 @@ class Sandbox:
 
     async def _create_node(self, node: Json) -> None:
         node["status"]["addresses"] = [{"type": "InternalIP", "address": LOOPBACK}]
+        node["status"]["nodeInfo"] = {"containerRuntimeVersion": cdi.RUNTIME}
         node["status"]["daemonEndpoints"] = {"kubeletEndpoint": {"Port": self._log_port}}
         await self.client.create(kinds.NODE, node)
 

@@ -31,6 +31,9 @@ NAMESPACE = "default"
 NAME = "demo"
 PODS = 4
 NPUS_PER_POD = 8
+DRA_VALUES = ("dra.enabled=true", "dra.default=true", f"dra.templateNamespaces={{{NAMESPACE}}}")
+"""The chart values that the demo on claims needs."""
+_CLAIM_TEMPLATE = f"npu-{NPUS_PER_POD}"
 _FAULTY_NPU = 5
 
 # The program reads the table at once, without waiting, to show that it is there when the container starts.
@@ -47,13 +50,15 @@ if os.environ.get("A5_ATTEMPT") == "0":  # It waits for the fault.
 """
 
 
-def _job(in_place: bool) -> Json:
+def _job(in_place: bool, dra: bool) -> Json:
     env = [{"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}]
     container: Json = {"name": "train", "image": "python", "command": ["python", "-c", _PROGRAM]}
-    container |= {"env": env, "resources": {"limits": {keys.RESOURCE: NPUS_PER_POD}}}
+    resources = {"claims": [{"name": "npus"}]} if dra else {"limits": {keys.RESOURCE: NPUS_PER_POD}}
+    container |= {"env": env, "resources": resources}
+    claims = {"resourceClaims": [{"name": "npus", "resourceClaimTemplateName": _CLAIM_TEMPLATE}]} if dra else {}
     template = {
         "metadata": {"labels": {keys.MANAGED: "true"}, "annotations": {keys.RESTART: "in-place"} if in_place else {}},
-        "spec": {"restartPolicy": "Never", "containers": [container]},
+        "spec": {"restartPolicy": "Never", "containers": [container], **claims},
     }
     spec = {"completionMode": "Indexed", "completions": PODS, "parallelism": PODS, "backoffLimit": 0}
     metadata = {"namespace": NAMESPACE, "name": NAME}
@@ -82,15 +87,16 @@ def hardware(fault: bool = False) -> list[SimulatedNode]:
     return [SimulatedNode(product=Product.POD_950, index=index, rack_nodes=2 + fault) for index in range(6)]
 
 
-async def run(sandbox: Sandbox, say: Callable[[str], None], fault: bool = False) -> Result:
+async def run(sandbox: Sandbox, say: Callable[[str], None], fault: bool = False, dra: bool = False) -> Result:
     client = sandbox.client
     nodes = hardware(fault)
     say(f"Starting the operator, and agents on 6 simulated Atlas 950 nodes in {'two' if fault else 'three'} racks")
     await sandbox.add_nodes(nodes)
     say(f"Cordoning {nodes[0].name}, so that the first rack is a poor choice")
     await client.patch(kinds.NODE.path(name=nodes[0].name), {"spec": {"unschedulable": True}})
-    say(f"Running Job {NAME}: {PODS} pods of {NPUS_PER_POD} NPUs")
-    await client.create(kinds.JOB, _job(fault))
+    through = f", each with a ResourceClaim from the template {_CLAIM_TEMPLATE}" if dra else ""
+    say(f"Running Job {NAME}: {PODS} pods of {NPUS_PER_POD} NPUs{through}")
+    await client.create(kinds.JOB, _job(fault, dra))
     if fault:
         await _fail_an_npu(sandbox, nodes, say)
 

@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from ipaddress import IPv4Address
 from pathlib import Path
 
+from a5_operator.agent.deviceplugin.protocol import podresources_pb2 as resources_pb
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.drivers import simulated
@@ -15,9 +16,25 @@ from a5_operator.kube import kinds
 from a5_operator.kube.client import ignoring
 from a5_operator.sandbox import launch
 from a5_operator.sandbox.device_manager import DeviceManager
+from a5_operator.sandbox.dra_manager import DRAManager
+from a5_operator.sandbox.plugin_watcher import PluginWatcher
 from a5_operator.sandbox.pod_worker import PodWorker, Runtime
 
 _log = logging.getLogger(__name__)
+
+
+class _DeviceManagerWithClaims(DeviceManager):
+    """PodResources has one answer for both interfaces."""
+
+    def __init__(self, root: Path, on_devices: Callable[[], Awaitable[None]], claims: DRAManager) -> None:
+        super().__init__(root, on_devices)
+        self._claims = claims
+
+    async def List(self, request: resources_pb.ListRequest, context: object) -> resources_pb.ListResponse:
+        response = await super().List(request, context)
+        for pod in response.pods:
+            self._claims.describe(pod)
+        return response
 
 
 class Kubelet:
@@ -27,7 +44,9 @@ class Kubelet:
         self.host = host
         """The directory that serves as the node's root directory."""
         self.workers: dict[str, PodWorker] = {}
-        self.devices = DeviceManager(host / "var/lib/kubelet", self._advertise)
+        self.plugins = PluginWatcher(name, host, runtime.client)
+        self.claims = DRAManager(self.plugins, runtime.client)
+        self.devices = _DeviceManagerWithClaims(host / "var/lib/kubelet", self._advertise, self.claims)
         self._runtime = runtime
         self._pod_ips = pod_ips
         self._tasks: set[asyncio.Task[None]] = set()
@@ -52,7 +71,7 @@ class Kubelet:
             return None
         if uid not in self.workers:
             ip = self.address if new["spec"].get("hostNetwork") else str(next(self._pod_ips))
-            self.workers[uid] = PodWorker(new, ip, self.address, self._runtime, self.host, self.devices)
+            self.workers[uid] = PodWorker(new, ip, self.address, self._runtime, self.host, self.devices, self.claims)
             if self._backlog is None:
                 self._start(self.workers[uid])
             else:
@@ -81,17 +100,24 @@ class Kubelet:
             for change in missed_changes:
                 self.on_pod_change(*change)
 
+    async def start(self) -> None:
+        self.plugins.start()
+        await self.devices.start()
+
     async def restart(self) -> None:
         """As with a real restart, a pod fails unless all its containers that have NPUs are running."""
         await self.devices.stop()
+        await self.plugins.stop()
+        self.claims.restart()
         for worker in self.workers.values():
             worker.admit_again()
-        await self.devices.start()
+        await self.start()
 
     async def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.plugins.stop()
         await self.devices.stop()
 
     def _start(self, worker: PodWorker) -> None:

@@ -9,6 +9,7 @@ from a5_operator.api.meta import Json
 from a5_operator.errors import UserError
 from a5_operator.kube.client import Client, ignoring
 from a5_operator.kube.kinds import Kind
+from a5_operator.sandbox import cdi
 from a5_operator.sandbox.device_manager import Grant
 
 _REFERENCE = re.compile(r"\$\$|\$\(([A-Za-z_][A-Za-z0-9_]*)\)")
@@ -66,7 +67,13 @@ def below(root: Path, path: str) -> Path:
 
 
 def launch(
-    pod: Json, container: Json, grant: Grant | None, volumes: dict[str, Path], host: Path, base_env: dict[str, str]
+    pod: Json,
+    container: Json,
+    grant: Grant | None,
+    injected: cdi.Edits,
+    volumes: dict[str, Path],
+    host: Path,
+    base_env: dict[str, str],
 ) -> Launch:
     own = container.get("volumeMounts", ())
     mounts = {mount["mountPath"].rstrip("/"): volumes[mount["name"]] / mount.get("subPath", "") for mount in own}
@@ -81,6 +88,9 @@ def launch(
     command = [_expand(word, env) for word in (*container.get("command", ()), *container.get("args", ()))]
     if not container.get("command"):
         raise UserError("the sandbox runs no images, so the container needs a command")
+    # The runtime applies CDI's edits last. So they win over the pod's own, and `$(NAME)` does not see their variables.
+    mounts |= injected.mounts
+    env |= injected.env
 
     def mounted(text: str) -> str:
         flag, equals, value = text.partition("=") if text.startswith("--") else ("", "", text)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +15,11 @@ from a5_operator.errors import UserError
 from a5_operator.kube import events, kinds
 from a5_operator.kube.backoff import Backoff
 from a5_operator.kube.client import STRATEGIC_PATCH, ApiError, Client, ignoring, now
-from a5_operator.sandbox import launch
+from a5_operator.sandbox import cdi, launch
 from a5_operator.sandbox.control_plane import ControlPlane
 from a5_operator.sandbox.device_manager import DeviceError, DeviceManager, Grant
+from a5_operator.sandbox.dra_manager import DRAManager
+from a5_operator.sandbox.plugin_watcher import PluginError
 from a5_operator.sandbox.processes import Child, Container
 
 _RETRY_SECONDS = 0.4
@@ -57,14 +60,21 @@ class Runtime:
 
 
 class PodWorker:
-    def __init__(self, pod: Json, ip: str, host_ip: str, runtime: Runtime, host: Path, devices: DeviceManager) -> None:
+    def __init__(
+        self, pod: Json, ip: str, host_ip: str, runtime: Runtime, host: Path, devices: DeviceManager, claims: DRAManager
+    ) -> None:
         self.pod = pod
         self.ip = ip
         self._host_ip = host_ip
         self.uid: str = pod["metadata"]["uid"]
         self.children: dict[str, Child] = {}
         self.grants: dict[str, Grant] = {}
+        self.cdi_edits: dict[str, cdi.Edits] = {}
+        """What the runtime added to each container when it last created it."""
         self._runtime = runtime
+        self._claims = claims
+        self._has_sandbox = not pod["spec"].get("resourceClaims")
+        self._changed = asyncio.Event()
         self._host = host
         self._devices = devices
         self._directory = runtime.pod_directory / self.uid
@@ -98,9 +108,12 @@ class PodWorker:
             # After a forced deletion the devices are given out again while the processes may still run.
             self._devices.release(self.uid)
         else:
+            if _synced_fields(pod) != _synced_fields(self.pod):
+                self._changed.set()
             self.pod = pod
         if pod is None or pod["metadata"].get("deletionTimestamp"):
             self._deleted.set()
+            self._changed.set()
             self._stopping.set()
 
     async def admit(self) -> None:
@@ -112,6 +125,7 @@ class PodWorker:
 
     def admit_again(self) -> None:
         """Admits the pod as a restarted kubelet does before plugins register: only running containers keep NPUs."""
+        self._changed.set()
         running = {name for name, child in self.children.items() if child.running}
         if self._phase in ("Pending", "Running") and not running.issuperset(self.grants):
             self._reject("no healthy devices present")
@@ -122,10 +136,11 @@ class PodWorker:
 
     async def run(self) -> None:
         try:
-            succeeded = not self._refusal and await self._run_containers()
+            succeeded = not self._refusal and await self._prepare_claims() and await self._run_containers()
         finally:
             for child in self.children.values():
                 await child.stop()
+        await self._unprepare_claims()
         self._devices.release(self.uid)
         self._phase = "Succeeded" if succeeded else "Failed"
         # Like kubelet, it repeats a last status that is refused, and lets the pod go only once that is stored.
@@ -135,6 +150,33 @@ class PodWorker:
         await self._deleted.wait()
         with contextlib.suppress(ApiError):
             await self._runtime.client.delete(self._path(), self.uid, gracePeriodSeconds=0)
+
+    async def _prepare_claims(self) -> bool:
+        """Returns False if the pod was deleted first. As with kubelet, a deletion waits for a call in progress."""
+        if not self._has_sandbox:
+            await self._try_to_report()
+        while not self._has_sandbox and not self._stopping.is_set():
+            self._changed.clear()
+            try:
+                await self._claims.prepare(self.pod)
+                self._has_sandbox = True
+            except PluginError as error:
+                self._warn("FailedPrepareDynamicResources", f"Failed to prepare dynamic resources: {error}")
+                # Kubelet counts this sync as a success, so only the periodic one or a change to the pod follows it.
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), self._claims.retry_seconds * random.uniform(1, 1.5))
+        return self._has_sandbox
+
+    async def _unprepare_claims(self) -> None:
+        """The pod gets no final phase before this is done, so it cannot end while its driver is away."""
+        while True:
+            with contextlib.suppress(PluginError):
+                return await self._claims.unprepare(self.uid)
+            await self._try_to_report()
+            await asyncio.sleep(self._claims.unprepare_retry_seconds)
+
+    def _warn(self, reason: str, message: str) -> None:
+        self._runtime.events.record(self.pod | {"apiVersion": "v1", "kind": "Pod"}, reason, message, warning=True)
 
     async def _run_containers(self) -> bool:
         self._directory.mkdir(parents=True)
@@ -176,10 +218,10 @@ class PodWorker:
                     break
                 asked = grant is not None and await self._devices.pre_start(grant)
             except (DeviceError, UserError, OSError) as error:
-                waiting = {"reason": "CreateContainerConfigError", "message": str(error)}
+                reason = "CreateContainerError" if isinstance(error, cdi.CDIError) else "CreateContainerConfigError"
+                waiting = {"reason": reason, "message": str(error)}
                 if self._statuses[name]["state"] != {"waiting": waiting}:
-                    about = self.pod | {"apiVersion": "v1", "kind": "Pod"}
-                    self._runtime.events.record(about, "Failed", f"Error: {error}", warning=True)
+                    self._warn("Failed", f"Error: {error}")
                 self._statuses[name]["state"] = {"waiting": waiting}
                 await self._report()
                 await backoff.wait()
@@ -201,7 +243,10 @@ class PodWorker:
         env["SSL_CERT_FILE"] = os.devnull
         volumes = await launch.make_volumes(client, self.pod, self._directory, self._host)
         pod = self.pod | {"status": {"podIP": self.ip, "hostIP": self._host_ip}}
-        return launch.launch(pod, container, grant, volumes, self._host, env | {"HOSTNAME": metadata["name"]})
+        injected = self.cdi_edits[container["name"]] = cdi.resolve(
+            self._claims.cdi_names(self.pod, container), self._host
+        )
+        return launch.launch(pod, container, grant, injected, volumes, self._host, env | {"HOSTNAME": metadata["name"]})
 
     async def _supervise(self, container: Json, child: Child) -> int:
         status = self._statuses[container["name"]]
@@ -248,7 +293,7 @@ class PodWorker:
                 "phase": self._phase,
                 "startTime": self._started_at,
                 "hostIP": self._host_ip,
-                "podIP": self.ip,
+                "podIP": self.ip if self._has_sandbox else None,
                 "conditions": [ready],
                 "initContainerStatuses": [self._statuses[found["name"]] for found in self._init_containers],
                 "containerStatuses": [self._statuses[found["name"]] for found in self._containers],
@@ -260,3 +305,8 @@ class PodWorker:
 
     def _path(self, subresource: str | None = None) -> str:
         return kinds.POD.path(self.pod["metadata"]["namespace"], self.pod["metadata"]["name"], subresource)
+
+
+def _synced_fields(pod: Json) -> object:
+    """A change to these makes kubelet sync the pod at once. A change to its status does not."""
+    return pod["spec"], pod["metadata"].get("labels"), pod["metadata"].get("annotations")
