@@ -30,10 +30,15 @@ class DeviceError(Exception):
 class Grant:
     """The devices and container edits that one container got from Allocate."""
 
-    ids: list[str]
+    devices: dict[str, list[str]]
+    """The device ids, by resource name."""
     edits: pb.ContainerEdits
     listed: bool
     """False for an ordinary init container, which PodResources leaves out."""
+
+    @property
+    def ids(self) -> list[str]:
+        return [device for ids in self.devices.values() for device in ids]
 
 
 @dataclass
@@ -43,23 +48,90 @@ class _PodDevices:
     grants: dict[str, Grant] = field(default_factory=dict)
 
 
-class DeviceManager:
-    def __init__(self, root: Path, on_devices: Callable[[], Awaitable[None]]) -> None:
+class Endpoint:
+    """The connection to the device plugin of one resource, and the devices that it last listed."""
+
+    def __init__(self, resource: str, on_devices: Callable[[], Awaitable[None]]) -> None:
+        self.resource = resource
         self.health: dict[str, str] = {}
         self.registrations = 0
-        self._plugins = root / "device-plugins"
-        self._sockets = (self._plugins / sockets.KUBELET, root / "pod-resources" / sockets.KUBELET)
+        self.options = pb.Options()
         self._on_devices = on_devices
-        self._pods: dict[str, _PodDevices] = {}
-        self._server: grpc.aio.Server | None = None
         self._plugin: Any = None
-        self._options = pb.Options()
         self._watcher: asyncio.Task[None] | None = None
-        self._random = random.Random(0)
 
     @property
     def healthy(self) -> set[str]:
         return {name for name, health in self.health.items() if health == "Healthy"}
+
+    async def connect(self, socket: Path) -> None:
+        await self.disconnect()
+        self._watcher = asyncio.create_task(self._watch(socket))
+
+    async def disconnect(self) -> None:
+        if self._watcher is not None:
+            self._watcher.cancel()
+            await asyncio.wait([self._watcher])
+        self._plugin = self._watcher = None
+
+    async def call(self, method: str, request: object, seconds: float | None = None) -> Any:
+        if self._plugin is None:
+            raise DeviceError(f"the device plugin for {self.resource} is not connected")
+        try:
+            return await getattr(self._plugin, method)(request, timeout=seconds)
+        except grpc.aio.AioRpcError as error:
+            raise DeviceError(error.details()) from None
+        except asyncio.CancelledError:
+            # gRPC also cancels the calls of a channel that closes, and their pods must outlive that.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise DeviceError("the connection to the device plugin has closed") from None
+
+    async def _watch(self, socket: Path) -> None:
+        async with sockets.channel(socket) as channel:
+            plugin = rpc.DevicePluginStub(channel)
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                self.options = await plugin.GetDevicePluginOptions(pb.Empty())
+                self._plugin = plugin
+                self.registrations += 1
+                async for listing in plugin.ListAndWatch(pb.Empty()):
+                    self.health = {device.id: device.health for device in listing.devices}
+                    await self._on_devices()
+        self._plugin = None
+        self.health = dict.fromkeys(self.health, "Unhealthy")
+        await self._on_devices()
+
+
+class DeviceManager:
+    """Serves whole NPUs and shares. `health`, `healthy` and `registrations` are those of whole NPUs."""
+
+    def __init__(self, root: Path, on_devices: Callable[[], Awaitable[None]]) -> None:
+        self.endpoints = {name: Endpoint(name, on_devices) for name in (keys.RESOURCE, keys.SHARED_RESOURCE)}
+        self._plugins = root / "device-plugins"
+        self._sockets = (self._plugins / sockets.KUBELET, root / "pod-resources" / sockets.KUBELET)
+        self._pods: dict[str, _PodDevices] = {}
+        self._server: grpc.aio.Server | None = None
+        self._random = random.Random(0)
+
+    @property
+    def health(self) -> dict[str, str]:
+        return self.endpoints[keys.RESOURCE].health
+
+    @property
+    def healthy(self) -> set[str]:
+        return self.endpoints[keys.RESOURCE].healthy
+
+    @property
+    def registrations(self) -> int:
+        return self.endpoints[keys.RESOURCE].registrations
+
+    def node_status(self) -> Json:
+        """Returns the Node's capacity and allocatable. A resource is in them once its plugin has registered."""
+        known = [endpoint for endpoint in self.endpoints.values() if endpoint.registrations]
+        return {
+            "capacity": {endpoint.resource: str(len(endpoint.health)) for endpoint in known},
+            "allocatable": {endpoint.resource: str(len(endpoint.healthy)) for endpoint in known},
+        }
 
     async def start(self) -> None:
         for socket in self._sockets:
@@ -75,16 +147,16 @@ class DeviceManager:
 
     async def stop(self) -> None:
         """Allocations survive, as they do in kubelet's checkpoint."""
-        await self._disconnect()
+        for endpoint in self.endpoints.values():
+            await endpoint.disconnect()
+            endpoint.options = pb.Options()
         if self._server is not None:
             await self._server.stop(grace=None)
-        self._options = pb.Options()
 
     async def Register(self, request: pb.RegisterRequest, context: grpc.aio.ServicerContext[Any, Any]) -> pb.Empty:
-        if (request.version, request.resource_name) != ("v1beta1", keys.RESOURCE):
+        if request.version != "v1beta1" or request.resource_name not in self.endpoints:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "unsupported version or resource")
-        await self._disconnect()
-        self._watcher = asyncio.create_task(self._watch(self._plugins / request.endpoint))
+        await self.endpoints[request.resource_name].connect(self._plugins / request.endpoint)
         return pb.Empty()
 
     async def List(self, request: resources_pb.ListRequest, context: object) -> resources_pb.ListResponse:
@@ -93,78 +165,55 @@ class DeviceManager:
             pod = response.pods.add(namespace=admitted.namespace, name=admitted.name)
             for name, grant in admitted.grants.items():
                 if grant.listed:
-                    devices = ({"resource_name": keys.RESOURCE, "device_ids": [device]} for device in grant.ids)
-                    pod.containers.add(name=name, devices=devices)
+                    container = pod.containers.add(name=name)
+                    for resource, ids in grant.devices.items():
+                        for device in ids:
+                            container.devices.add(resource_name=resource, device_ids=[device])
         return response
 
     async def admit(self, pod: Json) -> dict[str, Grant]:
-        """Allocates the pod's NPUs, and returns them by container name.
+        """Allocates the pod's devices, and returns them by container name.
 
         Raises DeviceError, which fails the pod for good.
         """
         metadata = pod["metadata"]
         admitted = self._pods[metadata["uid"]] = _PodDevices(metadata["namespace"], metadata["name"])
         lasting = [container["name"] for container in needs.lasting_containers(pod["spec"])]
-        reusable: list[str] = []
-        for container in needs.npu_containers(pod["spec"]):
-            ids = await self._pick(needs.npus_of(container), reusable)
-            response = await self._call("Allocate", pb.AllocateRequest(containers=[pb.DeviceIds(ids=ids)]))
-            listed = container["name"] in lasting
-            admitted.grants[container["name"]] = Grant(ids, response.containers[0], listed)
-            reusable = [device for device in reusable if device not in ids] + ([] if listed else ids)
+        for resource, endpoint in self.endpoints.items():
+            reusable: list[str] = []
+            for container in needs.containers(pod["spec"]):
+                if not (count := needs.requests_of(container)[resource]):
+                    continue
+                ids = await self._pick(endpoint, count, reusable)
+                response = await endpoint.call("Allocate", pb.AllocateRequest(containers=[pb.DeviceIds(ids=ids)]))
+                listed = container["name"] in lasting
+                grant = admitted.grants.setdefault(container["name"], Grant({}, pb.ContainerEdits(), listed))
+                grant.devices[resource] = ids
+                grant.edits.MergeFrom(response.containers[0])
+                reusable = [device for device in reusable if device not in ids] + ([] if listed else ids)
         return admitted.grants
 
     def release(self, uid: str) -> None:
         self._pods.pop(uid, None)
 
     async def pre_start(self, grant: Grant) -> bool:
-        """Calls PreStartContainer if the plugin requires it, and returns whether it was called."""
-        if not self._options.pre_start_required:
-            return False  # A real kubelet also skips the call between its own restart and the plugin's registration.
-        await self._call("PreStartContainer", pb.DeviceIds(ids=grant.ids), _HOLD_SECONDS)
-        return True
+        """Calls PreStartContainer on each plugin that requires it, and returns whether any was called."""
+        # A real kubelet also skips the call between its own restart and the plugin's registration.
+        required = [resource for resource in grant.devices if self.endpoints[resource].options.pre_start_required]
+        for resource in required:
+            request = pb.DeviceIds(ids=grant.devices[resource])
+            await self.endpoints[resource].call("PreStartContainer", request, _HOLD_SECONDS)
+        return bool(required)
 
-    async def _call(self, method: str, request: object, seconds: float | None = None) -> Any:
-        if self._plugin is None:
-            raise DeviceError(f"the device plugin for {keys.RESOURCE} is not connected")
-        try:
-            return await getattr(self._plugin, method)(request, timeout=seconds)
-        except grpc.aio.AioRpcError as error:
-            raise DeviceError(error.details()) from None
-        except asyncio.CancelledError:
-            # gRPC also cancels the calls of a channel that closes, and their pods must outlive that.
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            raise DeviceError("the connection to the device plugin has closed") from None
-
-    async def _pick(self, count: int, reusable: list[str]) -> list[str]:
-        taken = {device for t in self._pods.values() for grant in t.grants.values() for device in grant.ids}
-        ids, free = reusable[:count], sorted(self.healthy - taken)
+    async def _pick(self, endpoint: Endpoint, count: int, reusable: list[str]) -> list[str]:
+        grants = (grant for pod in self._pods.values() for grant in pod.grants.values())
+        taken = {device for grant in grants for device in grant.devices.get(endpoint.resource, ())}
+        ids, free = reusable[:count], sorted(endpoint.healthy - taken)
         if len(ids) + len(free) < count:
-            raise DeviceError(f"requested {count} of {keys.RESOURCE}, and {len(free)} healthy ones are free")
+            raise DeviceError(f"requested {count} of {endpoint.resource}, and {len(free)} healthy ones are free")
         self._random.shuffle(free)
-        if len(ids) < count and self._options.get_preferred_allocation_available:
+        if len(ids) < count and endpoint.options.get_preferred_allocation_available:
             preference = pb.Preference(available=ids + free, must_include=ids, size=count)
-            answer = await self._call("GetPreferredAllocation", pb.PreferenceRequest(containers=[preference]))
+            answer = await endpoint.call("GetPreferredAllocation", pb.PreferenceRequest(containers=[preference]))
             free.sort(key=lambda device: device not in answer.containers[0].ids)
         return self._random.sample((ids + free)[:count], count)
-
-    async def _watch(self, socket: Path) -> None:
-        async with sockets.channel(socket) as channel:
-            plugin = rpc.DevicePluginStub(channel)
-            with contextlib.suppress(grpc.aio.AioRpcError):
-                self._options = await plugin.GetDevicePluginOptions(pb.Empty())
-                self._plugin = plugin
-                self.registrations += 1
-                async for listing in plugin.ListAndWatch(pb.Empty()):
-                    self.health = {device.id: device.health for device in listing.devices}
-                    await self._on_devices()
-        self._plugin = None
-        self.health = dict.fromkeys(self.health, "Unhealthy")
-        await self._on_devices()
-
-    async def _disconnect(self) -> None:
-        if self._watcher is not None:
-            self._watcher.cancel()
-            await asyncio.wait([self._watcher])
-        self._plugin = self._watcher = None

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Iterator
 from ipaddress import IPv4Address
 from pathlib import Path
 
-from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.drivers import simulated
 from a5_operator.fabric.simulation import SimulatedNode
@@ -108,7 +107,6 @@ class Kubelet:
             _log.exception("The kubelet of %s lost pod %s", self.name, worker.pod["metadata"]["name"])
 
     async def _advertise(self) -> None:
-        counts = {"capacity": len(self.devices.health), "allocatable": len(self.devices.healthy)}
-        status = {field: {keys.RESOURCE: str(count)} for field, count in counts.items()}
+        status = self.devices.node_status()
         with ignoring(404):
             await self._runtime.client.patch(kinds.NODE.path(None, self.name, "status"), {"status": status})
