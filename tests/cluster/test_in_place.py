@@ -35,14 +35,15 @@ sys.exit(int(order.read_text()))
 
 
 class Job:
-    def __init__(self, lab, directory, pods):
+    def __init__(self, lab, directory, pods, on_claims=False):
+        self._submit = lab.submit_on_claims if on_claims else lab.submit
         self.lab, self.directory, self.count = lab, directory, pods
 
     async def submit(self, **annotations):
         (self.directory / "train.py").write_text(PROGRAM)
         command = ["python", "-S", str(self.directory / "train.py"), str(self.directory)]
         containers, spec = [manifests.container(command=command)], {"terminationGracePeriodSeconds": 5}
-        await self.lab.submit(
+        await self._submit(
             "train", spec, containers, pods=self.count, annotations=IN_PLACE | annotations, backoffLimit=0
         )
 

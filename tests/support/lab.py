@@ -21,10 +21,12 @@ from tests.support import cli, examples, manifests
 NAMESPACES = Kind("v1", "namespaces")
 VALUES = ["agent.pollSeconds=2", "agent.holdSeconds=2", "operator.bindSeconds=6", "operator.nodeLostSeconds=0"]
 VALUES += ["mindcluster.enabled=true", "mindcluster.replaceVolcano=true", "ascendJob.enabled=true"]
-VALUES += ["operator.replicas=1", "operator.preemption=true"]
+VALUES += ["operator.replicas=1", "operator.preemption=true", "dra.enabled=true"]
 QUICK_HEARTBEATS = set()
 """The nodes whose agents get a short period. On a loaded machine, one for all would disturb the other tests."""
 UNPLACED = {"a5-operator.io/placement": "off"}
+DRA = {keys.INTERFACE: "dra"}
+"""The labels of a node that offers its NPUs to claims."""
 LAB = "test/lab"
 _WORKLOADS = [Kind("apps/v1", plural) for plural in ("deployments", "replicasets", "statefulsets")]
 _WORKLOADS += [kinds.JOB, Kind("mindxdl.gitee.com/v1", "ascendjobs")]
@@ -111,6 +113,37 @@ class Lab:
         job = manifests.job(name, containers=containers or [reader()], pod_spec=pod_spec, **options)
         job["metadata"]["namespace"] = self.namespace
         return await self.client.create(kinds.JOB, job)
+
+    async def claim_template(self, *counts, in_mesh=True):
+        """Returns the name of a ResourceClaimTemplate with a request for each count."""
+        name = "-".join(["mesh" if in_mesh else "any", *map(str, counts)])
+        requests = [
+            {"name": f"npus-{index}", "exactly": {"deviceClassName": keys.DRA_DRIVER, "count": count}}
+            for index, count in enumerate(counts)
+        ]
+        constraints = [{"requests": [each["name"]], "matchAttribute": keys.MESH_ATTRIBUTE} for each in requests]
+        spec = {"spec": {"devices": {"requests": requests, "constraints": constraints if in_mesh else []}}}
+        with ignoring(409):
+            metadata = {"namespace": self.namespace, "name": name}
+            await self.client.create(kinds.RESOURCE_CLAIM_TEMPLATE, {"metadata": metadata, "spec": spec})
+        return name
+
+    async def submit_on_claims(self, name="train", pod_spec=None, containers=None, template=None, **options):
+        """Like `submit`, but the first container gets its NPUs from a claim, by default 8 in any mesh."""
+        first, *others = containers or [reader()]
+        template = template or await self.claim_template(8, in_mesh=False)
+        pod_spec = {"resourceClaims": [{"name": "npus", "resourceClaimTemplateName": template}], **(pod_spec or {})}
+        return await self.submit(
+            name, pod_spec, [first | {"resources": {"claims": [{"name": "npus"}]}}, *others], **options
+        )
+
+    async def claimed_npus(self, pod):
+        """The physical ids that the scheduler has allocated to a pod that has not ended."""
+        body = await self.client.get(kinds.POD, pod.name, self.namespace)
+        (generated,) = body["status"]["resourceClaimStatuses"]
+        claim = await self.client.get(kinds.RESOURCE_CLAIM, generated["resourceClaimName"], self.namespace)
+        results = claim["status"]["allocation"]["devices"]["results"]
+        return sorted(int(result["device"].removeprefix("npu-")) for result in results)
 
     async def until(self, probe, what, seconds=60):
         return await waiting.until(probe, what, seconds)

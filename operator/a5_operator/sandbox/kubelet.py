@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from ipaddress import IPv4Address
 from pathlib import Path
 
@@ -46,6 +46,8 @@ class Kubelet:
         self.plugins = PluginWatcher(name, host, runtime.client)
         self.claims = DRAManager(self.plugins, runtime.client)
         self.devices = _DeviceManagerWithClaims(host / "var/lib/kubelet", self._advertise, self.claims)
+        self.status_seconds = 10.0
+        """How often a resource whose plugin has gone is written back to the Node."""
         self._runtime = runtime
         self._pod_ips = pod_ips
         self._tasks: set[asyncio.Task[None]] = set()
@@ -100,8 +102,8 @@ class Kubelet:
                 self.on_pod_change(*change)
 
     async def start(self) -> None:
-        self.plugins.start()
-        await self.devices.start()
+        self._spawn(self._keep_withdrawn_resources())
+        await self._start_managers()
 
     async def restart(self) -> None:
         """As with a real restart, a pod fails unless all its containers that have NPUs are running."""
@@ -110,7 +112,7 @@ class Kubelet:
         self.claims.restart()
         for worker in self.workers.values():
             worker.admit_again()
-        await self.start()
+        await self._start_managers()
 
     async def stop(self) -> None:
         for task in self._tasks:
@@ -119,8 +121,15 @@ class Kubelet:
         await self.plugins.stop()
         await self.devices.stop()
 
+    async def _start_managers(self) -> None:
+        self.plugins.start()
+        await self.devices.start()
+
     def _start(self, worker: PodWorker) -> None:
-        task = asyncio.create_task(self._run(worker))
+        self._spawn(self._run(worker))
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -131,6 +140,16 @@ class Kubelet:
             await worker.run()
         except Exception:
             _log.exception("The kubelet of %s lost pod %s", self.name, worker.pod["metadata"]["name"])
+
+    async def _keep_withdrawn_resources(self) -> None:
+        """Kubelet goes on reporting 0 of a resource after its plugin has gone, whoever removes that from the Node.
+
+        A real one stops after five minutes, and this one never does.
+        """
+        while True:
+            await asyncio.sleep(self.status_seconds)
+            if "0" in self.devices.node_status()["allocatable"].values():
+                await self._advertise()
 
     async def _advertise(self) -> None:
         status = self.devices.node_status()

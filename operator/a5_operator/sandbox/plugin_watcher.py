@@ -61,6 +61,8 @@ class PluginWatcher:
         self._registry = launch.below(host, REGISTRY)
         self._plugins: list[_Plugin] = []
         """In the order of their registration."""
+        self._last_seen: dict[str, float] = {}
+        """When each driver last registered or was connected."""
         self._task: asyncio.Task[None] | None = None
 
     def is_registered(self, driver: str) -> bool:
@@ -96,7 +98,7 @@ class PluginWatcher:
 
     async def _run(self) -> None:
         watched: dict[_Socket, asyncio.Task[None]] = {}
-        last_connected: dict[str, float] = {}
+        self._last_seen.clear()
         async with asyncio.TaskGroup() as tasks:
             # As in kubelet, this races with the drivers that register meanwhile.
             tasks.create_task(self._wipe_slices())
@@ -106,10 +108,10 @@ class PluginWatcher:
                     watched.pop(socket).cancel()
                 for socket in present - watched.keys():
                     watched[socket] = tasks.create_task(self._keep_registered(socket.path))
-                last_connected |= {plugin.driver: time.monotonic() for plugin in self._plugins if plugin.connected}
-                for driver, seen in list(last_connected.items()):
+                self._last_seen |= {plugin.driver: time.monotonic() for plugin in self._plugins if plugin.connected}
+                for driver, seen in list(self._last_seen.items()):
                     if time.monotonic() - seen > self.wipe_seconds:
-                        del last_connected[driver]
+                        del self._last_seen[driver]
                         tasks.create_task(self._wipe_slices(f"spec.driver={driver}"))
                 await asyncio.sleep(_POLL_SECONDS)
 
@@ -143,6 +145,7 @@ class PluginWatcher:
                 endpoint = launch.below(self._host, info.endpoint) if info.endpoint else socket
                 plugin = _Plugin(info.name, await registration.enter_async_context(sockets.channel(endpoint)))
                 self._plugins.append(plugin)
+                self._last_seen[plugin.driver] = time.monotonic()
                 registration.callback(self._plugins.remove, plugin)
             status = pb.RegistrationStatus(plugin_registered=not refusal, error=refusal)
             await stub.NotifyRegistrationStatus(status, timeout=_NOTIFY_SECONDS)
