@@ -66,6 +66,9 @@ _RULES: dict[str, Schema] = {
     "agent.pollSeconds": _number(0.01, whole=False),
     "agent.heartbeatSeconds": _number(1, 3600),
     "agent.holdSeconds": _number(0.01, 28, whole=False),
+    "sharing.sharesPerNpu": _number(2, 32),
+    "sharing.library": {"type": "string", "pattern": "^(/.*[^/])?$"},
+    "sharing.policy": {"enum": ["fixed-share", "elastic", "best-effort"]},
     "networkProbes.periodSeconds": _number(whole=False),
     "certManager.issuerRef": {
         "type": "object",

@@ -195,6 +195,21 @@ health:
     attempts: 3
     windowSeconds: 21600
 
+# Divides NPUs into equal shares, which pods ask for as huawei.com/npu.shared. Pods on one NPU are not isolated from
+# each other. See docs/admins/sharing.md.
+sharing:
+  # Shares the NPUs that a Node names in the annotation or label a5-operator.io/shared-npus, such as 0-3 or all.
+  enabled: false
+  # From 2 to 32.
+  sharesPerNpu: 4
+  # So much of each NPU's memory belongs to no share. The rest is divided equally.
+  reservedMemoryMiB: 2048
+  # The path of vCANN-RT's library on the nodes, such as /opt/enpu/vcann-rt/lib/libvruntime.so. It then limits each
+  # container's memory and compute. Empty means that shares are only counted, and nothing is limited.
+  library: ""
+  # How vCANN-RT divides compute: fixed-share, elastic (idle time is lent to others) or best-effort (no limit).
+  policy: elastic
+
 # Agents probe their NPUs' links, and the planner avoids what the operator then suspects. See docs/admins/network.md.
 networkProbes:
   enabled: false

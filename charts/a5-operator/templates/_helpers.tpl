@@ -58,6 +58,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- $config := pick .Values.agent "driver" "stateDirectory" "pollSeconds" "holdSeconds" "metricsPort" "driverMounts" "driverLibraries" }}
 {{- $_ := set $config "networkProbes" .Values.networkProbes.enabled }}
 {{- $_ = set $config "health" .Values.health }}
+{{- if .Values.sharing.enabled }}{{ $_ = set $config "sharing" (omit .Values.sharing "enabled") }}{{ end }}
 {{- if .Values.simulate.product }}
   {{- if not (has .Values.agent.driver (list "auto" "simulated")) }}
     {{- fail "simulate.product and agent.driver contradict each other: leave one of them out" }}

@@ -1,6 +1,6 @@
 """The agent's settings, which the chart writes into a ConfigMap."""
 
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 from pydantic.alias_generators import to_camel
@@ -9,6 +9,15 @@ from a5_operator import documents
 from a5_operator.drivers.choice import DriverName
 from a5_operator.fabric.nics import NicMapping
 from a5_operator.fabric.simulation import SimulatedCluster
+
+
+class SharingConfig(documents.Lenient):
+    model_config = pydantic.ConfigDict(alias_generator=to_camel, validate_by_name=True, extra="forbid", frozen=True)
+
+    shares_per_npu: int = pydantic.Field(4, ge=2, le=32)
+    reserved_memory_mib: int = pydantic.Field(2048, ge=0, alias="reservedMemoryMiB")
+    library: str = ""
+    policy: Literal["fixed-share", "elastic", "best-effort"] = "elastic"
 
 
 class Config(documents.Lenient):
@@ -28,4 +37,6 @@ class Config(documents.Lenient):
     roce: NicMapping | None = None
     metrics_port: int = pydantic.Field(0, ge=0, le=65535)
     """The port of /healthz, /readyz and /metrics. With 0, the agent does not listen."""
+    sharing: SharingConfig | None = None
+    """None while sharing is turned off."""
     simulate: SimulatedCluster | None = None
