@@ -1,6 +1,6 @@
 """The agent's settings, which the chart writes into a ConfigMap."""
 
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 from pydantic.alias_generators import to_camel
@@ -16,6 +16,14 @@ class DraConfig(documents.Lenient):
 
     default: bool = False
     runtime_has_cdi: bool = pydantic.Field(False, alias="runtimeHasCDI")
+
+class SharingConfig(documents.Lenient):
+    model_config = pydantic.ConfigDict(alias_generator=to_camel, validate_by_name=True, extra="forbid", frozen=True)
+
+    shares_per_npu: int = pydantic.Field(4, ge=2, le=32)
+    reserved_memory_mib: int = pydantic.Field(2048, ge=0, alias="reservedMemoryMiB")
+    library: str = ""
+    policy: Literal["fixed-share", "elastic", "best-effort"] = "elastic"
 
 
 class Config(documents.Lenient):
@@ -37,4 +45,6 @@ class Config(documents.Lenient):
     roce: NicMapping | None = None
     metrics_port: int = pydantic.Field(0, ge=0, le=65535)
     """The port of /healthz, /readyz and /metrics. With 0, the agent does not listen."""
+    sharing: SharingConfig | None = None
+    """None while sharing is turned off."""
     simulate: SimulatedCluster | None = None
