@@ -31,6 +31,9 @@ subjects:
   validations:
     - expression: >-
         oldObject.spec.podSets.exists(podSet, podSet.template.spec.containers.exists(c,
+          {{- if .Values.dra.enabled }}
+          size(c.?resources.?claims.orValue([])) > 0 ||
+          {{- end }}
           'huawei.com/npu' in c.?resources.?limits.orValue({})))
       reason: Forbidden
       message: the operator may evict only Workloads with NPUs

@@ -18,7 +18,7 @@ The API server converts the object several times for each policy, so there is on
          'a5-operator.io/rank-count', 'a5-operator.io/pod-count', 'a5-operator.io/leader-address',
          'a5-operator.io/leader-port', 'a5-operator.io/leader-npus',
          'a5-operator.io/pinned-to', 'a5-operator.io/pinned-at', 'a5-operator.io/placed-by',
-         'a5-operator.io/ray-member',
+         'a5-operator.io/ray-member', 'a5-operator.io/claim',
          'a5-operator.io/made-by', 'a5-operator.io/restarting'].filter(key,
           object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key]) +
         ['a5-operator.io/managed'].filter(key, object.metadata.?labels[?key] != oldObject.metadata.?labels[?key])
@@ -86,6 +86,10 @@ The API server converts the object several times for each policy, so there is on
         {{ if contains "Not" .operator }}!{{ end }}{{ $label }}{{ $test }} &&
         {{- end }}
         true ||
+        !object.metadata.?annotations[?'a5-operator.io/claim'].hasValue() &&
+        {{- if .Values.dra.enabled }}
+        size(object.spec.?resourceClaims.orValue([])) == 0 &&
+        {{- end }}
         !(object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
           string(c.?resources.?limits[?'huawei.com/npu'].orValue('0')) != '0')
       reason: Forbidden

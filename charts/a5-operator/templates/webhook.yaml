@@ -45,7 +45,11 @@ webhooks:
           object.spec.?schedulerName.orValue('') == 'volcano' ||
           {{- end }}
           object.spec.?volumes.orValue([]).exists(volume, volume.?name.orValue('') == 'ranktable') ||
-          object.spec.?containers.orValue([]).exists(c, 'huawei.com/npu' in c.?resources.?limits.orValue({})) && (
+          object.spec.?containers.orValue([]).exists(c,
+            {{- if .Values.dra.enabled }}
+            size(c.?resources.?claims.orValue([])) > 0 ||
+            {{- end }}
+            'huawei.com/npu' in c.?resources.?limits.orValue({})) && (
             ['ring-controller.atlas', 'deploy-name', 'volcano.sh/job-name'].exists(key,
               key in object.metadata.?labels.orValue({})) ||
             object.metadata.?ownerReferences.orValue([]).exists(owner, owner.?kind.orValue('') == 'AscendJob'))

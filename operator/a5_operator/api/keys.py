@@ -76,6 +76,8 @@ RAY_MEMBER = f"{GROUP}/ray-member"
 """Whether a Ray pod is in its replica's gang or its cluster's, and how many hosts its replica has."""
 IN_POD_GROUP = f"{GROUP}/in-pod-group"
 """A label of a pod without NPUs that names a Volcano PodGroup."""
+CLAIM = f"{GROUP}/claim"
+"""The ResourceClaimTemplate that has the pod's NPUs, and what that asked for when the pod was created."""
 PLACED_BY = f"{GROUP}/placed-by"
 PINNED_TO = f"{GROUP}/pinned-to"
 PINNED_AT = f"{GROUP}/pinned-at"
@@ -91,7 +93,7 @@ STOPPED = f"{GROUP}/stopped"
 
 # On a Job, ReplicaSet or StatefulSet.
 QUOTA_TURN = f"{GROUP}/quota-turn"
-"""When its controller was last woken to make the pods that a ResourceQuota now has room for."""
+"""When its controller was last woken to make pods that had been refused, for a quota or a missing template."""
 
 # A label of the Jobs and pods of `a5ctl validate`, and a taint of the nodes that it has reserved.
 VALIDATION = f"{GROUP}/validation"

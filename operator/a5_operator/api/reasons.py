@@ -56,6 +56,7 @@ class Reason(StrEnum):
     NO_LEADER_ADDRESS = "NoLeaderAddress"
     PORTS_NOT_FORWARDED = "PortsNotForwarded"
     FAILED_UPDATE = "FailedUpdate"
+    MISSING_CLAIM_TEMPLATE = "MissingClaimTemplate"
     NO_WORKLOAD = "NoWorkload"
     CONFIG_MAP_NOT_FILLED = "ConfigMapNotFilled"
 

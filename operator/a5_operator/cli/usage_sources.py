@@ -18,7 +18,7 @@ from a5_operator.usage import history, records
 from a5_operator.usage.period import Period
 from a5_operator.usage.records import HeldTime, Holder, JobTime
 from a5_operator.usage.report import Record, Report
-from a5_operator.workloads import needs, pods
+from a5_operator.workloads import claims, needs, pods
 
 _SEE = "See docs/admins/monitoring.md"
 
@@ -63,7 +63,12 @@ async def from_cluster(client: Client, namespace: str | None, server: Prometheus
 
 async def _holders(client: Client, namespace: str | None) -> list[Holder]:
     bound = client.pages(Query(kinds.POD, namespace, fields="spec.nodeName!="))
-    with_npus = [pods.parse(body) async for page in bound for body in page["items"] if needs.lasting_npus(body["spec"])]
+    with_npus = [
+        pods.parse(body)
+        async for page in bound
+        for body in page["items"]
+        if needs.lasting_npus(claims.as_recorded(body)["spec"])
+    ]
     return list(filter(None, map(Holder.of, with_npus)))
 
 

@@ -32,6 +32,7 @@ class Followers:
         ref, owners = waiting[0].member.ref, {pod.owner for pod in waiting if pod.owner}
         if not ref.is_pods and (adapter := adapters.of(ref)):
             workload, lineages = await self.jobs.workloads.of_job(key, ref, owners)
+            workload = workload and await self.jobs.workloads.claim_templates.for_job(key, workload)
             gang = spec.gang_of(adapter, workload, ref, key.name, (), None) if workload and lineages else None
             if workload and gang and gang.info.lasting:
                 await self.jobs.tables.create(key, spec.of(gang, ref), [meta.owner_reference(workload)])

@@ -27,7 +27,7 @@ from a5_operator.kube.informer import Key
 from a5_operator.lifecycle import planning, quota_queue, spec
 from a5_operator.lifecycle.state import Limits, degraded, finished, not_ready
 from a5_operator.placement.occupancy import RankTableInfo
-from a5_operator.workloads import adapters
+from a5_operator.workloads import adapters, claims
 from a5_operator.workloads.adapters.group import POD_GROUP
 from a5_operator.workloads.gang import Gang
 from a5_operator.workloads.info import Adapter, Ref
@@ -69,7 +69,7 @@ class Jobs:
 
     @functools.cached_property
     def _group_sizes(self) -> kueue.GroupSizes:
-        return kueue.GroupSizes(self.tables.client)
+        return kueue.GroupSizes(self.tables.client, self.workloads.claim_templates)
 
     @functools.cached_property
     def _groups(self) -> Groups:
@@ -150,7 +150,12 @@ class Jobs:
     ) -> tuple[Gang, list[Pod]]:
         """Also returns the pods that concern it. A group has no use for the spare ones of a rollout."""
         if adapter is not POD_GROUP:
-            return spec.gang_of(adapter, workload, ref, key.name, pods, table), pods
+            gang = spec.gang_of(adapter, workload, ref, key.name, pods, table)
+            # Without a role's template the gang would start without that role. One that has started goes on.
+            has_started = table is not None and spec.last_good_settings(table) is not None
+            if not has_started and (source := self.workloads.claim_templates.missing(key, workload)):
+                gang = dataclasses.replace(gang, problem=f"{claims.waiting_message(source, gang.namespace)}.")
+            return gang, pods
         group = await self._groups.resolve(key, ref.name, workload, pods, table)
         gang = spec.gang_of(adapter, _with_size(workload, group.size), ref, key.name, group.pods, table)
         problem = group.problem or gang.problem
@@ -180,7 +185,8 @@ class Jobs:
         has_orphan = any(pod.owner is None and not pod.deleting for pod in candidates)
         if workload and has_orphan and not await self._still_exists(workload, ref):
             return None, []
-        return workload, [_with_leader(pod, lineages[pod.owner]) for pod in candidates if pod.owner in lineages]
+        pods = [_with_leader(pod, lineages[pod.owner]) for pod in candidates if pod.owner in lineages]
+        return workload and await self.workloads.claim_templates.for_job(key, workload, pods), pods
 
     async def _store(
         self, key: Key, ref: Ref, workload: Json, gang: Gang, table: RankTableInfo | None, is_left_over: bool

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from a5_operator.api import keys, meta
 from a5_operator.api.meta import Json
+from a5_operator.controller.claim_templates import ClaimTemplates
 from a5_operator.errors import quoted
 from a5_operator.kube import kinds
 from a5_operator.kube.client import Client, now
@@ -27,6 +28,7 @@ class GroupSizes:
     """Kueue's count of a pod group includes the pods without NPUs, which only its Workload tells apart."""
 
     client: Client
+    templates: ClaimTemplates
     _known: dict[Key, tuple[str, int]] = field(default_factory=dict)
     """By job, the UID of the pod that stands for the group, and the size."""
 
@@ -37,7 +39,7 @@ class GroupSizes:
             return pod
         if key not in self._known or self._known[key][0] != own.uid:
             workload = await self.client.get(WORKLOAD, own.text(kueue.WORKLOAD) or own.text(kueue.GROUP), key.namespace)
-            if workload is None or not (size := kueue.pods_with_npus(workload)):
+            if workload is None or not (size := kueue.pods_with_npus(await self.templates.resolved(workload))):
                 return pod
             # Until the pod is admitted, the Workload may be that of an earlier group of this name.
             self._known[key] = "" if kueue.ADMISSION_GATE in pods.parse(pod).other_gates else own.uid, size

@@ -8,6 +8,7 @@ import logging
 
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
+from a5_operator.controller.claim_templates import ClaimTemplates
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError, Client, ignoring
 from a5_operator.workloads import launchers
@@ -22,13 +23,14 @@ def found_in(job: Json) -> Launcher:
     return Launcher(metadata["name"], metadata["uid"], keys.STOPPED in (metadata.get("annotations") or {}))
 
 
-async def admit(client: Client, job: Json) -> Json:
+async def admit(client: Client, templates: ClaimTemplates, job: Json) -> Json:
     """Stops a Job as it is created or resumed, since its pod could fail before our first run. It never refuses."""
     owner, namespace = Owner.of(job["metadata"]), job["metadata"].get("namespace")
     if owner is None or owner.kind != MPI_JOB.kind:
         return job
     try:
         mpi_job = await client.get(kinds.Kind(owner.api_version, MPI_JOB.plural), owner.name, namespace)
+        mpi_job = mpi_job and await templates.resolved(mpi_job)
     except ApiError as error:
         _log.warning("The launcher of MPIJob %s/%s may start before its workers: %s", namespace, owner.name, error)
         return job

@@ -58,7 +58,7 @@ async def run(client: Client, listener: Listener, options: Options, replica: Rep
 
     registry = kopf.OperatorRegistry()
     kopf_session.register_login(registry, client.login)
-    workloads.register_webhooks(registry)
+    workloads.register_webhooks(registry, manager.workloads.claim_templates)
     running: list[asyncio.Task[None]] = []
 
     async def stop(**_: Any) -> None:

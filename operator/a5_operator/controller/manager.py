@@ -53,7 +53,7 @@ class Options:
 
 class Manager:
     def __init__(self, client: Client, options: Options) -> None:
-        self.workloads = Workloads(client)
+        self.workloads = Workloads(client, options.dra)
         """Every replica has these, because the webhook reads them too."""
         self.quotas = ResourceQuotas()
         self.cache: Cache | None = None
@@ -65,6 +65,7 @@ class Manager:
         """Without a Lease, this replica must be the only one."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.workloads.run())
+            tasks.create_task(self.workloads.claim_templates.run())
             tasks.create_task(self.quotas.informer.run(self._client))
             await (self._compete(lease) if lease else self._run_alone())
 
@@ -138,6 +139,7 @@ class Manager:
                 for informer in informers:
                     await informer.has_synced.wait()
                 self.cache, self.workloads.on_change = cache, cache.enqueue
+                self.workloads.claim_templates.on_change = cache.enqueue
                 metrics.JOBS.start(term.is_valid)
                 _log.info("Leading, in epoch %d.", term.epoch)
                 if namespace:

@@ -59,7 +59,7 @@ class Wakeups:
         if clock >= due.at:
             due = _Due(clock + due.pause, 2 * due.pause, missing)
             try:
-                await self._wake(ref, workload)
+                await wake(self.client, ref, workload)
             except ApiError as error:
                 _log.warning("%s waits for its controller's backoff: %s", key, error)
         self._due[key] = due
@@ -69,25 +69,28 @@ class Wakeups:
         self._waited.discard(key)
         self._due.pop(key, None)
 
-    async def _wake(self, ref: Ref, workload: Json) -> None:
-        if (adapter := adapters.of(ref)) is None or ref.is_pods:
-            return
-        metadata, own = workload["metadata"], Kind(ref.api_version, adapter.plural)
-        if own == _PYTORCH_JOB:
-            path = own.path(metadata["namespace"], metadata["name"], "status")
-            await self.client.patch(path, {"status": {"lastReconcileTime": now()}})
-        elif own in _MAKE_PODS:
-            await self._touch(own, metadata)
-        for kind in {Kind(owner.api_version, owner.plural) for owner in adapter.owners}.intersection(_MAKE_PODS):
-            found = await self.client.items(Query(kind, metadata["namespace"], metadata_only=True))
-            below = (each["metadata"] for each in found if _makes_pods_for(ref, metadata["uid"], each["metadata"]))
-            await parallel.run(self._touch(kind, each) for each in below)
 
-    async def _touch(self, kind: Kind, metadata: Json) -> None:
-        # The status takes an annotation too, and gives no right to change a pod template.
-        path = kind.path(metadata["namespace"], metadata["name"], None if kind == kinds.JOB else "status")
-        with ignoring(404):
-            await self.client.patch(path, {"metadata": {"annotations": {keys.QUOTA_TURN: f"{time.time():.3f}"}}})
+async def wake(client: Client, ref: Ref, workload: Json) -> None:
+    """Changes the objects that make the workload's pods, so that their controllers look at them again."""
+    if (adapter := adapters.of(ref)) is None or ref.is_pods:
+        return
+    metadata, own = workload["metadata"], Kind(ref.api_version, adapter.plural)
+    if own == _PYTORCH_JOB:
+        path = own.path(metadata["namespace"], metadata["name"], "status")
+        await client.patch(path, {"status": {"lastReconcileTime": now()}})
+    elif own in _MAKE_PODS:
+        await _touch(client, own, metadata)
+    for kind in {Kind(owner.api_version, owner.plural) for owner in adapter.owners}.intersection(_MAKE_PODS):
+        found = await client.items(Query(kind, metadata["namespace"], metadata_only=True))
+        below = (each["metadata"] for each in found if _makes_pods_for(ref, metadata["uid"], each["metadata"]))
+        await parallel.run(_touch(client, kind, each) for each in below)
+
+
+async def _touch(client: Client, kind: Kind, metadata: Json) -> None:
+    # The status takes an annotation too, and gives no right to change a pod template.
+    path = kind.path(metadata["namespace"], metadata["name"], None if kind == kinds.JOB else "status")
+    with ignoring(404):
+        await client.patch(path, {"metadata": {"annotations": {keys.QUOTA_TURN: f"{time.time():.3f}"}}})
 
 
 def _makes_pods_for(ref: Ref, uid: str, metadata: Json) -> bool:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from async_lru import alru_cache
 
 from a5_operator.api.meta import Json
+from a5_operator.controller.claim_templates import ClaimTemplates
 from a5_operator.kube.client import ApiError, Client, Query, ignoring
 from a5_operator.kube.informer import Informer, Key
 from a5_operator.kube.kinds import Kind
@@ -71,9 +72,10 @@ class _Watch:
 
 
 class Workloads:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, dra: bool = False) -> None:
         self.on_change: Callable[[Key], None] = lambda _key: None
         """Gets each job that has asked for an object that has now changed, come or gone."""
+        self.claim_templates = ClaimTemplates(client, dra)
         self._client = client
         self._watches: dict[tuple[OwnerKind, str], _Watch] = {}
         self._asked_by: dict[Key, set[tuple[OwnerKind, str]]] = defaultdict(set)
@@ -157,6 +159,7 @@ class Workloads:
     def forget(self, *jobs: Key) -> None:
         for job in jobs:
             self._lineages.pop(job, None)
+            self.claim_templates.forget(job)
             for kind, name in self._asked_by.pop(job, ()):
                 asking = self._watches[kind, job.namespace or ""].jobs
                 asking[name].discard(job)
@@ -166,6 +169,7 @@ class Workloads:
     def forget_all(self) -> None:
         self.on_change = lambda _key: None
         self.forget(*self._asked_by)
+        self.claim_templates.forget_all()
 
     async def _with_train_job(self, workload: Json, job: Key | None = None) -> Json:
         """Without `job`, this is for the webhook. Any workload but a TrainJob's JobSet costs no request."""

@@ -17,7 +17,7 @@ from a5_operator.placement import request
 from a5_operator.placement.occupancy import RankTableInfo
 from a5_operator.placement.queue import QueueKey
 from a5_operator.placement.request import PodSetRequest, Request
-from a5_operator.workloads import adapters, blocks, kueue, lifetime, needs, pods, podsets, quota
+from a5_operator.workloads import adapters, blocks, claims, kueue, lifetime, needs, pods, podsets, quota
 from a5_operator.workloads.adapters.group import POD_GROUP
 from a5_operator.workloads.blocks import BlockSizes
 from a5_operator.workloads.gang import Gang
@@ -93,7 +93,7 @@ def parse_pod(body: Json) -> CountedPod:
         ended=phase if phase in ("Succeeded", "Failed") else "",
         gone_at=gone_at,
     )
-    if own.labels.get(keys.MANAGED) != "true" or not needs.lasting_npus(spec):
+    if own.labels.get(keys.MANAGED) != "true" or not needs.lasting_npus(claims.as_recorded(body)["spec"]):
         return holder
     member = adapters.membership(own)
     return holder._replace(

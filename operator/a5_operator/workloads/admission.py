@@ -14,6 +14,7 @@ from a5_operator.fabric.ids import MAX_DEVICE_ID
 from a5_operator.workloads import (
     adapters,
     affinity,
+    claims,
     commands,
     environment,
     gang,
@@ -29,6 +30,7 @@ from a5_operator.workloads import (
     settings,
 )
 from a5_operator.workloads.adapters import apps, job, ray
+from a5_operator.workloads.claims import Known
 from a5_operator.workloads.info import Adapter, Owner, PodMetadata, PodSet
 from a5_operator.workloads.podgroups import Sharing
 
@@ -42,14 +44,27 @@ class Admitted(NamedTuple):
     warnings: list[str]
 
 
-def admit(original: Json, workload: Json | None = None, last_good: Settings | None = None) -> Admitted:
+def admit(
+    original: Json, workload: Json | None = None, last_good: Settings | None = None, known: Known | None = None
+) -> Admitted:
     """Gives a labelled pod its gate and variables. Raises UserError for one that could never get a table.
 
     `last_good` are the settings that a running job goes on with, although its workload now has wrong ones.
+    `known` has the templates and claims that the pod names, and `workload` is resolved already.
     """
-    if (original["metadata"].get("labels") or {}).get(keys.MANAGED) != "true" or not needs.npu_containers(
-        original["spec"]
-    ):
+    original = claims.without_record(original)
+    if not known:
+        return _admit(original, workload, last_good)
+    if claims.is_labelled(original) and claims.asks_for_npus(original["spec"], known):
+        above = workload["metadata"] if workload else {}
+        job_settings = last_good or settings.of([original["metadata"], above])
+        claims.check(original["spec"], known, job_settings.placement)
+    pod, warnings = _admit(claims.resolved(original, known), workload, last_good)
+    return Admitted(claims.with_record(pod, known) if claims.is_labelled(pod) else claims.unresolved(pod), warnings)
+
+
+def _admit(original: Json, workload: Json | None, last_good: Settings | None) -> Admitted:
+    if not claims.is_labelled(original) or not needs.npu_containers(original["spec"]):
         return Admitted(launchers.admit_without_npus(original, workload), [])
     original, ray_warnings = ray_admission.prepared(pods.with_made_by(original), workload)
     facts = pods.parse(original)
@@ -164,13 +179,15 @@ def size_if_it_could_share(pod: Json, workload: Json) -> int | None:
     return gang.of(adapter, workload).size if adapter and adapter in SHARING_KINDS and not ref.part else None
 
 
-def check_workload(workload: Json) -> None:
+def check_workload(workload: Json, known: Known | None = None) -> None:
     """Raises UserError for a new workload that could never run, so that `kubectl apply` says so."""
     adapter = adapters.of_manifest(workload)
     if adapter is None:
         return
-    found = gang.of(adapter, workload)
+    found = gang.of(adapter, claims.resolved(workload, known or {}))
     roles = [role for role in found.roles if role.npus]
+    for role in found.roles if known and not found.problem else ():
+        claims.check(role.template["spec"], known or {}, found.settings.placement)
     if (found.roles and not roles) or any(_belongs_to_another(role, workload) for role in roles):
         return
     _refuse(found.problem)

@@ -11,6 +11,7 @@ from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.errors import quoted
 from a5_operator.workloads import terms
+from a5_operator.workloads.needs import RESOLVED_REQUESTS
 
 _QUANTITY = re.compile(r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2}|[numkMGTPE]|[KMGTPE]i)?")
 
@@ -143,7 +144,14 @@ class _Toleration(Part):
     effect: Annotated[str, one_of(*EFFECTS, "")] = ""
 
 
+class _ClaimUse(Part):
+    name: str
+    request: str | None = None
+    resolved: tuple[tuple[pydantic.PositiveInt, int | None], ...] | None = pydantic.Field(None, alias=RESOLVED_REQUESTS)
+
+
 class Resources(Part):
+    claims: tuple[_ClaimUse, ...] | None = None
     requests: dict[str, Quantity] | None = None
     limits: dict[str, Quantity] | None = None
 
@@ -200,6 +208,11 @@ class _Container(Part):
     security_context: _SecurityContext | None = None
 
 
+class _PodClaim(_Named):
+    resource_claim_name: str | None = None
+    resource_claim_template_name: str | None = None
+
+
 class _PodSpec(Part):
     containers: tuple[_Container, ...]
     init_containers: tuple[_Container, ...] = ()
@@ -216,6 +229,7 @@ class _PodSpec(Part):
     restart_policy: str | None = None
     active_deadline_seconds: int | None = None
     volumes: tuple[_Volume, ...] = ()
+    resource_claims: tuple[_PodClaim, ...] | None = None
 
 
 class _PodStatus(Part):

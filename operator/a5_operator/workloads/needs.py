@@ -22,6 +22,8 @@ _SCALES |= {prefix: Decimal(1000**power) for power, prefix in enumerate("MGTPE",
 _SCALES |= {f"{prefix}i": Decimal(1024**power) for power, prefix in enumerate("KMGTPE", 1)}
 _SPEC_FIELDS = ("nodeSelector", "tolerations", "overhead", "resources", "hostNetwork", "topologySpreadConstraints")
 _CONTAINER_FIELDS = ("resources", "ports", "restartPolicy", "securityContext")
+RESOLVED_REQUESTS = "npuRequests"
+"""`claims.resolved` adds this field to an entry of a container's `resources.claims`. It exists only in memory."""
 
 
 class Taint(NamedTuple):
@@ -155,6 +157,7 @@ def covering(all_needs: Iterable[Needs]) -> Needs:
         host_ports=frozenset[str]().union(*(found.host_ports for found in distinct)),
         privileged=any(found.privileged for found in distinct),
         job_ports=tuple(sorted({each for found in distinct for each in found.job_ports})),
+        claim=max(distinct, key=lambda found: found.npus).claim,
     )
 
 
@@ -164,7 +167,13 @@ def labels_read(all_needs: Iterable[Needs]) -> list[str]:
 
 
 def npus_of(container: Json) -> int:
-    return amount(keys.RESOURCE, _asked(container).get(keys.RESOURCE, 0))
+    claimed = sum(request.npus for request in claim_of(container))
+    return claimed + amount(keys.RESOURCE, _asked(container).get(keys.RESOURCE, 0))
+
+
+def claim_of(container: Json) -> tuple[ClaimRequest, ...]:
+    uses = (container.get("resources") or {}).get("claims") or ()
+    return tuple(ClaimRequest(*request) for use in uses if use for request in use.get(RESOLVED_REQUESTS) or ())
 
 
 def lasting_containers(spec: Json) -> Iterator[Json]:
@@ -211,8 +220,10 @@ def _unpinned(node_terms: list[Json]) -> list[Json] | None:
 def _parse(encoded: bytes, namespace: str) -> Needs:
     spec = orjson.loads(encoded)
     resources, labels = _total_requests(spec), spec["labels"]
+    claim = next(filter(None, map(claim_of, containers(spec))), ())
     return Needs(
-        npus=resources.pop(keys.RESOURCE, 0),
+        npus=resources.pop(keys.RESOURCE, 0) + sum(request.npus for request in claim),
+        claim=claim,
         resources=tuple(sorted(resources.items())),
         host_ports=frozenset(ports.declared(lasting_containers(spec), spec["hostNetwork"])),
         node_selector=selectors.of(None, spec["nodeSelector"]),

@@ -8,6 +8,7 @@ from a5_operator.api import keys, meta
 from a5_operator.api.meta import Json
 from a5_operator.workloads import (
     adapters,
+    claims,
     commands,
     environment,
     failure,
@@ -19,6 +20,7 @@ from a5_operator.workloads import (
     settings,
 )
 from a5_operator.workloads.adapters import job, ray
+from a5_operator.workloads.claims import Record
 from a5_operator.workloads.failure import Failure
 from a5_operator.workloads.info import Membership, Owner, PodMetadata, Ref, number
 from a5_operator.workloads.kueue import PodInfo
@@ -113,6 +115,8 @@ class Pod:
     """The names of its PersistentVolumeClaims."""
     resource_claim: str | None = None
     """The name of the ResourceClaim that has its NPUs, once Kubernetes has made that from the template."""
+    claim_record: Record | None = None
+    """What that template asked for when the pod was admitted."""
     kueue: PodInfo | None = None
     process_warning: str | None = None
     active_seconds: int | None = None
@@ -208,8 +212,8 @@ def _finished_at(status: Json) -> int | None:
 
 
 def parse(body: Json) -> Pod:
-    metadata, spec, status = body["metadata"], body["spec"], body.get("status") or {}
-    own = metadata_of(metadata)
+    metadata, spec, status = body["metadata"], claims.as_recorded(body)["spec"], body.get("status") or {}
+    own, use = metadata_of(metadata), claims.use_of(spec)
     labels, annotations = own.labels, own.annotations
     refusals = [
         condition.get("message", "")
@@ -260,6 +264,8 @@ def parse(body: Json) -> Pod:
         active_seconds=spec.get("activeDeadlineSeconds"),
         preempts=spec.get("preemptionPolicy") != "Never" and keys.VALIDATION not in labels,
         claims=_claims(spec, own.name),
+        resource_claim=claims.generated_name(status, use) if use else None,
+        claim_record=claims.record_of(body),
         kueue=queued,
         process_warning=processes.warning(spec, labels),
         master_port=environment.master_port(spec),

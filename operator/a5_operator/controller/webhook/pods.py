@@ -19,6 +19,7 @@ from a5_operator.api.settings import Settings
 from a5_operator.controller import launchers, metrics
 from a5_operator.controller.quotas import ResourceQuotas
 from a5_operator.controller.webhook import groups
+from a5_operator.controller.webhook.claims import ClaimCheck
 from a5_operator.controller.webhook.quota import QuotaCheck
 from a5_operator.controller.webhook.successes import Successes
 from a5_operator.controller.workloads import Workloads
@@ -27,8 +28,9 @@ from a5_operator.kube import events, kinds
 from a5_operator.kube.client import Client, now
 from a5_operator.lifecycle import spec
 from a5_operator.placement import occupancy
-from a5_operator.workloads import adapters, admission, pods, retries, shields, trainjob
+from a5_operator.workloads import adapters, admission, claims, pods, retries, shields, trainjob
 from a5_operator.workloads.admission import Admitted
+from a5_operator.workloads.claims import Known
 from a5_operator.workloads.podgroups import Sharing
 
 PATHS = ("gate", "adopt", "excuse", "interrupt", "succeed", "hold", "ping")
@@ -49,6 +51,10 @@ class PodHooks:
     @functools.cached_property
     def _quota(self) -> QuotaCheck:
         return QuotaCheck(self.client, self.quotas)
+
+    @functools.cached_property
+    def _claims(self) -> ClaimCheck:
+        return ClaimCheck(self.client, self.workloads.claim_templates)
 
     async def answer(self, path: str, review: Json) -> Json:
         pod, response = review["request"]["object"], {"uid": review["request"]["uid"]}
@@ -74,13 +80,16 @@ class PodHooks:
         if path == "succeed":
             return Admitted(shields.as_interrupted(pod, now()) if await self._successes.is_false(pod) else pod, [])
         if path == "hold":  # This one gets the Job of an MPIJob's launcher.
-            return Admitted(await launchers.admit(self.client, pod), [])
+            return Admitted(await launchers.admit(self.client, self.workloads.claim_templates, pod), [])
         workload = await self.workloads.of_new_pod(pod)
+        known, workload = await self._claims.resolve(pod, workload, dry_run)
         if path == "adopt":
+            pod = claims.resolved(claims.without_record(pod), known)
             sharing = await groups.sharing(self.client, pod, workload) if self.replace_volcano else Sharing.NONE
-            return Admitted(admission.adopt(pod, workload, self.replace_volcano, sharing), [])
+            adopted = admission.adopt(pod, workload, self.replace_volcano, sharing)
+            return Admitted(claims.unresolved(adopted) if known else adopted, [])
         try:
-            admitted = await self._gated(await groups.with_workloads_settings(self.workloads, pod), workload)
+            admitted = await self._gated(await groups.with_workloads_settings(self.workloads, pod), workload, known)
         except UserError as error:
             # The refusal itself shows only on a Job, two owners below the TrainJob.
             if workload and trainjob.owner_of(workload) and not dry_run:
@@ -88,15 +97,16 @@ class PodHooks:
                 await events.warn_once(self.client, trainjob.event_object(workload), Reason.INVALID_WORKLOAD, message)
             raise
         await self._quota.check(admitted.pod, workload, dry_run)
+        admitted.warnings.extend(await self._claims.warnings(pod, workload, dry_run))
         return admitted
 
-    async def _gated(self, pod: Json, workload: Json | None) -> Admitted:
+    async def _gated(self, pod: Json, workload: Json | None, known: Known) -> Admitted:
         try:
-            return admission.admit(pod, workload)
+            return admission.admit(pod, workload, None, known)
         except UserError:
             if workload is None or (last_good := await self._last_good_settings(pod, workload)) is None:
                 raise
-            return admission.admit(pod, workload, last_good)
+            return admission.admit(pod, workload, last_good, known)
 
     async def _last_good_settings(self, pod: Json, workload: Json) -> Settings | None:
         """A wrong edit of a running job's settings must not keep its pods from being replaced."""

@@ -7,16 +7,17 @@ from typing import Any
 import kopf
 
 from a5_operator.controller import metrics
+from a5_operator.controller.claim_templates import ClaimTemplates
 from a5_operator.errors import UserError
 from a5_operator.workloads import admission, retries
 
 
-def register_webhooks(registry: kopf.OperatorRegistry) -> None:
+def register_webhooks(registry: kopf.OperatorRegistry, templates: ClaimTemplates) -> None:
     """A handler's id is its path in the chart's webhook configurations."""
 
     async def check(body: kopf.Body, **_: Any) -> None:
         with _refusing():
-            admission.check_workload(dict(body))
+            admission.check_workload(dict(body), await templates.read(dict(body)))
 
     for resource in (("batch/v1", "jobs"), ("apps/v1", "statefulsets"), ("apps/v1", "deployments")):
         kopf.on.validate(*resource, id="check", operations=["CREATE"], registry=registry)(check)
