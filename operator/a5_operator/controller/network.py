@@ -16,6 +16,7 @@ from a5_operator.kube.kinds import NETWORK_FAULT, Kind
 from a5_operator.netfault import fault_decision, record, reports, schedule
 from a5_operator.netfault.fault_decision import FaultDecision, ProbeSnapshot
 from a5_operator.netfault.schedule import NodeSchedule
+from a5_operator.placement import nodeinfo
 from a5_operator.placement.nodeinfo import Node
 from a5_operator.placement.nodes import NPUNodeInfo, parse_network_fault
 
@@ -100,11 +101,12 @@ class _Controller:
             self.probes.put(await self._client.create(NPU_PROBE, body))
 
     def _is_reporting(self, name: str) -> bool:
-        """An agent writes nothing while nothing changes. Kubelet tells that it lives: it offers NPUs only then."""
+        """An agent writes nothing while nothing changes. Its Lease and kubelet tell that it lives."""
         npu_node, node = self._npu_nodes.get(Key(None, name)), self._nodes.get(Key(None, name))
         if npu_node is None or npu_node.problem or node is None or node.lost_since is not None:
             return False
-        return node.allocatable.get(keys.RESOURCE, 0) > 0 and self._has_schedule(name)
+        is_serving = bool(npu_node.hardware.healthy) and not nodeinfo.is_disconnected(node, npu_node.hardware)
+        return is_serving and self._has_schedule(name)
 
     def _snapshot(self) -> ProbeSnapshot:
         npu_nodes = {name: self._npu_nodes.get(Key(None, name)) for name in self._schedules}
@@ -115,10 +117,7 @@ class _Controller:
                 for name, npu_node in npu_nodes.items()
                 if npu_node
             },
-            {
-                name: frozenset().union(*(npu_node.hardware.meshes if npu_node else ()))
-                for name, npu_node in npu_nodes.items()
-            },
+            {name: npu_node.hardware.healthy if npu_node else frozenset() for name, npu_node in npu_nodes.items()},
             {name: self.probes[Key(None, name)] for name in self._schedules if self._is_reporting(name)},
         )
 

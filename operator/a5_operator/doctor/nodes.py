@@ -150,8 +150,12 @@ def allocatable(facts: Facts) -> Iterator[Symptom]:
     fix = "If this lasts a minute while the node's agent runs, delete its pod. Failing that, restart kubelet."
     for node, status in facts.reports:
         offered = node.kube_node.allocatable.get(keys.RESOURCE, 0)
-        if status.problem is None and offered != status.summary.healthy:
-            detail = f"{offered} allocatable, {status.summary.healthy} healthy"
+        shared = status.sharing.npus if status.sharing else ()
+        expected = status.summary.healthy - sum(
+            npu.health is npunode.Health.HEALTHY for npu in status.npus if npu.physical_id in shared
+        )
+        if status.problem is None and offered != expected:
+            detail = f"{offered} allocatable, {expected} healthy{' and not shared' if shared else ''}"
             yield Symptom(Severity.WARNING, "The Node and its NPUNode count different NPUs.", fix, node.name, detail)
 
 

@@ -99,7 +99,7 @@ def _sent_to_unfit_node(state: State, pods: Sequence[Pod]) -> Requeue | None:
         if (usable := node.allocatable.get(keys.RESOURCE, 0)) < npus:
             message = f"{sent}, which has {counted(usable, 'healthy NPU')} of the {npus} that the job needs there."
             return Requeue(info.workload, pod, message)
-        if pod.gated and npu_node and not npu_node.problem and sum(map(len, npu_node.hardware.meshes)) < npus:
+        if pod.gated and npu_node and not npu_node.problem and npu_node.hardware.usable_npus < npus:
             raise Refused(Reason.NODE_NOT_READY, f"{sent}, whose kubelet has yet to report its unhealthy NPUs.")
     return None
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from a5_operator.api import keys, meta, npunode
 from a5_operator.api.meta import Condition
 from a5_operator.api.reasons import Reason
+from a5_operator.placement import nodeinfo
 from a5_operator.placement.nodeinfo import Node
 from a5_operator.placement.nodes import NPUNodeInfo
 
@@ -93,4 +94,4 @@ def mark(silence: Silence | None, node: Node, npu_node: NPUNodeInfo) -> Conditio
 def _is_disconnected(node: Node, npu_node: NPUNodeInfo) -> bool:
     """Kubelet offers none of the healthy NPUs, and the agent has reported no reason for that."""
     is_explained = npu_node.problem is not None and npu_node.agent_down is None
-    return not node.allocatable.get(keys.RESOURCE) and any(npu_node.hardware.meshes) and not is_explained
+    return nodeinfo.is_disconnected(node, npu_node.hardware) and not is_explained

@@ -337,7 +337,7 @@ def _unfit(state: State, node: str, pod: Pod, base: Request, npus: int = 0) -> U
     if node not in state.nodes:
         return Unfit("that is gone")
     hardware = state.npu_nodes[node].hardware if node in state.npu_nodes else NO_HARDWARE
-    too_few_healthy = sum(map(len, hardware.meshes)) < max(npus, pod.npus)
+    too_few_healthy = hardware.usable_npus < max(npus, pod.npus)
     asked = base.alike(volumes.needs_of(pod, state.volumes))
     return fit.filter_node(state.nodes[node], hardware, asked) or (
         Unfit("with unhealthy NPUs") if too_few_healthy else None

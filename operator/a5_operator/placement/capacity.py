@@ -72,7 +72,9 @@ class IdleCluster:
         }
         sizes = ", ".join(f"{npus:,} in a {level}" for level, npus in largest.items() if npus)
         total = sum(each.npus for each in nodes)
-        return f"It has {counted(total, 'NPU')} on {counted(len(nodes), 'node')}: up to {sizes}."
+        shared = sum(len(each.shared) for each in nodes)
+        text = f"It has {counted(total, 'NPU')} on {counted(len(nodes), 'node')}: up to {sizes}."
+        return f"{text} It divides {shared:,} of them into shares." if shared else text
 
 
 def _alone(request: Request) -> Request:
@@ -97,15 +99,16 @@ def _in_service(info: NodeInfo) -> NodeInfo:
         node.unfit
         or node.taints
         or node.soft_taints
-        or node.allocatable.get(keys.RESOURCE, hardware.npus) != hardware.npus
+        or node.allocatable.get(keys.RESOURCE, hardware.whole_npus) != hardware.whole_npus
     ):
         taints = tuple(taint for taint in node.taints if not taint.key.startswith((_CONDITION_TAINTS, keys.VALIDATION)))
-        allocatable = {**node.allocatable, keys.RESOURCE: hardware.npus} if hardware.npus else node.allocatable
+        allocatable = {**node.allocatable, keys.RESOURCE: hardware.whole_npus} if hardware.npus else node.allocatable
         node = replace(node, unfit=None, taints=taints, soft_taints=(), allocatable=allocatable)
-    if hardware.npus and (hardware.unfit or hardware.suspects or sum(map(len, hardware.meshes)) < hardware.npus):
+    if hardware.npus and (hardware.unfit or hardware.suspects or hardware.usable_npus < hardware.whole_npus):
         size = hardware.mesh_size or hardware.npus
         meshes = tuple(
-            frozenset(map(PhysicalId, range(first, first + size))) for first in range(0, hardware.npus, size)
+            frozenset(map(PhysicalId, range(first, first + size))) - hardware.shared
+            for first in range(0, hardware.npus, size)
         )
         hardware = replace(hardware, meshes=meshes, mesh_size=size, suspects={}, unfit=None)
     return nodeinfo.of(node, hardware)

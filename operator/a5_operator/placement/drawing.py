@@ -46,9 +46,9 @@ def draw(plan: Plan, node_infos: Iterable[NodeInfo], request: Request) -> Iterat
 def _mark(info: NodeInfo) -> str:
     if info.node.unfit or info.hardware.unfit:
         return "x"
-    if any(pod.needs.npus for pod in info.pods):
+    if any(pod.needs.npus or pod.held for pod in info.pods) or not info.hardware.whole_npus:
         return "o"
-    return "." if sum(info.free) == info.hardware.npus else "x"
+    return "." if sum(info.free) == info.hardware.whole_npus else "x"
 
 
 def _span(first: int, last: int) -> str:

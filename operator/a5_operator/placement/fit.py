@@ -46,6 +46,8 @@ def filter_node(node: Node, hardware: Hardware, request: Request) -> Unfit | Non
         return Unfit("with fewer NPUs than a pod asks for", f"has {hardware.npus}")
     if needs.privileged and needs.npus < hardware.npus:
         return Unfit("larger than the privileged pod, which would see all their NPUs", f"has {hardware.npus}")
+    if hardware.shared and needs.npus > hardware.whole_npus:
+        return Unfit("with too few NPUs that are not shared", f"shares {len(hardware.shared)} of {hardware.npus}")
     asked = request.settings.scale_out
     if asked is not _AUTO and hardware.networks.isdisjoint(asked.candidates):
         return Unfit(f"without scale-out {asked}", hardware.lacks.get(asked.candidates[0], ""))
@@ -62,11 +64,11 @@ def slots(info: NodeInfo, request: Request, whole_meshes: bool) -> int | Unfit:
         return unfit
     count = sum(info.free) // needs.npus
     if not count:
-        healthy = sum(map(len, hardware.meshes))
+        healthy = hardware.usable_npus
         return (
             _TOO_FEW_NPUS
             if healthy >= needs.npus
-            else Unfit("with unhealthy NPUs", f"{healthy} of {hardware.npus} healthy")
+            else Unfit("with unhealthy NPUs", f"{healthy} of {hardware.whole_npus} healthy")
         )
     if whole_meshes and len(info.free) > 1 and not (count := _mesh_slots(info, needs.npus)):
         return _SPLIT

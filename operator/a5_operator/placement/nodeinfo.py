@@ -31,7 +31,7 @@ class Hardware:
 
     npus: int = 0
     meshes: tuple[frozenset[PhysicalId], ...] = ()
-    """The healthy NPUs of each mesh. Cards without links count as one mesh."""
+    """The healthy NPUs of each mesh that are not shared. Cards without links count as one mesh."""
     mesh_size: int = 0
     super_pod: int | None = None
     rack: int | None = None
@@ -45,6 +45,23 @@ class Hardware:
     kind: tuple[str, ...] = ()
     """The topology file, the driver version and the chip variant. All nodes of one job must agree on them."""
     unfit: Unfit | None = None
+    shared: frozenset[PhysicalId] = frozenset()
+    """The NPUs that are divided into shares. No plan uses them."""
+    healthy_shared: frozenset[PhysicalId] = frozenset()
+
+    @property
+    def whole_npus(self) -> int:
+        """How many NPUs are not shared, whatever their health."""
+        return self.npus - len(self.shared)
+
+    @property
+    def usable_npus(self) -> int:
+        """How many NPUs are healthy and not shared."""
+        return sum(map(len, self.meshes))
+
+    @property
+    def healthy(self) -> frozenset[PhysicalId]:
+        return self.healthy_shared.union(*self.meshes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +135,13 @@ class NodeInfo:
     def excluded(self, unfit: Unfit) -> "NodeInfo":
         """Returns the same node, marked so that no job can use it."""
         return NodeInfo(replace(self.node, unfit=unfit), self.hardware, self.pods, self.free, self.remaining)
+
+
+def is_disconnected(node: Node, hardware: Hardware) -> bool:
+    """Whether kubelet has lost the device plugin: it offers nothing, although the NPUNode lists healthy NPUs."""
+    if any(hardware.meshes):
+        return not node.allocatable.get(keys.RESOURCE)
+    return bool(hardware.healthy_shared) and node.allocatable.get(keys.SHARED_RESOURCE) == 0
 
 
 def of(node: Node, hardware: Hardware, pods: Iterable[PodUsage] = ()) -> NodeInfo:

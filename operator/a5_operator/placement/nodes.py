@@ -72,8 +72,10 @@ def _has_reach(layout: Layout) -> bool:
 
 def _hardware(status: npunode.NPUNodeStatus, fabric: NodeFabric) -> Hardware:
     healthy = frozenset([npu.physical_id for npu in status.npus if npu.health is _HEALTHY])
-    shared = _shared_hardware(fabric.npus.layout, healthy)
-    unfit, stack = shared.unfit, None
+    shared = frozenset(status.sharing.npus if status.sharing else ()).intersection(fabric.npus.layout.physical_ids)
+    usable = healthy - shared
+    common = _common_hardware(fabric.npus.layout, usable)
+    unfit, stack = common.unfit, None
     if down := npunode.agent_down(status.conditions):
         unfit = Unfit(_AGENT_DOWN[down.reason], down.message.rstrip("."))
     elif status.problem:
@@ -81,27 +83,29 @@ def _hardware(status: npunode.NPUNodeStatus, fabric: NodeFabric) -> Hardware:
     if healthy and status.product == Product.STACKING_850:
         first = next(npu for npu in fabric.npus.layout.npus if npu.physical_id in healthy)
         stack = fabric.npus.instance_of(first.on[Network.MESH])
-    ports = [fault for fault in status.faults if fault.npu in healthy and fault.level != Handling.NOT_HANDLED]
+    ports = [fault for fault in status.faults if fault.npu in usable and fault.level != Handling.NOT_HANDLED]
     return Hardware(
         npus=max(status.summary.npus, len(fabric.npus)),
-        meshes=shared.meshes,
-        mesh_size=shared.mesh_size,
-        networks=shared.networks,
-        lacks=shared.lacks,
+        meshes=common.meshes,
+        mesh_size=common.mesh_size,
+        networks=common.networks,
+        lacks=common.lacks,
         super_pod=fabric.super_pod_id,
         rack=fabric.rack_id,
         stack=stack,
         suspects={fault.network: f"npu-{fault.npu} has fault {fault.code}" for fault in ports if fault.network},
         kind=(fabric.topology_digest or "", (status.driver and status.driver.version) or "", _variant(status.chip)),
         unfit=unfit,
+        shared=shared,
+        healthy_shared=healthy & shared,
     )
 
 
 @functools.lru_cache(maxsize=256)
-def _shared_hardware(layout: Layout, healthy: frozenset[PhysicalId]) -> Hardware:
-    """Returns the fields that all nodes with this layout and these healthy NPUs share."""
-    # An unhealthy NPU goes to no pod, so what it lacks does not matter.
-    usable = [npu for npu in layout.npus if npu.physical_id in healthy]
+def _common_hardware(layout: Layout, usable_ids: frozenset[PhysicalId]) -> Hardware:
+    """Returns the fields that all nodes with this layout and these usable NPUs have in common."""
+    # An unhealthy or shared NPU is in no table, so what it lacks does not matter.
+    usable = [npu for npu in layout.npus if npu.physical_id in usable_ids]
     lacks = {network: missing for network in Network if (missing := _missing_address(usable, network))}
     unfit = None
     for network in (Network.MESH, Network.UB):
@@ -111,7 +115,7 @@ def _shared_hardware(layout: Layout, healthy: frozenset[PhysicalId]) -> Hardware
             unfit = unfit or Unfit("lacking an address", lacks[network])
     meshes = sorted(within_node.groups_of(layout.npus, {}), key=min)
     return Hardware(
-        meshes=tuple(mesh & healthy for mesh in meshes),
+        meshes=tuple(mesh & usable_ids for mesh in meshes),
         mesh_size=max(map(len, meshes), default=0),
         networks=frozenset(Network).difference(lacks),
         lacks=lacks,

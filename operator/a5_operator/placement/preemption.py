@@ -386,7 +386,7 @@ class _Round:
             info = self._node(name)
             info = info.with_pods((*(pod for pod in info.pods if not _is_own(pod, gang)), *pods))
             # The node may look idle, so the gangs that follow are told why it is not.
-            is_full = is_nomination and sum(pod.needs.npus for pod in pods) >= info.hardware.npus
+            is_full = is_nomination and sum(pod.needs.npus for pod in pods) >= info.hardware.whole_npus
             self._changes[name] = info.excluded(_HELD) if is_full else info
 
 

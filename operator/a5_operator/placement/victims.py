@@ -232,7 +232,7 @@ class _Search:
 def _domains(info: NodeInfo, npus: int) -> Collection[Hashable]:
     hardware = info.hardware
     larger = ("rack", hardware.super_pod, hardware.rack), ("super pod", hardware.super_pod), "cluster"
-    return (("node", info.node.name), *larger) if npus <= hardware.npus else larger
+    return (("node", info.node.name), *larger) if npus <= hardware.whole_npus else larger
 
 
 def _within(charges: Mapping[str, int], allowed: Mapping[str, int], spent: Mapping[str, int] | None = None) -> bool:

@@ -13,7 +13,7 @@ from a5_operator.api.ranktable import Phase, RankTable
 from a5_operator.errors import UserError
 from a5_operator.fabric.faults import Handling
 from a5_operator.fabric.ids import PhysicalId, device_name
-from a5_operator.placement import sources, within_node
+from a5_operator.placement import nodeinfo, sources, within_node
 from a5_operator.placement.nodeinfo import NodeInfo
 from a5_operator.placement.nodes import NO_HARDWARE
 from a5_operator.placement.queue import QueueKey
@@ -157,7 +157,7 @@ def _planned(info: NodeInfo, held: Mapping[PhysicalId, str | None]) -> dict[Phys
 
 def _offers_nothing(info: NodeInfo) -> bool:
     """Kubelet reports an agent that has stopped before the operator does, and also while no operator runs."""
-    return info.node.allocatable.get(keys.RESOURCE) == 0 and any(info.hardware.meshes)
+    return bool(info.node.allocatable) and nodeinfo.is_disconnected(info.node, info.hardware)
 
 
 def _node_problems(info: NodeInfo, report: _Report) -> Iterator[Problem]:

@@ -69,7 +69,7 @@ def node_of(info: NodeInfo, scale_out: ScaleOut) -> Node:
         scale_out=next((network for network in scale_out.candidates if network in hardware.networks), None),
         chip="".join(hardware.kind[2:]),
         software=hardware.kind[:2],
-        ids=tuple(sorted(set().union(*hardware.meshes))) if is_healthy(info) else (),
+        ids=tuple(sorted(hardware.healthy)) if is_healthy(info) else (),
     )
 
 
@@ -78,7 +78,7 @@ def _number(label: str | None) -> int | None:
 
 
 def is_healthy(info: NodeInfo) -> bool:
-    return sum(map(len, info.hardware.meshes)) == info.hardware.npus
+    return len(info.hardware.healthy) == info.hardware.npus
 
 
 def obstacle(info: NodeInfo, faults: Iterable[Fault] = ()) -> str | None:
@@ -87,7 +87,9 @@ def obstacle(info: NodeInfo, faults: Iterable[Fault] = ()) -> str | None:
         return f"The Node is {unfit.reason}{unfit.detail and ': '}{unfit.detail}."
     if found := defect(info.hardware, faults):
         return found
-    if pods := [pod for pod in info.pods if pod.needs.npus and not pod.terminated]:
+    if info.hardware.shared:
+        return "Some of its NPUs are shared, and validation needs all of them whole."
+    if pods := [pod for pod in info.pods if (pod.needs.npus or pod.held) and not pod.terminated]:
         return "A job is planned onto it." if all(pod.reserved for pod in pods) else "Its NPUs are in use."
     if is_healthy(info) and not info.node.allocatable.get(keys.RESOURCE):
         return "Kubelet offers no NPUs. Check that the agent runs there."
@@ -98,7 +100,7 @@ def defect(hardware: Hardware, faults: Iterable[Fault]) -> str | None:
     """What the NPUNode says against validating the node."""
     if unfit := hardware.unfit:
         return f"It is a node {unfit.reason}{unfit.detail and ': '}{unfit.detail.rstrip('.')}."
-    healthy = set().union(*hardware.meshes)
+    healthy = hardware.healthy
     for fault in faults if len(healthy) < hardware.npus else ():
         harmless = fault.code in QUARANTINES or fault.level in (Handling.NOT_HANDLED, Handling.SUB_HEALTH)
         if fault.npu not in healthy and not harmless:

@@ -1,0 +1,61 @@
+"""Shared NPUs are never counted as whole, and never make their node look faulty."""
+
+import pytest
+
+from a5_operator.api import keys
+from a5_operator.lifecycle import liveness
+from a5_operator.placement import nodes, planner, sources
+from a5_operator.placement.capacity import IdleCluster
+from a5_operator.validation import selection
+from tests.support import manifests
+from tests.support.manifests import container
+from tests.support.situations import objects
+
+
+def sharing(*npus, shares=None):
+    node, npu_node = objects(0)
+    npu_node["status"]["sharing"] = {"npus": list(npus), "sharesPerNpu": 4, "level": "Counted"}
+    node["status"]["allocatable"] |= {
+        keys.RESOURCE: str(8 - len(npus)),
+        keys.SHARED_RESOURCE: str(4 * len(npus) if shares is None else shares),
+    }
+    return node, npu_node
+
+
+def answer(items, npus, pods=16, **options):
+    snapshot = sources.cluster(items).snapshot
+    request = manifests.to_plan([manifests.job(pods=pods, containers=[container(npus, **options)])]).request
+    return IdleCluster(snapshot, 0).explained(planner.plan(snapshot, request))
+
+
+@pytest.mark.parametrize(("npus", "pods"), [(1, 6), (2, 3), (4, 1), (6, 1), (7, 0), (8, 0)])
+def test_only_the_other_npus_are_planned(npus, pods):
+    node, npu_node = sharing(0, 1)
+    node["status"]["allocatable"][keys.RESOURCE] = "8"  # Kubelet reports the change seconds after the agent.
+    refusal = answer([node, npu_node], npus)
+    assert (refusal.best_fit, refusal.on_idle_cluster.best_fit) == (pods, pods)
+
+
+def test_a_whole_node_pod_hears_of_the_shares_and_of_no_fault():
+    message = str(answer(sharing(0, 1), 8, pods=1))
+    assert "1 with too few NPUs that are not shared (node-0000: shares 2 of 8)" in message
+    assert "It divides 2 of them into shares." in message
+    assert "healthy" not in message
+
+
+@pytest.mark.parametrize("npus", [6, 8])
+def test_a_privileged_pod_cannot_take_the_node(npus):
+    assert answer(sharing(0, 1), npus, pods=1, securityContext={"privileged": True}).best_fit == 0
+
+
+@pytest.mark.parametrize(("shares", "is_suspected"), [(32, False), (0, True)])
+def test_the_shares_show_that_the_agent_of_a_fully_shared_node_lives(shares, is_suspected):
+    node, npu_node = sharing(*range(8), shares=shares)
+    silence = liveness.observe(None, 0, nodes.parse_node(node), nodes.parse_npu_node(npu_node), None)
+    assert (silence is not None) is is_suspected
+
+
+def test_validation_says_why_it_leaves_the_node_out():
+    [info] = sources.cluster(sharing(7)).node_infos
+    assert selection.is_healthy(info)
+    assert selection.obstacle(info) == "Some of its NPUs are shared, and validation needs all of them whole."
