@@ -7,7 +7,7 @@ from a5_operator.api.meta import Json
 from a5_operator.ascendjob import names, variables
 from a5_operator.ascendjob.model import Job, Role, Slot
 from a5_operator.ascendjob.variables import Address
-from a5_operator.workloads import mindcluster, needs
+from a5_operator.workloads import claims, mindcluster, needs
 
 
 def service(job: Job, leader: Role) -> Json:
@@ -44,7 +44,8 @@ def pod(job: Job, slot: Slot, attempt: int, leader: Address | None) -> Json:
         annotations["hccl/rankIndex"] = str(slot.rank)  # Pods with NPUs get this annotation when they are placed.
     metadata = {"labels": own.get("labels", {}) | labels, "annotations": own.get("annotations", {}) | annotations}
     spec = mindcluster.with_table_volume(_pod_spec(job, slot, leader), job.name)
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": _metadata(job, slot.name) | metadata, "spec": spec}
+    body = {"apiVersion": "v1", "kind": "Pod", "metadata": _metadata(job, slot.name) | metadata, "spec": spec}
+    return claims.unresolved(body)
 
 
 def _pod_spec(job: Job, slot: Slot, leader: Address | None) -> Json:

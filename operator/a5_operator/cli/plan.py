@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from a5_operator.placement.nodeinfo import NodeInfo
     from a5_operator.placement.rehearsal import Outcome
     from a5_operator.placement.request import Plan, Refusal, Request
+    from a5_operator.workloads.claims import Known
+    from a5_operator.workloads.needs import Needs
 
 _DEFAULT_NPUS = 8
 
@@ -50,7 +52,7 @@ class _Flags(NamedTuple):
         parts = [
             dataclasses.replace(
                 each,
-                needs=dataclasses.replace(each.needs, npus=self.npus_per_pod or each.needs.npus),
+                needs=self._resized(each.needs),
                 blocks=overridden(each.blocks),
             )
             for each in sets
@@ -60,6 +62,14 @@ class _Flags(NamedTuple):
             raise UserError(f"a job can have at most {MAX_PODS:,} pods and {MAX_RANKS:,} NPUs")
         blocks.check([each.role for each in found.sets], found.settings)
         return found
+
+    def _resized(self, needs: "Needs") -> "Needs":
+        if self.npus_per_pod is None or self.npus_per_pod == needs.npus:
+            return needs
+        if needs.claim[1:]:
+            raise UserError("--npus-per-pod cannot resize a claim that has several requests. Change its template")
+        claim = tuple(request._replace(npus=self.npus_per_pod) for request in needs.claim)
+        return dataclasses.replace(needs, npus=self.npus_per_pod, claim=claim)
 
 
 def plan(
@@ -92,7 +102,7 @@ def plan(
     output: common.Output = common.Format.TEXT,
 ) -> None:
     """Say whether and where a job would fit now. Nothing is changed."""
-    from a5_operator.cli import runtimes
+    from a5_operator.cli import claim_templates, runtimes
     from a5_operator.placement import rehearsal, sources
     from a5_operator.placement.request import Request
     from a5_operator.workloads.needs import Needs
@@ -108,8 +118,9 @@ def plan(
         live = None if cluster else (kubeconfig, context)
         _warn_of_mistakes(objects, namespace or "default", live)
         objects = runtimes.attached(objects, namespace or "default", saved, kubeconfig, context)
+        known = claim_templates.find(objects, namespace or "default", saved, kubeconfig, context)
         with _about_all(files):
-            workloads, unanswered = _workloads(objects, namespace or "default", flags, live)
+            workloads, unanswered = _workloads(objects, namespace or "default", known, flags, live)
             others = list(sources.others(objects, namespace or "default"))
         found = _cluster(cluster, saved, kubeconfig, context).with_objects(others)
         workloads = [_with_volumes(workload, found) for workload in workloads]
@@ -165,13 +176,13 @@ def _about_all(files: list[str]) -> AbstractContextManager[None]:
 
 
 def _workloads(
-    objects: "list[Json]", namespace: str, flags: _Flags, live: _Live
+    objects: "list[Json]", namespace: str, known: "dict[str, Known]", flags: _Flags, live: _Live
 ) -> "tuple[list[Workload], list[Unanswered]]":
     """Reads the workloads. Raises UserError unless at least one of them can be planned."""
     from a5_operator.placement import manifests
     from a5_operator.placement.manifests import Unanswered
 
-    found, warnings = manifests.read(objects, namespace)
+    found, warnings = manifests.read(objects, namespace, known)
     differ = (each.unplaced != each.unplaced_without_volcano for each in found if not isinstance(each, Unanswered))
     replaces_volcano = False
     if live and any(differ):

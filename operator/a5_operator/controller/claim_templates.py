@@ -69,8 +69,7 @@ class ClaimTemplates:
         namespace, known = job.namespace or "", dict(self._last_known.get(job, {}))
         known |= {each: devices for each in sources if (devices := self._watched(namespace, each)) is not None}
         live = sorted((pod for pod in pods if pod.is_live), key=lambda pod: pod.created)
-        for record in {each.template: each for pod in live if (each := pod.claim_record)}.values():
-            known |= record.known
+        known |= claims.admitted_with(pod.claim_record for pod in live)
         if not sources <= known.keys():
             known = {**await self.read(workload), **known}
         self._last_known[job] = {source: known[source] for source in sources & known.keys()}

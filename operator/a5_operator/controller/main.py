@@ -52,7 +52,7 @@ async def run(client: Client, listener: Listener, options: Options, replica: Rep
         lease = Lease(client, replica.namespace, keys.OPERATOR, replica.pod, replica.lease_seconds)
         certs = _cert_source(client, replica, listener.certificates)
     hooks = PodHooks(client, manager.workloads, manager.quotas, options.replace_volcano)
-    advisor = Advisor(client, options.mindcluster, options.replace_volcano)
+    advisor = Advisor(client, manager.workloads.claim_templates, options.mindcluster, options.replace_volcano)
     webhook = server.Server(listener.address, listener.webhook_port, certs or listener.certificates, hooks, advisor)
     metrics.REGISTRY.register(metrics.Gauges(lambda: manager.cache, lambda: certs.serving if certs else None))
 

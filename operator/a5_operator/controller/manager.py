@@ -145,7 +145,7 @@ class Manager:
                 if namespace:
                     tasks.create_task(AgentMonitor(client, cache, namespace, term.check).run())
                 if options.ascend_job:
-                    tasks.create_task(ascendjobs.run(client, events, cache.tables))
+                    tasks.create_task(ascendjobs.run(client, events, cache.tables, self.workloads.claim_templates))
                 if options.probe_seconds:
                     tasks.create_task(network.run(client, events, cache.npu_nodes, cache.nodes, options.probe_seconds))
                 tasks.create_task(quotas.run())

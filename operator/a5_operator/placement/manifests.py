@@ -1,5 +1,6 @@
 """Turns each NPU workload in the file of `a5ctl plan -f` into a request to the planner."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from a5_operator.workloads import (
     admission,
     affinity,
     blocks,
+    claims,
     gang,
     mindcluster,
     podgroups,
@@ -27,6 +29,7 @@ from a5_operator.workloads import (
 )
 from a5_operator.workloads.adapters import apps, group, job
 from a5_operator.workloads.blocks import BlockSizes
+from a5_operator.workloads.claims import Known
 from a5_operator.workloads.info import Adapter, Owner, PodSet, WorkloadInfo, group_of, number
 from a5_operator.workloads.manifest import Metadata, Part
 
@@ -120,10 +123,16 @@ class _Read:
         return [role for role in self.info.roles if role.npus and role.pods]
 
 
-def read(items: Iterable[Json], namespace: str) -> Manifest:
-    """Raises UserError if the file has no workload. Services, helpers without NPUs and the like are skipped."""
+def read(items: Iterable[Json], namespace: str, templates: Mapping[str, Known] | None = None) -> Manifest:
+    """Raises UserError if the file has no workload. Services, helpers without NPUs and the like are skipped.
+
+    `templates` has the claim templates that the workloads name, by namespace.
+    """
+    known = defaultdict[str, Known](dict, templates or {})
     objects = [(_name(item, namespace), item) for item in opened(items)]
-    chosen = _outermost(objects, [(name, item) for name, item in objects if _may_ask_for_npus(item)])
+    chosen = _outermost(
+        objects, [(name, item) for name, item in objects if _may_ask_for_npus(item, known[name.namespace])]
+    )
     # With no NPUs anywhere, the first workload is read so that its error can be shown.
     chosen = chosen or [(name, item) for name, item in objects if _is_readable(item)][:1]
     if not chosen:
@@ -137,7 +146,7 @@ def read(items: Iterable[Json], namespace: str) -> Manifest:
         key = (name, adapters.of_manifest(item)) if name.name and "name" in item["metadata"] else position
         if key in applied:
             warnings.append(f"{name} is in the file more than once. The last one counts, as with `kubectl apply`")
-        applied[key] = _read(name, item)
+        applied[key] = _read(name, item, known[name.namespace])
     found = [part for each in applied.values() for part in _parts(each)]
     if active := [each for each in found if not _has_no_replicas(each)]:
         warnings += [f"{each.name} has no replicas, and is left out" for each in found if _has_no_replicas(each)]
@@ -149,8 +158,13 @@ def read(items: Iterable[Json], namespace: str) -> Manifest:
     return Manifest([each if isinstance(each, Unanswered) else _workload(each) for each in _grouped(found)], warnings)
 
 
-def _may_ask_for_npus(item: Json) -> bool:
-    return runtimes.lacks_runtime(item) or (not runtimes.is_runtime(item) and any(_npu_resources(item)))
+def _may_ask_for_npus(item: Json, known: Known) -> bool:
+    if runtimes.is_runtime(item):
+        return False
+    has_claim = any(claims.asks_for_npus(each["spec"], known) for each in claims.templates(item))
+    return (
+        runtimes.lacks_runtime(item) or any(_npu_resources(item)) or has_claim or bool(claims.missing_in(item, known))
+    )
 
 
 def opened(items: Iterable[Json]) -> Iterator[Json]:
@@ -226,7 +240,7 @@ def _owner(name: Name, item: Json) -> Name | None:
     return owner and Name(owner.kind, name.namespace, owner.name)
 
 
-def _read(name: Name, item: Json) -> _Read | Unanswered:
+def _read(name: Name, item: Json, known: Known) -> _Read | Unanswered:
     resources = set(_npu_resources(item))
     if older := sorted(filter(mindcluster.is_older_chip, resources)):
         reason = f"it asks for an older chip ({quoted(older[0])}), and a5-operator places only {keys.RESOURCE}"
@@ -242,7 +256,15 @@ def _read(name: Name, item: Json) -> _Read | Unanswered:
         if (adapter := adapters.of_manifest(body)) is None:
             raise UserError("it asks for NPUs, but a5ctl cannot read this kind. Ask for it with --pods in place of -f")
         metadata = documents.validate(_Named, body).metadata.json_object()
-        info = adapter.info(body, None)
+        info = adapter.info(body := claims.resolved(body, known), None)
+        if source := next(filter(None, (claims.missing(role.template, known) for role in info.roles)), None):
+            raise UserError(
+                f"{source} is not in the files, the snapshot or the cluster, in namespace {quoted(name.namespace)}. "
+                "Add its file with another -f"
+            )
+        for role in info.roles:
+            if claims.asks_for_npus(role.template["spec"], known):
+                claims.check(role.template["spec"], known, settings.of([role.template["metadata"], metadata]).placement)
         in_group = adapter.info(body, "").problem if adapter is apps.STATEFUL_SET else None
         return _Read(name, adapter, metadata, info, bool(body["spec"].get("volumeClaimTemplates")), "", in_group)
     except UserError as error:

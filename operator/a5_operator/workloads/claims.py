@@ -22,13 +22,12 @@ from a5_operator.errors import UserError, quoted
 from a5_operator.workloads import needs
 from a5_operator.workloads.manifest import Part, one_of
 from a5_operator.workloads.needs import RESOLVED_REQUESTS, ClaimRequest
+from a5_operator.workloads.outline import asked_for, containers_of, has_npus, mapping, maps
 
 TEMPLATE, CLAIM = "ResourceClaimTemplate", "ResourceClaim"
 MAX_NPUS = 32
 """Kubernetes allocates at most this many devices to one claim."""
-IGNORED = (
-    "has resourceClaims, which a5-operator does not read while DRA is off. NPUs from a claim get no gang or table."
-)
+IGNORED = "has resourceClaims, which a5-operator ignores while DRA is off, so NPUs from a claim get no gang or table."
 TURN_ON = f"Set the chart value dra.enabled, or ask for {keys.RESOURCE}."
 _MAX_DEPTH = 12
 _OBJECT_NAME = re.compile("[a-z0-9][-.a-z0-9]{0,252}")
@@ -198,6 +197,7 @@ def resolved(body: Json, known: Known) -> Json:
 
 
 def unresolved(body: Json) -> Json:
+    """Undoes `resolved`."""
     return _rewritten(body, functools.partial(_with_requests, known={}))
 
 
@@ -205,7 +205,7 @@ def missing(pod: Json, known: Known) -> Source | None:
     """A source without which nobody can tell whether this resolved pod, or pod template, asks for NPUs."""
     spec = pod["spec"]
     unknown = [source for source in _entries(spec).values() if source not in known]
-    return unknown[0] if unknown and not any(map(_has_npus, _containers(spec))) else None
+    return unknown[0] if unknown and not has_npus(spec) else None
 
 
 def missing_in(workload: Json, known: Known) -> Source | None:
@@ -252,7 +252,7 @@ def check(spec: Json, known: Known, placement: Placement) -> None:
             f"{source} has {devices.unpredictable}, so a5-operator cannot tell on which nodes it fits. Remove that, "
             f'or leave the nodes to the scheduler with the annotation {keys.PLACEMENT}: "off"'
         )
-    if any(needs.requests_of(container)[keys.RESOURCE] for container in _containers(spec)):
+    if any(keys.RESOURCE in asked_for(container.get("resources")) for container in containers_of(spec)):
         raise UserError(
             f"The pod asks for NPUs both with {keys.RESOURCE} and with claim {quoted(name)}, and a node offers them in "
             "only one way. Remove one of the two"
@@ -261,7 +261,7 @@ def check(spec: Json, known: Known, placement: Placement) -> None:
 
 
 def _check_use(spec: Json, name: str, devices: Devices) -> None:
-    users = [container for container in _containers(spec) if _uses(container, name, devices)]
+    users = [container for container in containers_of(spec) if _uses(container, name, devices)]
     if not users:
         raise UserError(
             f"No container uses the NPUs of claim {quoted(name)}. Add it to resources.claims of the main container"
@@ -299,6 +299,12 @@ def with_record(pod: Json, known: Known) -> Json:
     return unresolved(pod) | {"metadata": pod["metadata"] | {"annotations": annotations}}
 
 
+def admitted_with(records: Iterable[Record | None]) -> Known:
+    """Takes the records of a job's pods, oldest first. The newest pod of each template counts."""
+    newest = {record.template: record for record in records if record}
+    return {source: devices for record in newest.values() for source, devices in record.known.items()}
+
+
 def as_recorded(pod: Json) -> Json:
     """Resolves a stored pod by its annotation."""
     return resolved(pod, record.known) if (record := record_of(pod)) else pod
@@ -330,7 +336,7 @@ class Use(NamedTuple):
 def use_of(spec: Json) -> Use | None:
     """Takes a resolved spec."""
     entries = _entries(spec)
-    for container in _containers(spec) if entries else ():
+    for container in containers_of(spec) if entries else ():
         for use in _all_uses(container):
             if use.get(RESOLVED_REQUESTS) and use.get("name") in entries:
                 return Use(use["name"], entries[use["name"]], needs.claim_of(container))
@@ -349,8 +355,7 @@ def is_object_name(name: str) -> bool:
 
 
 def is_labelled(pod: Json) -> bool:
-    labels = pod["metadata"].get("labels") if isinstance(pod.get("metadata"), dict) else None
-    return isinstance(labels, dict) and labels.get(keys.MANAGED) == "true"
+    return mapping(pod, "metadata", "labels").get(keys.MANAGED) == "true"
 
 
 # No API server has checked a file or a custom resource's pod template, so the rest of this module takes any JSON.
@@ -381,7 +386,7 @@ def _rewritten(value: Json, change: Callable[[Json], Json]) -> Json:
 
 
 def _has_claims(holder: Json) -> bool:
-    return isinstance(spec := holder.get("spec"), dict) and bool(_listed(spec, "resourceClaims"))
+    return bool(_listed(holder.get("spec"), "resourceClaims"))
 
 
 def _with_requests(spec: Json, known: Known) -> Json:
@@ -422,17 +427,5 @@ def _all_uses(container: Json) -> list[Json]:
     return _listed(container.get("resources"), "claims")
 
 
-def _has_npus(container: Json) -> bool:
-    resources = container.get("resources")
-    amounts = (resources.get(field) for field in ("limits", "requests")) if isinstance(resources, dict) else ()
-    is_asked = any(isinstance(each, dict) and needs.amount(keys.RESOURCE, each.get(keys.RESOURCE)) for each in amounts)
-    return is_asked or any(use.get(RESOLVED_REQUESTS) for use in _all_uses(container))
-
-
-def _containers(spec: Json) -> Iterable[Json]:
-    return [*_listed(spec, "initContainers"), *_listed(spec, "containers")]
-
-
 def _listed(holder: object, key: str) -> list[Json]:
-    items = holder.get(key) if isinstance(holder, dict) else None
-    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+    return maps(mapping(holder).get(key))

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.errors import counted, listed, quoted
-from a5_operator.workloads import kueue, mindcluster, outline, podgroups, settings, spelling
+from a5_operator.workloads import claims, kueue, mindcluster, outline, podgroups, settings, spelling
+from a5_operator.workloads.claims import Known
 from a5_operator.workloads.outline import ANNOTATIONS, FIELDS, LABELS, Outline, Place, mapping
 from a5_operator.workloads.pods import STOCK_SCHEDULER
 from a5_operator.workloads.schedulers import STALL_SECONDS, Presence
@@ -49,12 +50,16 @@ class Evidence:
     schedulers: Mapping[str, Presence] = field(default_factory=dict)
     runtimes: Mapping[RuntimeRef, bool] = field(default_factory=dict)
     """Whether each has a labelled pod template."""
+    dra: bool = True
+    claim_templates: Known | None = None
+    """Those that the object names and that exist, if they have been read."""
 
 
 def find(body: Json, evidence: Evidence) -> list[Mistake]:
     if outline.is_copy(body):
         return []
-    return list(dict.fromkeys(itertools.islice(_Review(Outline(body), evidence).mistakes(), MAX_MISTAKES)))
+    review = _Review(Outline(claims.resolved(body, evidence.claim_templates or {})), evidence)
+    return list(dict.fromkeys(itertools.islice(review.mistakes(), MAX_MISTAKES)))
 
 
 def warnings(body: Json, evidence: Evidence) -> list[str]:
@@ -73,7 +78,7 @@ def of_install(deployments: Iterable[Json]) -> Evidence:
     for body in deployments:
         if body["metadata"]["name"] == keys.OPERATOR:
             flags = {flag for each in body["spec"]["template"]["spec"]["containers"] for flag in each.get("args", ())}
-            return Evidence("--mindcluster" in flags, "--replace-volcano" in flags)
+            return Evidence("--mindcluster" in flags, "--replace-volcano" in flags, dra="--dra" in flags)
     return Evidence()
 
 
@@ -84,7 +89,9 @@ def has_keys(body: Json) -> bool:
 
 def depends_on_cluster(body: Json) -> bool:
     return bool(
-        schedulers_of([body]) or runtime_of(body) or find(body, Evidence()) != find(body, Evidence(False, False))
+        schedulers_of([body])
+        or runtime_of(body)
+        or find(body, Evidence()) != find(body, Evidence(False, False, dra=False))
     )
 
 
@@ -173,6 +180,7 @@ class _Review:
         yield from self._of_values()
         yield from self._of_roles()
         yield from self._of_resources()
+        yield from self._of_claims()
         yield from self._of_schedulers()
         yield from self._of_the_controller()
 
@@ -350,6 +358,7 @@ class _Review:
             resources = mapping(self._found.body, "spec", "trainer", "resourcesPerNode")
             asked.append(("spec.trainer.resourcesPerNode", list(dict.fromkeys(outline.asked_for(resources)))))
         has_npus = any(keys.RESOURCE in names for _, names in asked)
+        has_npus |= any(each.is_labelled and bool(each.spec.get("resourceClaims")) for each in self._templates)
         for path, names in asked:
             for name in names[:MAX_MISTAKES]:
                 # Beside NPUs, another of Huawei's resources may be a NIC.
@@ -359,6 +368,17 @@ class _Review:
                         problem,
                         f"Ask for {keys.RESOURCE}, or remove the label {keys.MANAGED} if another chip is meant.",
                     )
+
+    def _of_claims(self) -> Iterator[Mistake]:
+        known = self._evidence.claim_templates
+        for each in self._templates:
+            if not each.is_labelled or not each.spec.get("resourceClaims"):
+                continue
+            if not self._evidence.dra and not self._with_npus:
+                yield Mistake(f"{each.path}spec {claims.IGNORED}", claims.TURN_ON)
+            elif known is not None and (source := claims.missing({"spec": each.spec}, known)):
+                problem = f"{each.path}spec names {source}, which does not exist, so its pods are refused for now."
+                yield Mistake(problem, "Create it in the same namespace, or correct the name.")
 
     def _of_schedulers(self) -> Iterator[Mistake]:
         for path, name in _schedulers(self._found):

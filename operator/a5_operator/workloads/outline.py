@@ -12,6 +12,7 @@ from a5_operator.api.meta import Json
 from a5_operator.errors import quoted
 from a5_operator.workloads import adapters
 from a5_operator.workloads.info import group_of
+from a5_operator.workloads.needs import RESOLVED_REQUESTS
 
 LABELS, ANNOTATIONS = FIELDS = ("labels", "annotations")
 RAY, TRAINER = "ray.io", "trainer.kubeflow.org"
@@ -87,6 +88,17 @@ def asked_for(resources: object) -> Iterator[str]:
         yield from (str(name) for name, amount in mapping(resources, field).items() if str(amount).strip() != "0")
 
 
+def containers_of(spec: Json) -> list[Json]:
+    return [*maps(spec.get("containers")), *maps(spec.get("initContainers"))]
+
+
+def has_npus(spec: Json) -> bool:
+    """A claim counts only once `claims.resolved` has found NPUs in it."""
+    asked = [mapping(container, "resources") for container in containers_of(spec)]
+    is_claimed = any(use.get(RESOLVED_REQUESTS) for each in asked for use in maps(each.get("claims")))
+    return is_claimed or any(keys.RESOURCE in asked_for(each) for each in asked)
+
+
 @dataclass(frozen=True, eq=False)
 class Place:
     """One `metadata` in an object."""
@@ -107,12 +119,12 @@ class Place:
 
     @functools.cached_property
     def resources(self) -> list[str]:
-        containers = [*maps(self.spec.get("containers")), *maps(self.spec.get("initContainers"))]
+        containers = containers_of(self.spec)
         return list(dict.fromkeys(name for each in containers for name in asked_for(each.get("resources"))))
 
-    @property
+    @functools.cached_property
     def has_npus(self) -> bool:
-        return keys.RESOURCE in self.resources
+        return has_npus(self.spec)
 
     @property
     def is_labelled(self) -> bool:

@@ -1,12 +1,14 @@
 """Runs AscendJobs in place of MindCluster's operator, and stands down while that one is there."""
 
 import asyncio
+import dataclasses
 import logging
 import time
 from collections import defaultdict
 from typing import Any
 
 from a5_operator.api.meta import Json
+from a5_operator.api.reasons import Reason as EventReason
 from a5_operator.ascendjob import lifecycle, members, names, objects, validation
 from a5_operator.ascendjob.lifecycle import Step
 from a5_operator.ascendjob.members import Member
@@ -14,24 +16,27 @@ from a5_operator.ascendjob.model import Job, Role, Slot
 from a5_operator.ascendjob.status import Reason, State, Status, Transition
 from a5_operator.ascendjob.variables import Address
 from a5_operator.controller import metrics
+from a5_operator.controller.claim_templates import ClaimTemplates
 from a5_operator.kube import kinds, parallel
 from a5_operator.kube.client import ApiError, Client, Query
 from a5_operator.kube.events import Recorder
 from a5_operator.kube.informer import Informer, Key
 from a5_operator.kube.kinds import Kind
 from a5_operator.placement.occupancy import RankTableInfo
-from a5_operator.workloads import adapters
+from a5_operator.workloads import adapters, claims
 from a5_operator.workloads.info import Ref
 
 ASCEND_JOB = Kind(names.API_VERSION, "ascendjobs")
 _log = logging.getLogger(__name__)
 _WORKERS = 4
+_TEMPLATE_SECONDS = 5
+"""How often a job looks for a ResourceClaimTemplate that is missing."""
 _UPSTREAM_LABELS = "app=controller-manager"
 _UPSTREAM_PREFIX = "ascend-operator-manager"
 
 
-async def run(client: Client, events: Recorder, tables: Informer[RankTableInfo]) -> None:
-    controller = _Controller(client, events, tables)
+async def run(client: Client, events: Recorder, tables: Informer[RankTableInfo], templates: ClaimTemplates) -> None:
+    controller = _Controller(client, events, tables, templates)
     informers: list[Informer[Any]] = [controller.upstream_pods, controller.jobs, controller.pods]
     async with asyncio.TaskGroup() as tasks:
         for informer in informers:
@@ -49,7 +54,10 @@ def _upstream_name(pod: Json) -> str:
 
 
 class _Controller:
-    def __init__(self, client: Client, events: Recorder, tables: Informer[RankTableInfo]) -> None:
+    def __init__(
+        self, client: Client, events: Recorder, tables: Informer[RankTableInfo], templates: ClaimTemplates
+    ) -> None:
+        self.templates = templates
         self.client = client
         self.events = events
         self.tables = tables
@@ -96,6 +104,8 @@ class _Controller:
         if self._upstream:
             words = f"a5-operator leaves AscendJobs to MindCluster's operator until its pod {self._upstream} is gone."
             return self._warn(job, "StandingDown", "" if job.status.conditions else words)
+        if (job := await self._with_claims(key, job)) is None:
+            return self.queue.add(key, _TEMPLATE_SECONDS)
         now = time.time()
         table = self.tables.get(Key(key.namespace, adapters.table_name(Ref(names.API_VERSION, "AscendJob", key.name))))
         step = lifecycle.decide(job, list(self._pods_of.get(key, {}).values()), now, table.status if table else None)
@@ -105,6 +115,23 @@ class _Controller:
             return self.queue.add(key, 0.5)
         self._warn(job, "InvalidSpec", step.warning)
         await self._take(key, job, step, now)
+
+    async def _with_claims(self, key: Key, job: Job) -> Job | None:
+        """Counts the NPUs of the roles' claims. None while a template is missing and the job has no pods."""
+        if not self.templates.enabled or job.status.end or not claims.sources(job.body):
+            return job
+        pods = sorted(
+            (pod for pod in self._pods_of.get(key, {}).values() if pod.job_uid == job.uid), key=lambda pod: pod.created
+        )
+        # A template that is deleted or made again must not change the shape of a job that has its pods.
+        known = {**await self.templates.read(job.body), **claims.admitted_with(pod.claim_record for pod in pods)}
+        body = claims.resolved(job.body, known)
+        source = next(filter(None, (claims.missing(each, known) for each in claims.templates(body))), None)
+        if source and not pods:
+            message = f"{claims.waiting_message(source, key.namespace or '')}."
+            self._warn(job, EventReason.MISSING_CLAIM_TEMPLATE, message)
+            return None
+        return dataclasses.replace(validation.read(body), body=job.body)
 
     async def _is_current(self, key: Key, job: Job) -> bool:
         """The two watches run apart: pods may be seen to go before their job is seen to end or go."""

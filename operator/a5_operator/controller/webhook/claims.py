@@ -15,9 +15,10 @@ from a5_operator.errors import UserError
 from a5_operator.kube import events
 from a5_operator.kube.client import ApiError, Client
 from a5_operator.kube.informer import Key
-from a5_operator.workloads import adapters, claims, gang, needs, pods, trainjob
+from a5_operator.workloads import adapters, claims, pods, trainjob
 from a5_operator.workloads.claims import Known, Source
 from a5_operator.workloads.info import Ref
+from a5_operator.workloads.outline import Outline, has_npus
 
 _log = logging.getLogger(__name__)
 _MAX_WAITING = 1024
@@ -52,17 +53,13 @@ class ClaimCheck:
             await events.warn_once(self._client, about, Reason.MISSING_CLAIM_TEMPLATE, f"{message}.")
         raise UserError(message)
 
-    async def warnings(self, pod: Json, workload: Json | None, dry_run: bool) -> list[str]:
+    async def report_ignored(self, pod: Json, workload: Json | None, dry_run: bool) -> None:
         """With DRA off the operator may not read templates, so it speaks up where only a claim could have NPUs."""
-        spec = pod["spec"]
-        if self._templates.enabled or not spec.get("resourceClaims") or needs.npu_containers(spec):
-            return []
-        if not claims.is_labelled(pod) or (workload and _has_npus(workload)):
-            return []
-        message = f"The pod {claims.IGNORED} {claims.TURN_ON}"
-        if workload and not dry_run:
+        if self._templates.enabled or dry_run or workload is None or not pod["spec"].get("resourceClaims"):
+            return
+        if not has_npus(pod["spec"]) and not any(each.has_npus for each in Outline(workload).templates):
+            message = f"Its pod template {claims.IGNORED} {claims.TURN_ON}"
             await events.warn_once(self._client, trainjob.event_object(workload), Reason.SETTINGS_IGNORED, message)
-        return [message]
 
     def _remember(self, source: Source, pod: Json, workload: Json) -> None:
         identity = {field: workload["metadata"][field] for field in ("namespace", "name", "uid")}
@@ -82,8 +79,3 @@ class ClaimCheck:
             await wakeups.wake(self._client, ref, workload)
         except ApiError as error:
             _log.warning("%s %s waits for its controller's backoff: %s", ref.kind, Key.of(workload), error)
-
-
-def _has_npus(workload: Json) -> bool:
-    adapter = adapters.of_manifest(workload)
-    return adapter is not None and any(role.npus for role in gang.of(adapter, workload).roles)

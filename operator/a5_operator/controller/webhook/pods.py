@@ -97,7 +97,7 @@ class PodHooks:
                 await events.warn_once(self.client, trainjob.event_object(workload), Reason.INVALID_WORKLOAD, message)
             raise
         await self._quota.check(admitted.pod, workload, dry_run)
-        admitted.warnings.extend(await self._claims.warnings(pod, workload, dry_run))
+        await self._claims.report_ignored(pod, workload, dry_run)
         return admitted
 
     async def _gated(self, pod: Json, workload: Json | None, known: Known) -> Admitted:
