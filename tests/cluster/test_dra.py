@@ -218,3 +218,11 @@ async def test_a_table_that_comes_after_the_hold_has_given_up_does_not_wait_for_
             await lab.until_described("FailedPrepareDynamicResources", "pod", pod.name)
             assert not lab.worker(pod).children
     await run_and_check(lab, 2)
+
+
+@side_by_side
+async def test_a_gang_on_claims_gets_its_table_without_a_word_from_its_nodes(lab):
+    await lab.nodes(Product.POD_950, 2, idle=True, labels=DRA)
+    await lab.submit_on_claims(template=await lab.claim_template(4), pods=3)
+    status = await lab.table()
+    assert [list(entry.npus) for entry in status.pods] == [await lab.claimed_npus(pod) for pod in await lab.pods()]
