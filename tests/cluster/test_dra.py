@@ -162,6 +162,12 @@ async def test_a_node_is_switched_both_ways_under_load(lab):
     await lab.submit_on_claims("claims", template=half, **options)
     await switch("dra", "before", "claims")
     assert await offered(lab, node) == (0, 8)
+
+    async def name_is_gone():
+        return keys.RESOURCE not in (await lab.client.get(kinds.NODE, node))["status"]["capacity"]
+
+    kubelet.forget_seconds = 0
+    await lab.until(name_is_gone, "the agent to remove the 0 that kubelet leaves")
     await lab.submit("after", **options)
     await switch("device-plugin", "claims", "after")
     assert await offered(lab, node) == (8, 0)
@@ -225,4 +231,4 @@ async def test_a_gang_on_claims_gets_its_table_without_a_word_from_its_nodes(lab
     await lab.nodes(Product.POD_950, 2, idle=True, labels=DRA)
     await lab.submit_on_claims(template=await lab.claim_template(4), pods=3)
     status = await lab.table()
-    assert [list(entry.npus) for entry in status.pods] == [await lab.claimed_npus(pod) for pod in await lab.pods()]
+    assert [list(map(int, entry.npus.split(","))) for entry in status.pods] == [await lab.claimed_npus(pod) for pod in await lab.pods()]

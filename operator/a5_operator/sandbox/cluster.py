@@ -11,9 +11,10 @@ from pathlib import Path
 
 import orjson
 
-from a5_operator.api import keys, npunode, snapshot
+from a5_operator.agent.dra import slices
+from a5_operator.api import keys, meta, npunode, snapshot
 from a5_operator.api.meta import Json
-from a5_operator.api.npunode import Interface
+from a5_operator.api.npunode import Interface, NPUNodeStatus
 from a5_operator.api.reasons import Reason
 from a5_operator.errors import UserError
 from a5_operator.fabric.simulation import SimulatedNode
@@ -132,17 +133,27 @@ class Sandbox:
     async def add_idle_nodes(self, nodes: Sequence[SimulatedNode], labels: Mapping[str, str] | None = None) -> None:
         """Adds nodes that exist only as API objects, for clusters too large for a process each.
 
-        Their pods never start.
+        Their pods never start. With the label for DRA, they have a ResourceSlice in place of `huawei.com/npu`.
         """
 
         async def add(simulation: SimulatedNode) -> None:
             node, npu_node = snapshot.simulated(simulation)
             node["metadata"]["labels"] |= {ROLE: "idle", **(labels or {})}
+            if uses_dra := node["metadata"]["labels"].get(keys.INTERFACE) == "dra":
+                npu_node["status"]["interface"] = Interface.DRA
+                del node["status"]["capacity"][keys.RESOURCE], node["status"]["allocatable"][keys.RESOURCE]
             created = await self.client.create(kinds.NPU_NODE, npu_node)
             await self.client.update(kinds.NPU_NODE, created | {"status": npu_node["status"]}, "status")
-            await self._create_node(node)
+            node = await self._create_node(node)
+            if uses_dra:
+                await self._create_slice(node, NPUNodeStatus.model_validate(npu_node["status"]))
 
         await parallel.run(map(add, nodes))
+
+    async def _create_slice(self, node: Json, status: NPUNodeStatus) -> None:
+        name = node["metadata"]["name"]
+        metadata = {"name": slices.name_of(name), "ownerReferences": [meta.owner_reference(node)]}
+        await self.client.create(kinds.RESOURCE_SLICE, {"metadata": metadata, "spec": slices.spec(name, status)})
 
     async def remove_node(self, name: str) -> None:
         if kubelet := self.kubelets.pop(name, None):
@@ -156,10 +167,8 @@ class Sandbox:
         async def ready() -> bool:
             self.control_plane.check()
             has_operator = any(worker.ready for worker in self.operators())
-            registered = (
-                kubelet.devices.healthy or kubelet.plugins.is_registered(keys.DRA_DRIVER) for kubelet in kubelets
-            )
-            if not has_operator or not all(registered):
+            # These two cost no request.
+            if not has_operator or not all(map(_has_plugin, kubelets)):
                 return False
             return all([await self._is_serving(kubelet.name) for kubelet in kubelets])
 
@@ -170,12 +179,15 @@ class Sandbox:
         """Checks the objects that the operator reads, so that its first plan has every node to choose from."""
         node, npu_node = await self.client.get(kinds.NODE, name), await self.client.get(kinds.NPU_NODE, name)
         status = (npu_node or {}).get("status", {})
-        if status.get("interface") == Interface.DRA:
+        interface = status.get("interface", Interface.DEVICE_PLUGIN)
+        if interface == Interface.DRA:
             advertised = bool(await self.slices(name))
         else:
             advertised = node is not None and node["status"]["allocatable"].get(keys.RESOURCE, "0") != "0"
+        if interface == Interface.NONE or not advertised:
+            return False
         conditions = (found for found in status.get("conditions", ()) if found["type"] == npunode.READY)
-        return advertised and any(found["reason"] == Reason.SERVING for found in conditions)
+        return any(found["reason"] == Reason.SERVING for found in conditions)
 
     async def slices(self, node: str) -> list[Json]:
         return await self.client.items(Query(kinds.RESOURCE_SLICE, fields=f"spec.nodeName={node}"))
@@ -199,11 +211,11 @@ class Sandbox:
         await self._create_node(node)
         return kubelet
 
-    async def _create_node(self, node: Json) -> None:
+    async def _create_node(self, node: Json) -> Json:
         node["status"]["addresses"] = [{"type": "InternalIP", "address": LOOPBACK}]
         node["status"]["nodeInfo"] = {"containerRuntimeVersion": cdi.RUNTIME}
         node["status"]["daemonEndpoints"] = {"kubeletEndpoint": {"Port": self._log_port}}
-        await self.client.create(kinds.NODE, node)
+        return await self.client.create(kinds.NODE, node)
 
     def _on_pod(self, old: Json | None, new: Json | None) -> None:
         for name in {pod["spec"]["nodeName"] for pod in (old, new) if pod} & self.kubelets.keys():
@@ -213,6 +225,10 @@ class Sandbox:
 
     async def _stop_kubelets(self) -> None:
         await asyncio.gather(*(kubelet.stop() for kubelet in self.kubelets.values()))
+
+
+def _has_plugin(kubelet: Kubelet) -> bool:
+    return bool(kubelet.devices.healthy) or kubelet.plugins.is_registered(keys.DRA_DRIVER)
 
 
 def _container_path(directory: Path) -> str:

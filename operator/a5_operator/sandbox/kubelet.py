@@ -3,23 +3,26 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from ipaddress import IPv4Address
 from pathlib import Path
 
 from a5_operator.agent.deviceplugin.protocol import podresources_pb2 as resources_pb
+from a5_operator.agent.deviceplugin.protocol import deviceplugin_pb2
 from a5_operator.api.meta import Json
 from a5_operator.drivers import simulated
 from a5_operator.fabric.simulation import SimulatedNode
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ignoring
 from a5_operator.sandbox import launch
-from a5_operator.sandbox.device_manager import DeviceManager
+from a5_operator.sandbox.device_manager import DeviceError, DeviceManager, Endpoint
 from a5_operator.sandbox.dra_manager import DRAManager
 from a5_operator.sandbox.plugin_watcher import PluginWatcher
 from a5_operator.sandbox.pod_worker import PodWorker, Runtime
 
 _log = logging.getLogger(__name__)
+_STATUS_SECONDS = 10
 
 
 class _DeviceManagerWithClaims(DeviceManager):
@@ -46,8 +49,8 @@ class Kubelet:
         self.plugins = PluginWatcher(name, host, runtime.client)
         self.claims = DRAManager(self.plugins, runtime.client)
         self.devices = _DeviceManagerWithClaims(host / "var/lib/kubelet", self._advertise, self.claims)
-        self.status_seconds = 10.0
-        """How often a resource whose plugin has gone is written back to the Node."""
+        self.forget_seconds = 300.0
+        """How long the Node keeps the capacity of a device plugin that has gone."""
         self._runtime = runtime
         self._pod_ips = pod_ips
         self._tasks: set[asyncio.Task[None]] = set()
@@ -142,16 +145,31 @@ class Kubelet:
             _log.exception("The kubelet of %s lost pod %s", self.name, worker.pod["metadata"]["name"])
 
     async def _keep_withdrawn_resources(self) -> None:
-        """Kubelet goes on reporting 0 of a resource after its plugin has gone, whoever removes that from the Node.
+        """Kubelet goes on reporting a resource whose plugin has gone, whoever removes it from the Node.
 
-        A real one stops after five minutes, and this one never does.
+        In the end it sets the capacity to 0 too, and leaves the name on the Node.
         """
+        gone_since: dict[str, float] = {}
         while True:
-            await asyncio.sleep(self.status_seconds)
-            if "0" in self.devices.node_status()["allocatable"].values():
+            await asyncio.sleep(_STATUS_SECONDS)
+            for resource, endpoint in self.devices.endpoints.items():
+                if not endpoint.registrations or endpoint.healthy or await _answers(endpoint):
+                    gone_since.pop(resource, None)
+                    continue
+                if is_over := time.monotonic() - gone_since.setdefault(resource, time.monotonic()) >= self.forget_seconds:
+                    endpoint.health = {}
                 await self._advertise()
+                if is_over and not endpoint.health:
+                    endpoint.registrations = 0
 
     async def _advertise(self) -> None:
         status = self.devices.node_status()
         with ignoring(404):
             await self._runtime.client.patch(kinds.NODE.path(None, self.name, "status"), {"status": status})
+
+
+async def _answers(endpoint: Endpoint) -> bool:
+    with contextlib.suppress(DeviceError):
+        await endpoint.call("GetDevicePluginOptions", deviceplugin_pb2.Empty(), _STATUS_SECONDS)
+        return True
+    return False
