@@ -7,6 +7,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from a5_operator.agent import endpoint, heap, validation
 from a5_operator.agent.config import Config
@@ -14,7 +15,7 @@ from a5_operator.agent.deviceplugin import sockets
 from a5_operator.agent.deviceplugin.allocations import AllocationTracker
 from a5_operator.agent.deviceplugin.hold import Hold
 from a5_operator.agent.deviceplugin.plugin import DevicePlugin
-from a5_operator.agent.deviceplugin.registration import Registration
+from a5_operator.agent.deviceplugin.registration import Registration, RegistrationState
 from a5_operator.agent.exporter import Exporter
 from a5_operator.agent.hardware import simulated_index
 from a5_operator.agent.hardware.health_file import HealthFile
@@ -41,6 +42,9 @@ from a5_operator.kube.client import ApiError, Client, Query, named
 from a5_operator.kube.informer import Informer
 from a5_operator.kube.notifier import Notifier
 from a5_operator.workloads import pods
+
+if TYPE_CHECKING:
+    from a5_operator.agent.dra.driver import DraDriver
 
 _log = logging.getLogger(__name__)
 _RETRY_SECONDS = (0.5, 1.0)
@@ -96,6 +100,8 @@ class Agent:
         hold = Hold(node, config.hold_seconds, self._inventory, self._store, self._tracker, client, delivery)
         servicer = DevicePlugin(config, host, self._inventory, self._store, hold, self._changed, self._schedule_syncs)
         self._registration = Registration(mounts.device_plugins, servicer, self._changed)
+        self._dra = dra = self._dra_driver(mounts, delivery) if config.dra else None
+        self._serving: RegistrationState = dra.switch if dra else self._registration
         self._publisher = Publisher(
             node,
             client,
@@ -103,8 +109,9 @@ class Agent:
             self._npu_nodes,
             self._inventory,
             self._tracker,
-            self._registration,
+            self._serving,
             heartbeat_seconds,
+            lambda: dra.switch.reported if dra else None,
         )
         self._heartbeat = Heartbeat(
             node, heartbeat_seconds, client, self._nodes, self._npu_nodes, self._publisher.has_published
@@ -124,9 +131,7 @@ class Agent:
         try:
             async with asyncio.TaskGroup() as tasks:
                 if port := self._config.metrics_port:
-                    exporter = Exporter(
-                        self._driver, self._inventory, self._tracker, self._registration, self._pod_metrics
-                    )
+                    exporter = Exporter(self._driver, self._inventory, self._tracker, self._serving, self._pod_metrics)
                     tasks.create_task(endpoint.run(address, port, exporter, self._unready))
                 for watched in (self._nodes, self._npu_nodes, self._pods, self._supervision.reporter.informer):
                     tasks.create_task(watched.run(self._client))
@@ -138,9 +143,16 @@ class Agent:
                     await asyncio.wait_for(self._nodes.has_synced.wait(), _FIRST_LIST_SECONDS)
                 tasks.create_task(self._monitor.run(self._tracker.sync))
                 tasks.create_task(self._registration.run())
+                if self._dra:
+                    tasks.create_task(self._dra.run())
+                    tasks.create_task(self._dra.slice_publisher.informer.run(self._client))
+                    for step in self._dra.steps:
+                        tasks.create_task(_repeat(*step))
                 tasks.create_task(_repeat(self._tracker.sync, self._sync_due, self._config.poll_seconds))
                 tasks.create_task(_repeat(self._publish, self._changed, None))
-                untaint = functools.partial(validation.remove_expired_taint, self._client, self._nodes, self._inventory)
+                untaint = functools.partial(
+                    validation.remove_expired_taint, self._client, self._nodes, self._inventory, self._in_slices
+                )
                 tasks.create_task(_repeat(untaint, self._changed, self._config.poll_seconds))
                 tasks.create_task(_repeat(self._supervision.direct, self._directives_due, None))
                 tasks.create_task(_repeat(self._supervision.report, self._report_due, None))
@@ -157,17 +169,44 @@ class Agent:
             self._supervision.close()
             await self._driver.close()
 
+    def _dra_driver(self, mounts: Mounts, delivery: TableDelivery) -> "DraDriver":
+        from a5_operator.agent.dra.driver import DraDriver  # Off by default.
+
+        assert mounts.plugins_registry and mounts.cdi
+        return DraDriver(
+            self._config,
+            self._host,
+            mounts.plugins_registry,
+            mounts.cdi,
+            self._nodes,
+            self._inventory,
+            self._tracker,
+            delivery,
+            self._registration,
+            self._changed,
+            self._sync_due,
+        )
+
+    def _in_slices(self) -> int:
+        return self._dra.slice_publisher.offered if self._dra else 0
+
     async def _generate(self, cluster: SimulatedCluster) -> SimulatedNode:
         return cluster.node(await simulated_index.claim(self._client, self._name))
 
     def _unready(self) -> str | None:
-        return endpoint.unready(self._inventory.facts is not None, self._inventory.failure, self._registration.failure)
+        return endpoint.unready(self._inventory.facts is not None, self._inventory.failure, self._serving.failure)
 
     async def _publish(self) -> None:
         await self._npu_nodes.has_synced.wait()
         await self._publisher.publish()
 
     def _on_sync(self, allocated: frozenset[PhysicalId]) -> None:
+        if self._dra is None:
+            # DRA was turned off before these claims were unprepared, so no call will ever release them.
+            for claim in list(self._store.claims.values()):
+                if claim.key not in self._tracker.listed_claims:
+                    self._store.remove_claim(claim.uid)
+                    self._sync_due.notify()
         self._monitor.set_allocated(allocated)
         self._directives_due.notify()
 
@@ -211,8 +250,13 @@ async def _repeat(step: Callable[[], Awaitable[object]], due: Notifier, at_least
 
 
 def _trimmed_node(body: Json) -> Json:
+    status = body.get("status") or {}
     return {
         "metadata": informer.raw(body)["metadata"],
         "spec": {"taints": (body.get("spec") or {}).get("taints")},
-        "status": {"allocatable": (body.get("status") or {}).get("allocatable") or {}},
+        "status": {
+            "allocatable": status.get("allocatable") or {},
+            "capacity": status.get("capacity") or {},
+            "runtime": (status.get("nodeInfo") or {}).get("containerRuntimeVersion", ""),
+        },
     }

@@ -1,4 +1,8 @@
-"""The device plugin's own metrics. docs/reference/metrics.md lists them."""
+"""The agent's own metrics. docs/reference/metrics.md lists them."""
+
+import contextlib
+import time
+from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
@@ -13,7 +17,7 @@ ALLOCATE = Histogram(
 ALLOCATE_FAILURES = Counter("a5_agent_allocate_failures", "Allocate calls that failed a pod.", registry=REGISTRY)
 HOLD = Histogram(
     "a5_agent_hold_seconds",
-    "Time for which one PreStartContainer call held a container. After a result of held, kubelet calls again.",
+    "Time for which one call from kubelet held a container or a claim. After a result of held, kubelet calls again.",
     ["result"],
     buckets=(0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30),
     registry=REGISTRY,
@@ -27,3 +31,16 @@ FETCH = Histogram(
     buckets=(0.01, 0.05, 0.25, 1, 5, 20),
     registry=REGISTRY,
 )
+
+
+@contextlib.contextmanager
+def holding() -> Iterator[None]:
+    """Times one call from kubelet. An exception means that the container is still held."""
+    began = time.monotonic()
+    try:
+        with HOLDING.track_inprogress():
+            yield
+    except Exception:
+        HELD.observe(time.monotonic() - began)
+        raise
+    STARTED.observe(time.monotonic() - began)

@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from a5_operator import documents
+from a5_operator.agent import offer
 from a5_operator.agent.deviceplugin.allocations import AllocationTracker
-from a5_operator.agent.deviceplugin.registration import STARTING, Registration
+from a5_operator.agent.deviceplugin.registration import STARTING, RegistrationState
 from a5_operator.agent.hardware.inventory import Inventory
+from a5_operator.agent.offer import Offer
 from a5_operator.api import describe, keys, meta, npunode
 from a5_operator.api.meta import Condition, Json
 from a5_operator.api.npunode import Allocation, NPUNode, NPUNodeStatus
@@ -26,8 +29,10 @@ class Publisher:
     npu_nodes: Informer[Json]
     inventory: Inventory
     tracker: AllocationTracker
-    registration: Registration
+    registration: RegistrationState
     heartbeat_seconds: int
+    current_offer: Callable[[], Offer | None] = lambda: None
+    """It returns None unless DRA is enabled."""
     has_published: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def publish(self) -> None:
@@ -72,10 +77,15 @@ class Publisher:
         facts = self.inventory.facts
         status = facts.status if facts else NPUNodeStatus()
         conditions = [self.inventory.failure or self.registration.failure or describe.serving(status)]
+        labels = node["metadata"].get("labels") or {}
+        interface = None
         if facts is not None:
-            label = (node["metadata"].get("labels") or {}).get(keys.PRODUCT)
+            label = labels.get(keys.PRODUCT)
             conditions += [describe.product_matches(status, label), describe.addresses_complete(status)]
             conditions.append(self._configuration())
+            if offering := self.current_offer() or offer.without_dra(labels):
+                interface = offering.interface
+                conditions.append(offering.condition)
         # Keep the stored allocations until kubelet has answered.
         allocations = old.allocations
         if self.tracker.allocations is not None:
@@ -87,6 +97,7 @@ class Publisher:
         return status.model_copy(
             update={
                 "allocations": allocations,
+                "interface": interface,
                 "faults": self.inventory.faults,
                 "summary": status.summary.model_copy(update={"allocated": allocated}),
                 "heartbeat_seconds": self.heartbeat_seconds or None,

@@ -1,6 +1,7 @@
 """Removes the taint of `a5ctl validate` once it has expired, so that a killed command leaves nothing behind."""
 
 import time
+from collections.abc import Callable
 
 from a5_operator.agent.hardware.inventory import Inventory
 from a5_operator.api import keys
@@ -12,7 +13,10 @@ from a5_operator.kube.informer import Informer, Key
 from a5_operator.workloads import needs
 
 
-async def remove_expired_taint(client: Client, nodes: Informer[Json], inventory: Inventory) -> None:
+async def remove_expired_taint(
+    client: Client, nodes: Informer[Json], inventory: Inventory, in_slices: Callable[[], int]
+) -> None:
+    """`in_slices` counts the NPUs that the node offers through DRA."""
     node = nodes.get(Key(None, inventory.node)) or {}
     taint = ValidationTaint.of(node)
     if taint is None or time.time() < taint.until or inventory.under_validation:
@@ -20,5 +24,5 @@ async def remove_expired_taint(client: Client, nodes: Informer[Json], inventory:
     # Until kubelet stops offering the quarantined NPUs, only the taint keeps the scheduler from counting on them.
     offered = needs.amount(keys.RESOURCE, node["status"]["allocatable"].get(keys.RESOURCE, "0"))
     healthy = sum(device.healthy for device in inventory.facts.hardware.devices) if inventory.facts else 0
-    if offered <= healthy:
+    if max(offered, in_slices()) <= healthy:
         nodes.put(await client.patch(kinds.NODE.path(name=inventory.node), taint_patch(node, None)))

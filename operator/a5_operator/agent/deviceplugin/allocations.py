@@ -17,6 +17,7 @@ from a5_operator.errors import UserError
 from a5_operator.fabric.ids import PhysicalId, physical_ids
 from a5_operator.kube import kinds
 from a5_operator.kube.client import Client
+from a5_operator.kube.informer import Key
 from a5_operator.kube.notifier import Notifier
 from a5_operator.workloads import pods
 
@@ -37,6 +38,10 @@ class AllocationTracker:
         """Kubelet lists these NPUs for a pod that the API server does not have on this node."""
         self.containers: dict[PhysicalId, Container] = {}
         """The container that has each NPU, as kubelet last listed it."""
+        self.through_plugin: dict[PhysicalId, Container] = {}
+        """Those of `containers` that have their NPU from the device plugin, and not from a claim."""
+        self.listed_claims: dict[Key, Container] = {}
+        """A container that uses each claim for NPUs, as kubelet last listed it."""
         self.on_sync: Callable[[frozenset[PhysicalId]], None] = lambda _: None
         """Each sync calls this with the NPUs that kubelet has given out."""
         self._node = node
@@ -52,9 +57,10 @@ class AllocationTracker:
         Raises UserError if kubelet does not answer, or if a pod is new and the API server does not answer.
         """
         async with self._lock:
+            through_plugin = self.through_plugin
             while (allocations := await self._read()) is None:
                 pass
-            if allocations != self.allocations:
+            if allocations != self.allocations or through_plugin != self.through_plugin:
                 self.allocations = allocations
                 self._changed.notify()
             self.on_sync(frozenset(npu for npus in (*allocations.values(), *self.unclaimed) for npu in npus))
@@ -66,7 +72,8 @@ class AllocationTracker:
         allocations: dict[PodRef, Npus] = {}
         unclaimed = set()
         listed = await self._list()
-        self.containers = {npu: container for container, npus in listed for npu in npus}
+        self.through_plugin = {npu: container for container, npus in listed for npu in npus}
+        self.containers = self._claimed() | self.through_plugin
         for (namespace, name, _), npus in listed:
             owner = self._store.owner(npus)
             is_new = owner is None or (owner.namespace, owner.name) != (namespace, name)
@@ -81,7 +88,17 @@ class AllocationTracker:
                 self._store.set_owner(npus, owner)
             allocations[owner] = tuple(sorted({*allocations.get(owner, ()), *npus}))
         self.unclaimed = unclaimed
+        # The agent's own record has the claims, because kubelet lists one only after it is prepared.
+        for claim in self._store.claims.values():
+            allocations[claim.pod] = tuple(sorted({*allocations.get(claim.pod, ()), *claim.npus}))
         return allocations
+
+    def _claimed(self) -> dict[PhysicalId, Container]:
+        return {
+            npu: self.listed_claims.get(claim.key) or Container(claim.pod.namespace, claim.pod.name, "")
+            for claim in self._store.claims.values()
+            for npu in claim.npus
+        }
 
     async def _identify(self, namespace: str, name: str) -> PodRef | None:
         # Read from the API server, because a cache could still have the previous pod of this name.
@@ -98,6 +115,13 @@ class AllocationTracker:
                 answer = await rpc.PodResourcesListerStub(channel).List(pb.ListRequest(), timeout=_LIST_SECONDS)
         except grpc.aio.AioRpcError as error:
             raise UserError(f"kubelet does not list its pods' devices: {error.details()}") from None
+        self.listed_claims = {
+            Key(claim.claim_namespace, claim.claim_name): Container(pod.namespace, pod.name, container.name)
+            for pod in answer.pods
+            for container in pod.containers
+            for claim in container.dynamic_resources
+            if any(device.driver_name == keys.DRA_DRIVER for device in claim.claim_resources)
+        }
         entries = []
         for pod in answer.pods:
             for container in pod.containers:

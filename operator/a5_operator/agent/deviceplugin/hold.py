@@ -1,24 +1,17 @@
 """The hold: PreStartContainer does not return for a labelled pod's container until its rank table is on disk."""
 
-import asyncio
 from dataclasses import dataclass
 
 from a5_operator.agent.deviceplugin.allocations import AllocationTracker
 from a5_operator.agent.hardware.inventory import Inventory
 from a5_operator.agent.prepare import devices
-from a5_operator.agent.prepare.delivery import Held, TableDelivery, Wait
+from a5_operator.agent.prepare.delivery import Held, TableDelivery, Wait, keep_trying
 from a5_operator.agent.prepare.store import Npus, PodRef, Store
-from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.errors import UserError
-from a5_operator.fabric.ids import device_name
 from a5_operator.kube import kinds
-from a5_operator.kube.backoff import Backoff
 from a5_operator.kube.client import Client, Query
 from a5_operator.workloads import needs, pods
-
-_FIRST_RETRY_SECONDS = 0.1
-_MAX_RETRY_SECONDS = 2.0
 
 
 def check_unlisted(node_pods: list[Json], accounted: set[str], npus: Npus) -> None:
@@ -55,19 +48,8 @@ class Hold:
         Raises Held before kubelet's own deadline, so that the reason reaches the pod's status.
         """
         wait = Wait(npus, "kubelet has not yet said which pod has these NPUs")
-        backoff = Backoff(_FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS)
         began = self.store.allocations_made
-        try:
-            async with asyncio.timeout(self.seconds):
-                while True:
-                    try:
-                        await self._attempt(wait)
-                        break
-                    except (UserError, OSError) as error:
-                        wait.reason = str(error)
-                    await backoff.wait()
-        except TimeoutError:
-            raise Held(wait.reason) from None
+        await keep_trying(lambda: self._attempt(wait), wait, self.seconds)
         # Kubelet's call does not name the pod. After a forced deletion the call may outlive its pod, and must then fail
         # even if the next pod on these NPUs may start.
         if self.store.reallocated_since(npus, began):
@@ -91,16 +73,11 @@ class Hold:
             await self._deliver_table(wait, owner, allocations[owner])
 
     async def _check_quarantine(self, npus: Npus) -> None:
-        """Only a validation pod may start on quarantined NPUs. Others get past the taint if they tolerate all."""
-        if not (quarantined := self.inventory.quarantined.intersection(npus)):
+        if self.inventory.quarantined.isdisjoint(npus):
             return
         owner = next((owner for owner, held in (await self.tracker.sync()).items() if set(held) & set(npus)), None)
         body = await self.client.get(kinds.POD, owner.name, owner.namespace) if owner else None
-        if body is None or keys.VALIDATION not in (body["metadata"].get("labels") or {}):
-            raise Held(
-                f"{device_name(min(quarantined))} is quarantined, and was offered only to `a5ctl validate`; "
-                "delete this pod, so that it gets other NPUs"
-            )
+        devices.check_quarantine(npus, self.inventory, (body["metadata"].get("labels") or {}) if body else {})
 
     async def _rule_out_labelled_pods(self, wait: Wait, saved: PodRef | None, allocations: dict[PodRef, Npus]) -> None:
         """Handles NPUs that kubelet lists for no pod.

@@ -16,7 +16,7 @@ from a5_operator.agent.prepare import devices
 from a5_operator.agent.prepare.delivery import Held
 from a5_operator.agent.prepare.edits import ContainerEdits
 from a5_operator.agent.prepare.store import Npus, Store
-from a5_operator.api.npunode import Health
+from a5_operator.api.npunode import Health, Interface
 from a5_operator.drivers.host import Host
 from a5_operator.errors import UserError
 from a5_operator.fabric.hardware import Device
@@ -46,6 +46,10 @@ class DevicePlugin:
         sent = None
         async for _ in self.changed.changes():
             listing = pb.DeviceList(devices=map(_device, self._facts.hardware.devices))
+            if self.inventory.interface is not Interface.DEVICE_PLUGIN:
+                # Kubelet then counts none as allocatable, and leaves alone the pods that have them.
+                for device in listing.devices:
+                    device.health = Health.UNHEALTHY
             if listing != sent:
                 yield listing
                 sent = listing
@@ -79,14 +83,12 @@ class DevicePlugin:
         return response
 
     async def PreStartContainer(self, request: pb.DeviceIds, context: Context) -> pb.Empty:
-        began = time.monotonic()
+        npus = await _npus(request.ids, context)
         try:
-            with metrics.HOLDING.track_inprogress():
-                await self.hold.until_ready(await _npus(request.ids, context))
+            with metrics.holding():
+                await self.hold.until_ready(npus)
         except Held as held:
-            metrics.HELD.observe(time.monotonic() - began)
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"a5-operator holds this container: {held}")
-        metrics.STARTED.observe(time.monotonic() - began)
         return pb.Empty()
 
     @property

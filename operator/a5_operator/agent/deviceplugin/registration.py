@@ -1,8 +1,9 @@
 """Serves the plugin's socket, and registers with kubelet again each time kubelet restarts."""
 
-import asyncio
 import logging
+from collections.abc import Callable
 from pathlib import Path
+from typing import Protocol
 
 import grpc
 
@@ -20,9 +21,17 @@ _REGISTER_SECONDS = 5
 STARTING = meta.condition(npunode.READY, False, Reason.NOT_REGISTERED, "The agent is starting.")
 
 
+class RegistrationState(Protocol):
+    @property
+    def failure(self) -> Condition | None:
+        """Why kubelet does not have the node's NPUs, as a condition Ready."""
+
+
 class Registration:
     def __init__(self, directory: Path, servicer: plugin.DevicePlugin, changed: Notifier) -> None:
         self.failure: Condition | None = STARTING
+        self.is_wanted: Callable[[], bool] = lambda: True
+        """It returns False on a node that uses DRA."""
         self._directory = directory
         self._servicer = servicer
         self._changed = changed
@@ -43,13 +52,16 @@ class Registration:
             await self._stop()
 
     async def _check(self) -> Condition | None:
-        if await _is_live(self._directory / sockets.MINDCLUSTER):
+        if await sockets.is_live(self._directory / sockets.MINDCLUSTER):
             await self._stop()
             return _not_ready(
                 Reason.OTHER_PLUGIN,
                 f"MindCluster's device plugin serves {keys.RESOURCE} here, and two would hand out the same NPUs. "
                 "Remove it from this node, or leave the node out with the chart value agent.nodeSelector.",
             )
+        if not self.is_wanted():
+            await self._stop()
+            return None
         # A restarting kubelet deletes every socket in the directory, and then makes its own again.
         if self._server is not None and self._registered_with == self._socket_versions():
             return None
@@ -94,14 +106,3 @@ class Registration:
 
 def _not_ready(reason: Reason, message: str) -> Condition:
     return meta.condition(npunode.READY, False, reason, message)
-
-
-async def _is_live(socket: Path) -> bool:
-    if not socket.exists():
-        return False
-    try:
-        _, writer = await asyncio.open_unix_connection(socket)
-    except OSError:
-        return False
-    writer.close()
-    return True

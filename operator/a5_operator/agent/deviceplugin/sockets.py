@@ -1,5 +1,6 @@
 """The Unix sockets of kubelet and its device plugins."""
 
+import asyncio
 from pathlib import Path
 
 import grpc
@@ -15,3 +16,14 @@ def channel(socket: Path) -> grpc.aio.Channel:
     # channel from inheriting the backoff of one that dialled kubelet while it was down.
     options = [("grpc.default_authority", "localhost"), ("grpc.use_local_subchannel_pool", 1)]
     return grpc.aio.insecure_channel(f"unix:{socket}", options)
+
+
+async def is_live(socket: Path) -> bool:
+    if not socket.exists():
+        return False
+    try:
+        _, writer = await asyncio.open_unix_connection(socket)
+    except OSError:
+        return False
+    writer.close()
+    return True

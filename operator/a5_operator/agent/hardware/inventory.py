@@ -67,6 +67,8 @@ class Inventory:
         """What the last poll found about each NPU's health. `facts` leaves this out."""
         self.shared: frozenset[PhysicalId] = frozenset()
         """The NPUs that are shared, or are changing between whole and shared. No interface offers them whole."""
+        self.interface = npunode.Interface.DEVICE_PLUGIN
+        """The one interface that may offer whole NPUs now. It changes only if DRA is enabled."""
         self.failure: Condition | None = None
         self.ignored: tuple[tuple[Reason, str], ...] = ()
         """A reason and a message for each file, annotation or chart value that is ignored because it is wrong."""

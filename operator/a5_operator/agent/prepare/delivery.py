@@ -1,8 +1,11 @@
 """Waits until a pod's rank table is ready, fetches it once for the node, and puts it in the pod's directory."""
 
 import asyncio
+import contextlib
 import functools
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from a5_operator import documents
 from a5_operator.agent import metrics
@@ -12,12 +15,16 @@ from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import CHUNK_BYTES, Phase, RankTable
 from a5_operator.errors import UserError
 from a5_operator.kube import informer, kinds, tables
+from a5_operator.kube.backoff import Backoff
 from a5_operator.kube.client import Client, named
 from a5_operator.kube.informer import Informer, Key
 from a5_operator.kube.notifier import Notifier
 from a5_operator.ranktable import pack
 from a5_operator.workloads import pods
 from a5_operator.workloads.pods import Pod
+
+T = TypeVar("T")
+_RETRY_SECONDS = (0.1, 2.0)
 
 
 class Held(Exception):
@@ -53,6 +60,13 @@ def trim(field: str, value: str, body: Json) -> Json:
     return body | {"status": status | {"pods": kept, "plan": None}}
 
 
+def parse_trimmed(field: str, value: str, body: Json) -> RankTable | None:
+    """The parser for an informer that outlives one wait, and so may not raise."""
+    with contextlib.suppress(UserError):
+        return documents.validate(RankTable, trim(field, value, body))
+    return None
+
+
 @dataclass
 class Wait:
     """One container's wait to start."""
@@ -60,6 +74,21 @@ class Wait:
     npus: Npus
     reason: str
     """What the container is waiting for now. The caller reports this when its deadline passes."""
+
+
+async def keep_trying(attempt: Callable[[], Awaitable[T]], wait: Wait, seconds: float) -> T:
+    """Repeats `attempt` after each UserError or OSError. Raises Held with the last reason when the time is up."""
+    backoff = Backoff(*_RETRY_SECONDS)
+    try:
+        async with asyncio.timeout(seconds):
+            while True:
+                try:
+                    return await attempt()
+                except (UserError, OSError) as error:
+                    wait.reason = str(error)
+                await backoff.wait()
+    except TimeoutError:
+        raise Held(wait.reason) from None
 
 
 @dataclass

@@ -40,14 +40,19 @@ def for_container(
         keys.SUPERVISOR_PATH: f"{directory}/{store.SUPERVISOR}",
         facts.topology_path: f"{directory}/{store.TOPOLOGY}",
     }
-    devices = []
-    if facts.source != "simulated":
-        mounts = _driver_mounts(facts, config, host) | mounts
-        devices = [*map(device_node, device_numbers), *_shared_device_nodes(host)]
+    driver = for_driver(device_numbers, facts, config, host)
+    env = driver.env | {"HCCL_TOPO_FILE_PATH": facts.topology_path}
+    return ContainerEdits(env, dict(sorted((driver.mounts | mounts).items())), driver.device_nodes)
+
+
+def for_driver(device_numbers: list[int], facts: Facts, config: Config, host: Host) -> ContainerEdits:
+    """Returns the part that needs no allocation on disk."""
     # Where Ascend Docker Runtime is installed, it adds /dev/davinciN for each N of this variable.
-    visible_devices = ",".join(map(str, device_numbers))
-    env = {keys.VISIBLE_DEVICES: visible_devices, "HCCL_TOPO_FILE_PATH": facts.topology_path}
-    return ContainerEdits(env, dict(sorted(mounts.items())), tuple(devices))
+    env = {keys.VISIBLE_DEVICES: ",".join(map(str, device_numbers))}
+    if facts.source == "simulated":
+        return ContainerEdits(env, {}, ())
+    mounts = dict(sorted(_driver_mounts(facts, config, host).items()))
+    return ContainerEdits(env, mounts, (*map(device_node, device_numbers), *_shared_device_nodes(host)))
 
 
 def _shared_device_nodes(host: Host) -> list[str]:

@@ -10,6 +10,8 @@ allocations/<ids>/supervisor          mounted as /usr/local/bin/a5-run
 allocations/<ids>/logical-ids         the N of each /dev/davinciN that Allocate handed out
 allocations/<ids>/holder.json         the pod that has these NPUs
 allocations/<ids>/validation-only     present if one of the NPUs was quarantined when kubelet gave it out
+allocations/<ids>/claim.json          the ResourceClaim that has these NPUs, until kubelet unprepares it
+interface                             the interface to which the node last switched, if it ever did
 tables/<digest>                       one copy for the node, linked into allocations
 retired/<time>-<ids>/                 earlier allocations, which a dying container may still have mounted
 """
@@ -28,7 +30,9 @@ import pydantic
 
 from a5_operator.agent.files import write_atomically
 from a5_operator.api import keys
+from a5_operator.api.npunode import Interface
 from a5_operator.fabric.ids import PhysicalId
+from a5_operator.kube.informer import Key
 from a5_operator.preflight import bundle
 from a5_operator.supervisor import bundle as supervisor_bundle
 
@@ -42,6 +46,8 @@ SUPERVISOR = "supervisor"
 _DEVICE_NUMBERS = "logical-ids"
 _OWNER = "holder.json"
 _VALIDATION_ONLY = "validation-only"
+_CLAIM = "claim.json"
+_INTERFACE = "interface"
 _KEEP_SECONDS = 600
 _preflight = functools.cache(bundle.build)
 _supervisor = functools.cache(supervisor_bundle.build)
@@ -57,6 +63,28 @@ class PodRef(pydantic.BaseModel, frozen=True):
     managed: bool
 
 
+class ClaimRecord(pydantic.BaseModel, frozen=True):
+    """A ResourceClaim that has NPUs of this node, from kubelet's first call to prepare it until it is unprepared."""
+
+    version: Literal[1] = 1
+    uid: str
+    name: str
+    npus: Npus
+    admin_npus: Npus = ()
+    """It reaches these through admin access, and does not hold them."""
+    pod: PodRef
+    grace_seconds: int
+    supervised: bool = False
+    prepared: bool = False
+    """False while its pod is held."""
+    table: str | None = None
+    """The name of the RankTable that its containers need."""
+
+    @property
+    def key(self) -> Key:
+        return Key(self.pod.namespace, self.name)
+
+
 def relative_path(npus: Npus) -> str:
     """Names an allocation's directory by its device ids, because PreStartContainer is told nothing else."""
     return "allocations/" + "-".join(map(str, npus))
@@ -67,6 +95,13 @@ class Store:
         self.allocations_made = 0
         self._root = root
         self._last_allocation: dict[PhysicalId, int] = {}
+        self.claims: dict[str, ClaimRecord] = {}
+        """By the claim's UID."""
+        for path in root.glob(f"allocations/*/{_CLAIM}"):
+            # A power cut may leave an empty file. Kubelet then prepares every claim again.
+            with contextlib.suppress(pydantic.ValidationError):
+                record = ClaimRecord.model_validate_json(path.read_bytes())
+                self.claims[record.uid] = record
 
     def start_allocation(self, npus: Npus, device_numbers: list[int]) -> None:
         """Retires every allocation that has one of these NPUs, and starts a new one."""
@@ -115,6 +150,24 @@ class Store:
 
     def set_owner(self, npus: Npus, owner: PodRef) -> None:
         write_atomically(self._directory(relative_path(npus)) / _OWNER, [owner.model_dump_json().encode()])
+
+    def save_claim(self, record: ClaimRecord) -> None:
+        self.set_owner(record.npus, record.pod)
+        write_atomically(self._root / relative_path(record.npus) / _CLAIM, [record.model_dump_json().encode()])
+        self.claims[record.uid] = record
+
+    def remove_claim(self, uid: str) -> None:
+        if record := self.claims.get(uid):
+            (self._root / relative_path(record.npus) / _CLAIM).unlink(missing_ok=True)
+            del self.claims[uid]
+
+    def interface(self) -> Interface:
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            return Interface((self._root / _INTERFACE).read_text())
+        return Interface.DEVICE_PLUGIN
+
+    def set_interface(self, interface: Interface) -> None:
+        write_atomically(self._root / _INTERFACE, [interface.encode()], durable=True)
 
     def set_validation_only(self, npus: Npus) -> None:
         write_atomically(self._directory(relative_path(npus)) / _VALIDATION_ONLY, [])

@@ -1,0 +1,242 @@
+"""Prepares and unprepares claims. A labelled pod is held in NodePrepareResources until its rank table is on disk."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import time
+from dataclasses import dataclass, field
+
+from a5_operator.agent.config import Config
+from a5_operator.agent.deviceplugin.allocations import AllocationTracker
+from a5_operator.agent.dra import cdi, claims
+from a5_operator.agent.dra.cdi import CdiDirectory
+from a5_operator.agent.dra.claims import Claim
+from a5_operator.agent.hardware.inventory import Inventory
+from a5_operator.agent.prepare import delivery, devices
+from a5_operator.agent.prepare.delivery import Held, TableDelivery, Wait
+from a5_operator.agent.prepare.edits import ContainerEdits
+from a5_operator.agent.prepare.store import ClaimRecord, Npus, PodRef, Store
+from a5_operator.api import keys
+from a5_operator.api.ranktable import RankTable
+from a5_operator.drivers.host import Host, device_node
+from a5_operator.errors import UserError
+from a5_operator.fabric.ids import device_name
+from a5_operator.kube import kinds
+from a5_operator.kube.client import Client, named
+from a5_operator.kube.informer import Informer, Key
+from a5_operator.kube.notifier import Notifier
+from a5_operator.workloads import pods
+from a5_operator.workloads.pods import Pod
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Preparer:
+    config: Config
+    host: Host
+    inventory: Inventory
+    store: Store
+    tracker: AllocationTracker
+    client: Client
+    delivery: TableDelivery
+    cdi_files: CdiDirectory
+    claims_changed: Notifier
+    """Fires when a claim has taken or returned its NPUs."""
+    hold_seconds: float = 40
+    """Kubelet gives up on a call after 45 s, and the reason would then be lost."""
+    orphan_seconds: float = 90
+    """Kubelet looks for the claims of vanished pods every 60 s."""
+    _followers: dict[str, asyncio.Task[None]] = field(default_factory=dict)
+    _orphaned_since: dict[str, float] = field(default_factory=dict)
+
+    async def prepare(self, key: Key, uid: str) -> Claim:
+        """Returns once the claim's CDI file is in place. Raises Held."""
+        wait = Wait((), f"ResourceClaim {key.name} cannot be read from the API server")
+        return await delivery.keep_trying(functools.partial(self._attempt, key, uid, wait), wait, self.hold_seconds)
+
+    def unprepare(self, uid: str) -> None:
+        """Needs only the disk, because the claim may be gone and its pod cannot end without this. Raises OSError."""
+        self._stop_following(uid)
+        # The file goes first, so that it never leads to the directory of the next claim on these NPUs.
+        self.cdi_files.remove(uid)
+        self.store.remove_claim(uid)
+        self.claims_changed.notify()
+
+    def resume(self) -> None:
+        """Follows the claims that the previous agent prepared. Kubelet does not ask again for running pods."""
+        for record in self.store.claims.values():
+            if record.prepared:
+                self._start_following(record, None)
+
+    def close(self) -> None:
+        for uid in list(self._followers):
+            self._stop_following(uid)
+
+    async def drop_orphans(self) -> None:
+        """Unprepares the claims that kubelet has forgotten, as it does when its checkpoint is lost.
+
+        A force-deleted pod leaves the API server and kubelet's list at once, and may run for its whole grace period.
+        """
+        now = time.monotonic()
+        orphans = [record for record in self.store.claims.values() if self._has_no_pod(record)]
+        self._orphaned_since = {record.uid: self._orphaned_since.get(record.uid, now) for record in orphans}
+        for record in orphans:
+            if now - self._orphaned_since[record.uid] < record.grace_seconds + self.orphan_seconds:
+                continue
+            await self.tracker.sync()
+            body = await self.client.get(kinds.RESOURCE_CLAIM, record.name, record.pod.namespace)
+            is_in_use = body and body["metadata"]["uid"] == record.uid and (body.get("status") or {}).get("reservedFor")
+            if not is_in_use and self._has_no_pod(record):
+                _log.warning("Kubelet never unprepared ResourceClaim %s, whose pod is gone.", record.key)
+                self.unprepare(record.uid)
+
+    def _has_no_pod(self, record: ClaimRecord) -> bool:
+        pod = self.delivery.local_pods.get(Key(record.pod.namespace, record.pod.name))
+        is_running = pod is not None and pod.uid == record.pod.uid and not pod.finished
+        return not is_running and record.key not in self.tracker.listed_claims
+
+    async def _attempt(self, key: Key, uid: str, wait: Wait) -> Claim:
+        claim = await self._live_claim(key, uid)
+        if not claim.npus:
+            self._write_cdi_file(
+                uid, devices.for_admin(claim.admin_npus, self.inventory, self.config, self.host), claim.admin_npus
+            )
+            return claim
+        pod = await self._consumer(claim)
+        record = await self._take_npus(claim, pod)
+        if self.store.is_validation_only(record.npus):
+            devices.check_quarantine(record.npus, self.inventory, pod.labels)
+        table = await self.delivery.fetch_when_ready(record.pod, record.npus, wait) if pod.managed else None
+        if uid not in self.store.claims:
+            raise Held("the claim was unprepared while it waited")
+        record = record.model_copy(update={"prepared": True, "table": table.metadata.name if table else None})
+        self._allow_start(record, table)
+        self._start_following(record, table)
+        return claim
+
+    async def _live_claim(self, key: Key, uid: str) -> Claim:
+        body = await self.client.get(kinds.RESOURCE_CLAIM, key.name, key.namespace)
+        if body is None or body["metadata"]["uid"] != uid:
+            raise Held(f"ResourceClaim {key.name} has been deleted")
+        try:
+            claim = claims.parse(body, self.inventory.node)
+        except ValueError as error:
+            raise Held(f"ResourceClaim {key.name}: {error}") from None
+        if not claim.devices:
+            raise Held(f"ResourceClaim {key.name} has no NPU of node {self.inventory.node}")
+        return claim
+
+    async def _consumer(self, claim: Claim) -> Pod:
+        """Kubelet's call names no pod. If several share the claim, a labelled one comes first, so that it is held."""
+        found = []
+        for name, uid in claim.pods:
+            body = await self.client.get(kinds.POD, name, claim.namespace)
+            pod = None if body is None else pods.parse(body)
+            if pod and (pod.uid, pod.node) == (uid, self.inventory.node) and pod.is_live:
+                found.append(pod)
+        if not found:
+            # Kubelet cannot finish deleting a pod while a call for it is open.
+            raise Held("the pod is being deleted")
+        return max(found, key=lambda pod: pod.managed)
+
+    async def _take_npus(self, claim: Claim, pod: Pod) -> ClaimRecord:
+        """Records the claim as the holder of its NPUs. Raises UserError while another holder has one of them."""
+        if (known := self.store.claims.get(claim.uid)) and known.npus != claim.npus:
+            self.unprepare(claim.uid)
+        if claim.uid not in self.store.claims:
+            await self.tracker.sync()
+        if claim.uid not in self.store.claims:
+            self._check_free(claim.npus)
+            devices.allocate(claim.npus, self.inventory, self.store, self.config, self.host)
+        record = ClaimRecord(
+            uid=claim.uid,
+            name=claim.name,
+            npus=claim.npus,
+            admin_npus=claim.admin_npus,
+            pod=PodRef(namespace=pod.namespace, name=pod.name, uid=pod.uid, managed=pod.managed),
+            grace_seconds=pod.grace_seconds,
+            supervised=pod.supervised,
+        )
+        known = self.store.claims.get(claim.uid)
+        if known is None or known.pod != record.pod:
+            self.store.save_claim(record)
+            self.claims_changed.notify()
+        return record
+
+    def _check_free(self, npus: Npus) -> None:
+        for npu in npus:
+            if holder := self.tracker.through_plugin.get(npu):
+                raise UserError(
+                    f"pod {holder.namespace}/{holder.pod} still has {device_name(npu)} from the device plugin"
+                )
+            if npu in self.inventory.shared:
+                raise Held(f"{device_name(npu)} is shared now; delete this pod, so that it gets other NPUs")
+
+    def _allow_start(self, record: ClaimRecord, table: RankTable | None) -> None:
+        """Writes all that a container needs. The CDI file comes last, because the runtime starts none without it."""
+        edits = devices.renew(record.npus, self.inventory, self.store, self.config, self.host)
+        self.store.save_claim(record)
+        if table is not None:
+            self.delivery.deliver(record.npus, table)
+        self._write_cdi_file(record.uid, edits, (*record.npus, *record.admin_npus))
+
+    def _write_cdi_file(self, uid: str, edits: ContainerEdits, npus: Npus) -> None:
+        numbers = self.inventory.device_numbers(npus)
+        own_nodes = {npu: device_node(n) if edits.device_nodes else None for npu, n in zip(npus, numbers, strict=True)}
+        self.cdi_files.write(uid, cdi.spec(uid, edits, own_nodes))
+
+    def _start_following(self, record: ClaimRecord, table: RankTable | None) -> None:
+        self._stop_following(record.uid)
+        self._followers[record.uid] = asyncio.create_task(self._follow(record, table))
+
+    def _stop_following(self, uid: str) -> None:
+        if task := self._followers.pop(uid, None):
+            task.cancel()
+
+    async def _follow(self, record: ClaimRecord, delivered: RankTable | None) -> None:
+        """Keeps the CDI file in place exactly while a container of the claim may start.
+
+        Kubelet makes no call before it restarts a container. Without the file the runtime refuses, and kubelet retries.
+        """
+        changed, key = Notifier(), Key(record.pod.namespace, record.table or "")
+        query = named(kinds.RANK_TABLE, key.name, key.namespace)
+        watched = Informer(query, functools.partial(delivery.parse_trimmed, "uid", record.pod.uid), changed.notify)
+        written_for, last_warning = self.inventory.facts if self.cdi_files.has(record.uid) else None, None
+        async with asyncio.TaskGroup() as tasks:
+            if record.table:
+                tasks.create_task(watched.run(self.client))
+                await watched.has_synced.wait()
+            async for _ in changed.changes(self.config.poll_seconds):
+                table, facts = watched.get(key), self.inventory.facts
+                try:
+                    if record.table and delivery.obstacle(table, key.name, record.pod.uid, record.npus):
+                        self.cdi_files.remove(record.uid)
+                    elif facts and (facts is not written_for or self._is_behind(record, table, delivered)):
+                        await self._catch_up(record, table, delivered)
+                        written_for, delivered, last_warning = facts, table, None
+                except (UserError, OSError) as error:
+                    if last_warning != (last_warning := str(error)):
+                        _log.warning("The containers of ResourceClaim %s cannot restart: %s", record.key, error)
+                    with contextlib.suppress(OSError):
+                        self.cdi_files.remove(record.uid)
+
+    def _is_behind(self, record: ClaimRecord, table: RankTable | None, delivered: RankTable | None) -> bool:
+        has_files = self.cdi_files.has(record.uid) and self.store.table_directory(record.npus).is_dir()
+        return not has_files or _generation(table) != _generation(delivered)
+
+    async def _catch_up(self, record: ClaimRecord, table: RankTable | None, delivered: RankTable | None) -> None:
+        has_table = (self.store.table_directory(record.npus) / keys.TABLE_FILE_NAME).exists()
+        # A pod that restarts in place gets each later table from Supervision, between two attempts.
+        if table is None or (has_table and (record.supervised or _generation(table) == _generation(delivered))):
+            self._allow_start(record, None)
+            return
+        if not self.store.has_table(table.status.digest or ""):
+            self.cdi_files.remove(record.uid)
+        await self.delivery.fetch_once(table)
+        self._allow_start(record, table)
+
+
+def _generation(table: RankTable | None) -> tuple[str | None, int] | None:
+    return None if table is None else (table.status.digest, table.status.generation)
