@@ -90,6 +90,8 @@ JOB_SHAPE = f"{GROUP}/job-shape"
 STOPPED = f"{GROUP}/stopped"
 
 # On a Job, ReplicaSet or StatefulSet.
+TABLE_READY = f"{GROUP}/table-ready"
+"""On a pod whose table came late. The change makes kubelet prepare the pod's claim again at once."""
 QUOTA_TURN = f"{GROUP}/quota-turn"
 """When its controller was last woken to make the pods that a ResourceQuota now has room for."""
 

@@ -9,6 +9,7 @@ class Reason(StrEnum):
     WAITING_FOR_QUOTA = "WaitingForQuota"
     WAITING_FOR_GATES = "WaitingForGates"
     WAITING_FOR_VOLUMES = "WaitingForVolumes"
+    WAITING_FOR_CLAIMS = "WaitingForResourceClaims"
     WAITING_FOR_CAPACITY = "WaitingForCapacity"
     WAITING_FOR_SCHEDULER = "WaitingForScheduler"
     WAITING_FOR_NPUS = "WaitingForNPUs"

@@ -22,6 +22,7 @@ from a5_operator.controller.jobs import Job, Jobs
 from a5_operator.controller.mindcluster.configmaps import ConfigMapSync
 from a5_operator.controller.pods import PodWriter
 from a5_operator.controller.preemption import Preemption
+from a5_operator.controller.resource_claims import ResourceClaims
 from a5_operator.controller.scheduler import Scheduler
 from a5_operator.controller.services import Services
 from a5_operator.controller.status import StatusWriter
@@ -55,6 +56,8 @@ class _Memory:
     refusals: int = 0
     """How many runs in a row the API server has refused a write."""
     may_queue_at: float = float("-inf")
+    woken: frozenset[tuple[str, int]] = frozenset()
+    """The UIDs of the held pods that have been annotated, each with the table's generation."""
 
     def build(self, shares: tuple[build.Share, ...], scale_out: ScaleOut) -> build.Table:
         if self.built is None or (shares, scale_out) not in self.built[0]:
@@ -82,6 +85,7 @@ class Reconciler:
     chunks: Chunks
     services: Services
     volumes: Volumes
+    claims: ResourceClaims
     diagnoser: Diagnoser
     events: Recorder
     limits: Limits
@@ -111,6 +115,7 @@ class Reconciler:
             self._memories.pop(key, None)
             self.diagnoser.forget(key)
             self.volumes.forget(key)
+            self.claims.forget(key)
             self.scheduler.remove(key)
             await Followers(self.jobs, self.services).without_job(key)
             return await self.preemption.without_workload(key)
@@ -167,7 +172,10 @@ class Reconciler:
         address = decided.rendezvous and await self.services.ensure(job.table, decided.rendezvous, job.workload)
         if decided.rendezvous and decided.rendezvous.address and not address:
             self.queue.add(job.key, _REFUSED_SECONDS)
-        await PodWriter(self.client, self.cache.pods).carry_out(job, decided, address)
+        writer, generation = PodWriter(self.client, self.cache.pods), status.generation
+        await writer.carry_out(job, decided, address)
+        await writer.wake((pod for pod in decided.wake if (pod.uid, generation) not in memory.woken), generation)
+        memory.woken = frozenset((pod.uid, generation) for pod in decided.wake)
         await Followers(self.jobs, self.services).step(job, dataclasses.replace(state, status=status), address)
         await self.chunks.delete_unused(job.table)
         if decided.requeue:
@@ -193,7 +201,7 @@ class Reconciler:
             message = f"spec.backoffLimit is now 0. {failure.why_final(diagnosis)}"
             self.events.record(job.workload, Reason.RETRIES_STOPPED, message, warning=True)
 
-    def _state(self, job: Job, claims: Resolved) -> State:
+    def _state(self, job: Job, volumes: Resolved) -> State:
         status = job.table.status
         names = {pod.node or "" for pod in job.pods} | {allocation.node for allocation in status.pods}
         names.update(pod.kueue.node for pod in job.pods if pod.kueue and pod.kueue.node)
@@ -209,7 +217,8 @@ class Reconciler:
             now=int(time.time()),
             limits=self.limits,
             avoided_by_siblings=self.cache.avoided_by_siblings(job.key, job.ref),
-            volumes=claims,
+            volumes=volumes,
+            claims=self.claims.of(job.key, job.pods, status.plan.nodes if status.plan else ()),
             preemption=self.preemption.state_of(job),
             leading_since=self._leading_since,
             outage=self.cache.outage,

@@ -19,6 +19,7 @@ from a5_operator.controller.preemption import Preemption
 from a5_operator.controller.quota_obstacles import Obstacles
 from a5_operator.controller.quotas import QuotaQueues, ResourceQuotas
 from a5_operator.controller.ranktables import RankTableClient
+from a5_operator.controller.resource_claims import ResourceClaims
 from a5_operator.controller.scheduler import Scheduler
 from a5_operator.controller.services import Services
 from a5_operator.controller.volumes import Volumes
@@ -107,7 +108,7 @@ class Manager:
         tables = RankTableClient(client, cache.tables, term)
         preemption = Preemption(cache, tables, options.preemption)
         cache.on_table = [metrics.NPU_TIME.on_table, metrics.JOBS.on_table, preemption.on_table]
-        volumes = Volumes(cache.enqueue)
+        volumes, claims = Volumes(cache.enqueue), ResourceClaims(cache, options.dra)
         obstacles = Obstacles(cache, volumes, options.spare_nodes)
         quotas = QuotaQueues(client, cache, self.quotas, obstacles, options.limits.reservation_seconds)
         reconciler = Reconciler(
@@ -115,11 +116,12 @@ class Manager:
             cache,
             queue,
             Jobs(cache, self.workloads, tables, events, queue.add, options.limits, quotas, options.replace_volcano),
-            Scheduler(client, cache, options.spare_nodes, options.limits.reservation_seconds, preemption),
+            Scheduler(client, cache, claims, options.spare_nodes, options.limits.reservation_seconds, preemption),
             preemption,
             Chunks(client, cache.enqueue),
             Services(client, events, cache.enqueue),
             volumes,
+            claims,
             Diagnoser(client, queue.add),
             events,
             options.limits,
@@ -130,6 +132,7 @@ class Manager:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(events.run())
                 tasks.create_task(reconciler.volumes.run(client))
+                tasks.create_task(claims.run(client))
                 for informer in informers:
                     tasks.create_task(informer.run(client))
                 await cache.tables.has_synced.wait()
@@ -137,6 +140,7 @@ class Manager:
                 # Decisions from half of the objects would be wrong.
                 for informer in informers:
                     await informer.has_synced.wait()
+                await claims.wait_for_first_lists()
                 self.cache, self.workloads.on_change = cache, cache.enqueue
                 metrics.JOBS.start(term.is_valid)
                 _log.info("Leading, in epoch %d.", term.epoch)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from a5_operator.controller.cache import Cache
 from a5_operator.controller.neighbours import UNLABELLED, Neighbours
+from a5_operator.controller.resource_claims import ResourceClaims
 from a5_operator.kube import parallel
 from a5_operator.kube.client import Client
 from a5_operator.kube.informer import Key
@@ -21,9 +22,10 @@ _PAGE = 500
 
 
 class NodeCache:
-    def __init__(self, client: Client, cache: Cache, on_change: Callable[[], None]) -> None:
+    def __init__(self, client: Client, cache: Cache, claims: ResourceClaims, on_change: Callable[[], None]) -> None:
         self._client = client
         self._cache = cache
+        self._claims = claims
         self._on_change = on_change
         self._snapshot = Snapshot(())
         self._dirty: set[str] = set()
@@ -47,12 +49,20 @@ class NodeCache:
         npu_nodes = with_suspects(self._cache.npu_nodes_named(names), self._cache.network_faults.values())
         changes = {}
         for name in names:
-            reserved, pods = self._reserved_on.get(name, {}).values(), self._cache.pods_on(name)
+            reserved, claims = self._reserved_on.get(name, {}).values(), self._claims.allocated_on(name)
+            pods = self._cache.pods_on(name) + self._claims.pods_about_to_bind(name)
             unlabelled = {pod.uid: pod for pod in (*self.neighbours.on(name), *self._unlabelled.get(name, ()))}.values()
             info = None
             if name in nodes:
                 info = occupancy.node_info(
-                    nodes[name], npu_nodes.get(name), pods, reserved, self._queue_keys, unlabelled, self._cache.departed
+                    nodes[name],
+                    npu_nodes.get(name),
+                    pods,
+                    reserved,
+                    self._queue_keys,
+                    unlabelled,
+                    self._cache.departed,
+                    claims,
                 )
             if info != self._snapshot.get(name):
                 changes[name] = info

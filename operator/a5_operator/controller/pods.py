@@ -1,5 +1,6 @@
 """The operator's writes to a job's pods."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from a5_operator.api import keys
@@ -29,6 +30,10 @@ class PodWriter:
         await parallel.run(self._patch(pod, {"metadata": shields.hidden(pod)}) for pod in evicted)
         await parallel.run(self._disown(pod, job.gang.info.restart) for pod in decided.disown)
         await self._restart(job, decided)
+
+    async def wake(self, pods: Iterable[Pod], generation: int) -> None:
+        annotations = {keys.TABLE_READY: str(generation)}
+        await parallel.run(self._patch(pod, {"metadata": {"annotations": annotations}}) for pod in pods)
 
     async def _release(self, release: Release, address: str) -> None:
         pod = release.pod

@@ -12,6 +12,7 @@ from a5_operator.controller import metrics, neighbours
 from a5_operator.controller.cache import Cache
 from a5_operator.controller.nodes import NodeCache
 from a5_operator.controller.preemption import Preemption
+from a5_operator.controller.resource_claims import ResourceClaims
 from a5_operator.kube.backoff import Backoff
 from a5_operator.kube.client import ApiError, Client
 from a5_operator.kube.informer import Key
@@ -44,7 +45,13 @@ class Scheduler:
     """A plan counts from the moment it is made. The job leaves the queue once its RankTable has stored the plan."""
 
     def __init__(
-        self, client: Client, cache: Cache, spares: int, reservation_seconds: int, preemption: Preemption
+        self,
+        client: Client,
+        cache: Cache,
+        claims: ResourceClaims,
+        spares: int,
+        reservation_seconds: int,
+        preemption: Preemption,
     ) -> None:
         self._cache = cache
         self._spares = spares
@@ -53,7 +60,7 @@ class Scheduler:
         """The Unix time at which the first reservation of the last round expires."""
         self._preemption, preemption.on_change = preemption, self._plan_again
         self._changed = asyncio.Event()
-        self._nodes = NodeCache(client, cache, self._changed.set)
+        self._nodes = NodeCache(client, cache, claims, self._changed.set)
         self._queue: dict[Key, _Entry] = {}
         self._refused_on: Snapshot | None = None
         """The snapshot on which no job of the present queue fits. They all sleep until there is another."""

@@ -28,7 +28,8 @@ _EVENT_DELAYS: dict[str, float] = {
     Reason.WAITING_FOR_VOLUMES: 0,
     Reason.WAITING_FOR_CAPACITY: 0,
     Reason.NODE_NOT_READY: 0,
-    # Every job passes through these two, so they are worth an Event only if they last.
+    # Jobs pass through these as they start, so they are worth an Event only if they last.
+    Reason.WAITING_FOR_CLAIMS: 10,
     Reason.WAITING_FOR_SCHEDULER: 10,
     Reason.WAITING_FOR_NPUS: 10,
 }
@@ -77,8 +78,8 @@ class StatusWriter:
         was_holding_back, self._is_holding_back = self._is_holding_back, False
         if not only_words or new.phase is not Phase.WAITING or is_urgent:
             return 0
-        # Pods are missing for a moment whenever a job starts or ends. That must not replace why it was waiting.
-        if new.has_reason(Reason.WAITING_FOR_PODS) and not was_holding_back:
+        # Pods and claims are missing for a moment when a job starts or ends. That must not replace why it was waiting.
+        if new.has_reason(Reason.WAITING_FOR_PODS, Reason.WAITING_FOR_CLAIMS) and not was_holding_back:
             self._quiet_until = time.monotonic() + _QUIET_SECONDS
         seconds = max(self._quiet_until - time.monotonic(), 0)
         self._is_holding_back = seconds > 0

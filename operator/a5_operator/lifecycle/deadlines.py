@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from a5_operator.api.ranktable import Phase, RankTableStatus
-from a5_operator.lifecycle import attempts, kueue, planning, restarts, terminating
+from a5_operator.lifecycle import attempts, claims, kueue, planning, restarts, terminating
 from a5_operator.lifecycle.state import State
 
 _OUTAGE_SECONDS = 5
@@ -20,6 +20,7 @@ def earliest(state: State, status: RankTableStatus) -> int | None:
 
 def _deadlines(state: State, status: RankTableStatus) -> Iterator[int]:
     yield status.paused_until or 0
+    yield from claims.slice_deadlines(state).values()
     yield restarts.launcher_deadline(state, status) or 0
     if status.phase is not Phase.READY:
         yield from (*status.avoided.values(), *state.avoided_by_siblings.values())

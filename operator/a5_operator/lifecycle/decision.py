@@ -11,6 +11,7 @@ from a5_operator.errors import counted
 from a5_operator.fabric.ids import MAX_RANKS, PhysicalId
 from a5_operator.lifecycle import (
     attempts,
+    claims,
     deadlines,
     faults,
     interruptions,
@@ -47,7 +48,12 @@ def decide(state: State, build: Builder) -> Decision:
     status = interruptions.with_time(state, _with_ignored_edit(state, decided.status))
     status = planning.with_lack_of_nodes(state, status)
     return dataclasses.replace(
-        decided, status=status, events=(*events, *decided.events), requeue_at=deadlines.earliest(state, status)
+        decided,
+        status=status,
+        # The stored status counts, so that the agent finds the table when kubelet calls.
+        wake=claims.given_up_on(state) if status.phase is Phase.READY else (),
+        events=(*events, *decided.events),
+        requeue_at=deadlines.earliest(state, status),
     )
 
 
@@ -224,22 +230,24 @@ def _allocations(state: State, members: list[Member]) -> tuple[PodAllocation, ..
         bound = f"{len(members) - len(unbound)} of {counted(len(members), 'pod')} have a node."
         raise Refused(Reason.WAITING_FOR_SCHEDULER, f"{bound} {cause}".strip())
     earlier = {allocation.uid: allocation for allocation in state.status.pods}
-    return tuple(
-        m if isinstance(m, PodAllocation) else _allocation(m, state.npu_nodes, earlier.get(m.uid)) for m in members
-    )
+    return tuple(m if isinstance(m, PodAllocation) else _allocation(state, m, earlier.get(m.uid)) for m in members)
 
 
-def _allocation(pod: Pod, nodes: Mapping[str, NPUNodeInfo], earlier: PodAllocation | None) -> PodAllocation:
-    name = pod.node or ""
-    reported: tuple[PhysicalId, ...] = nodes[name].allocations.get(pod.uid, ()) if name in nodes else ()
+def _allocation(state: State, pod: Pod, earlier: PodAllocation | None) -> PodAllocation:
+    name, nodes = pod.node or "", state.npu_nodes
+    reported: tuple[PhysicalId, ...] = claims.npus_of(state, pod) or ()
+    if not reported and not pod.needs.claim and name in nodes:
+        reported = nodes[name].allocations.get(pod.uid, ())
     if earlier is not None and len(reported) != pod.npus:
         return earlier
     if len(reported) == pod.npus:
         return PodAllocation.of(pod.uid, name, reported)
     node = _ready_node(nodes, name)
     if pod.npus == len(node.fabric.npus) == node.hardware.npus:
-        # Kubelet has no choice to make, so there is no need to wait for it.
+        # There is no choice to make, so there is no need to wait for kubelet or for the claim.
         return PodAllocation.of(pod.uid, name, node.fabric.npus.layout.physical_ids)
+    if pod.needs.claim:
+        raise claims.without_npus(state, pod)
     raise Refused(
         Reason.WAITING_FOR_NPUS,
         f"The agent on node {name} has not yet reported which NPUs kubelet gave pod {pod.name}. "

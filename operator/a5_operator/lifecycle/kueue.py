@@ -16,7 +16,7 @@ from a5_operator.api.restarts import Cause
 from a5_operator.errors import counted
 from a5_operator.lifecycle import interruptions, restarts
 from a5_operator.lifecycle.state import Decision, Requeue, State, not_ready, with_warning
-from a5_operator.placement.fit import CORDON
+from a5_operator.placement.fit import CORDON, wrong_interface
 from a5_operator.ranktable.build import Refused
 from a5_operator.workloads import kueue
 from a5_operator.workloads.pods import Pod
@@ -96,6 +96,12 @@ def _sent_to_unfit_node(state: State, pods: Sequence[Pod]) -> Requeue | None:
         sent, npus = f"Kueue has assigned pod {pod.name} to node {node.name}", asked[node.name]
         if node.unfit and not _tolerates_cordon(pod):
             return Requeue(info.workload, pod, f"{sent}, which is {node.unfit.reason}.")
+        if pod.needs.claim:
+            # Kueue's placement does not count claims, so an eviction would only bring the pod back here.
+            if pod.gated and npu_node and (unfit := wrong_interface(npu_node.hardware, pod.needs)):
+                fix = "Give the Kueue flavor the labels of DRA nodes alone."
+                raise Refused(Reason.NODE_NOT_READY, f"{sent}, which is {unfit.reason}. {fix}")
+            continue
         if (usable := node.allocatable.get(keys.RESOURCE, 0)) < npus:
             message = f"{sent}, which has {counted(usable, 'healthy NPU')} of the {npus} that the job needs there."
             return Requeue(info.workload, pod, message)

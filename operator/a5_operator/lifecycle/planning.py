@@ -10,7 +10,7 @@ from a5_operator.api.reasons import Reason
 from a5_operator.api.restarts import Activity
 from a5_operator.api.settings import Placement
 from a5_operator.errors import UserError, counted, listed
-from a5_operator.lifecycle import kueue, terminating
+from a5_operator.lifecycle import claims, kueue, terminating
 from a5_operator.lifecycle.state import Decision, State, not_ready
 from a5_operator.placement import fit, occupancy, request
 from a5_operator.placement.nodeinfo import Unfit
@@ -58,14 +58,16 @@ def step(state: State, ranked: Mapping[int, Pod]) -> Decision | None:
     if plan is not None and is_active:
         return _check_plan(state, plan, ranked)
     if not _is_ours_to_place(state, pods):
-        return None if plan is None else Decision(old.model_copy(update={"plan": None}))
+        return _await_claims(state, pods) if plan is None else Decision(old.model_copy(update={"plan": None}))
     if state.now < (old.paused_until or 0):
         message = (
             f"{old.bind_timeouts} plans in a row had a pod that did not bind, so the next waits. The "
             f"{state.gang.kind}'s events have the scheduler's reasons."
         )
         return Decision(not_ready(old, Reason.REPLANNING, message, plan=None))
-    return _await_terminating_pods(state) or _await_volumes(state, pods) or _ask(state, pods)
+    return (
+        _await_terminating_pods(state) or _await_claims(state, pods) or _await_volumes(state, pods) or _ask(state, pods)
+    )
 
 
 def not_yet_released(pods: list[Pod]) -> set[str]:
@@ -100,7 +102,11 @@ def still_needed(state: State, running: Mapping[int, Pod]) -> StoredPlan | None:
     # A Job's activeDeadlineSeconds can be edited while it runs.
     lasts = lifetime.of(state.gang.info, list(running.values()))
     ends_at = plan.ends_at if lasts.run_seconds else lasts.ends_at
-    return plan.model_copy(update={"nodes": nodes, "deserted_at": None, "ends_at": ends_at})
+    # Pods that cannot be released are as good as none, so their plan must still expire.
+    gated = [pod for pod in running.values() if pod.gated]
+    is_stuck = claims.missing(state, gated) or volumes.problem(gated, state.volumes)
+    deserted_at = plan.deserted_at if is_stuck else None
+    return plan.model_copy(update={"nodes": nodes, "deserted_at": deserted_at, "ends_at": ends_at})
 
 
 def unless_deserted(state: State) -> StoredPlan | None:
@@ -177,11 +183,31 @@ def _request(state: State, pods: list[Pod]) -> Request:
 
 
 def _await_volumes(state: State, pods: list[Pod]) -> Decision | None:
-    """The scheduler would bind no such pod, so a job that has not started takes no nodes for it."""
-    if (problem := volumes.problem((pod for pod in pods if pod.gated), state.volumes)) is None:
-        return None
+    problem = volumes.problem((pod for pod in pods if pod.gated), state.volumes)
+    return _cannot_bind(state, pods, Reason.WAITING_FOR_VOLUMES, problem) if problem else None
+
+
+def _await_claims(state: State, pods: list[Pod]) -> Decision | None:
+    problem = claims.missing(state, pods)
+    return _cannot_bind(state, pods, Reason.WAITING_FOR_CLAIMS, problem) if problem else None
+
+
+def _cannot_bind(state: State, pods: list[Pod], reason: Reason, problem: str) -> Decision:
+    """The scheduler would not bind one of the pods, so a job that has not started takes no nodes."""
     plan = unless_deserted(state) if state.status.pods or any(pod.pin for pod in pods) else None
-    return Decision(not_ready(state.status, Reason.WAITING_FOR_VOLUMES, problem, plan=plan))
+    return Decision(not_ready(state.status, reason, problem, plan=plan))
+
+
+def _await_slices(state: State, plan: StoredPlan, pods: list[Pod], nodes: set[str]) -> Decision | None:
+    """`nodes` are those to which pods on claims are about to be released."""
+    deadlines = {node: at for node, at in claims.slice_deadlines(state).items() if node in nodes}
+    if overdue := {node for node, at in deadlines.items() if state.now >= at}:
+        problem = f"Node {min(overdue)} has had no ResourceSlice for {state.limits.bind_seconds} s"
+        return _abandon(state, plan, pods, problem, avoid=overdue)
+    if not deadlines:
+        return None
+    message = f"Node {min(deadlines)} has no ResourceSlice, as after a restart of kubelet. Its agent makes a new one."
+    return Decision(not_ready(state.status, Reason.WAITING_FOR_SCHEDULER, message))
 
 
 def _ask(state: State, pods: list[Pod]) -> Decision:
@@ -299,7 +325,9 @@ def _check_plan(state: State, plan: StoredPlan, ranked: Mapping[int, Pod]) -> De
         _leave_nodes_without_agent(state, repairable, pods)
         # A replacement would only use up its time to bind while the pod before it holds the node.
         or _await_terminating_pods(state, {node for pod, node in unbound if pod.gated})
+        or _await_claims(state, pods)
         or _await_volumes(state, pods)
+        or _await_slices(state, repairable, pods, {node for pod, node in unbound if pod.gated and pod.needs.claim})
     )
 
 

@@ -17,6 +17,7 @@ from a5_operator.placement.nodeinfo import Node
 from a5_operator.placement.nodes import NPUNodeInfo
 from a5_operator.placement.queue import PendingGang
 from a5_operator.placement.request import Plan, Refusal
+from a5_operator.placement.resource_claims import ResourceClaim
 from a5_operator.ranktable.build import Table
 from a5_operator.workloads.gang import Gang
 from a5_operator.workloads.pods import Pod
@@ -27,6 +28,7 @@ _WAITS = (
     Reason.WAITING_FOR_QUOTA,
     Reason.WAITING_FOR_GATES,
     Reason.WAITING_FOR_VOLUMES,
+    Reason.WAITING_FOR_CLAIMS,
     Reason.WAITING_FOR_CAPACITY,
     Reason.WAITING_FOR_SCHEDULER,
     Reason.WAITING_FOR_NPUS,
@@ -64,6 +66,18 @@ class SchedulingResult(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Claims:
+    """What is known of the ResourceClaims of a job's pods."""
+
+    by_pod: Mapping[str, ResourceClaim] = field(default_factory=dict)
+    """By pod UID, the claim that the pod names."""
+    nodes_without_slice: Mapping[str, int] = field(default_factory=dict)
+    """While pods on claims are gated, the planned nodes that have no ResourceSlice, and when each lost it, or 0."""
+    problem: str | None = None
+    """Why claims cannot be read."""
+
+
+@dataclass(frozen=True)
 class State:
     """All that is known of one job."""
 
@@ -86,6 +100,7 @@ class State:
     reports: Mapping[str, PodReport] = field(default_factory=dict)
     """By pod UID, what the supervisors of the table's pods have said."""
     volumes: Resolved = field(default_factory=dict)
+    claims: Claims = field(default_factory=Claims)
     preemption: PreemptionState = field(default_factory=PreemptionState)
     quota_wait: Wait | None = None
     """Why a ResourceQuota has no room for the gang now."""
@@ -162,6 +177,8 @@ class Decision:
     """Terminating pods to delete by force: those on lost nodes, and stuck ones that cannot be disowned."""
     disown: Sequence[Pod] = ()
     """Pods that stay terminating, and that their controller is to replace although they still exist."""
+    wake: Sequence[Pod] = ()
+    """Pods to annotate, so that kubelet prepares their claims again at once."""
     stop_launcher: bool | None = None
     """True stops an MPIJob's launcher while the workers wait or restart, and False starts it again."""
     requeue: Requeue | None = None

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from a5_operator.api import keys
+from a5_operator.api.npunode import Interface
 from a5_operator.errors import counted
 from a5_operator.fabric.ids import PhysicalId
 from a5_operator.fabric.products import Product
@@ -48,13 +49,17 @@ class IdleCluster:
         return self._busy.map_shards(lambda shard: shard.cached(_idle))
 
     def _may_fit_on_unknown_nodes(self, request: Request) -> bool:
-        """A node whose agent has not reported may be of any product, and stand in any rack."""
+        """A node whose agent has not reported may be of any product, and stand in any rack.
+
+        One that offers neither interface counts as such a node too, since it may come to offer the job's.
+        """
         sizes = self._node_sizes
         return 0 in sizes and request.npus <= sum((npus or _LARGEST_NODE) * count for npus, count in sizes.items())
 
     @functools.cached_property
     def _node_sizes(self) -> Counter[int]:
-        return Counter(info.hardware.npus for info in self._snapshot.values() if info.has_npus)
+        nodes = (info.hardware for info in self._snapshot.values() if info.has_npus)
+        return Counter(0 if each.interface is Interface.NONE else each.npus for each in nodes)
 
     @functools.cached_property
     def _size(self) -> str:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
+from a5_operator.api.npunode import Interface
 from a5_operator.api.settings import ScaleOut
 from a5_operator.fabric.levels import Network
 from a5_operator.placement import fit, grouping
@@ -111,13 +112,17 @@ def _cache_key(_request: Request, _constraints: Constraints, _spares: int) -> Ha
 
 
 def _with_spares_excluded(shard: Shard, spares: int) -> dict[str, NodeInfo]:
-    """The spares are the last idle, healthy nodes of each rack by name, so they stay the same while they are idle."""
+    """The spares are the last idle, healthy nodes of each rack by name, so they stay the same while they are idle.
+
+    A node can stand in only for one with the same interface, so a rack that has both has spares of each.
+    """
     idle: dict[Hashable, list[str]] = defaultdict(list)
     for name, info in shard.nodes.items():
         hardware = info.hardware
         healthy = not (info.node.unfit or hardware.unfit or hardware.suspects or info.node.under_validation)
-        if healthy and hardware.rack is not None and sum(info.free) == hardware.npus:
-            idle[hardware.super_pod, hardware.rack].append(name)
+        is_open = hardware.rack is not None and hardware.interface is not Interface.NONE
+        if healthy and is_open and sum(info.free) == hardware.npus:
+            idle[hardware.super_pod, hardware.rack, hardware.interface].append(name)
     chosen = [name for names in idle.values() for name in sorted(names)[-spares:]]
     return shard.nodes | {name: shard.nodes[name].excluded(_SPARE) for name in chosen}
 

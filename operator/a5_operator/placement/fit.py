@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from a5_operator.api import keys
+from a5_operator.api.npunode import Interface
 from a5_operator.api.settings import ScaleOut
-from a5_operator.placement import local_volumes
+from a5_operator.placement import first_fit, local_volumes
+from a5_operator.placement.first_fit import Backlog
 from a5_operator.placement.nodeinfo import CORDONED, Hardware, Node, NodeInfo, PodUsage, Unfit
 from a5_operator.placement.request import Request
 from a5_operator.workloads import ports
@@ -20,7 +22,21 @@ _AGENT_DISCONNECTED = Unfit("whose agent is silent")
 _UNDER_VALIDATION = Unfit("reserved by a5ctl validate")
 _NO_FREE_VOLUME = Unfit("with too few free local volumes")
 _SPLIT = Unfit("with their free NPUs split between meshes")
-_AUTO = ScaleOut.AUTO  # Looking up an enum member is slow, and this runs for every node.
+_NO_MESH_FOR_CLAIM = Unfit("on which no mesh has the free NPUs that the claim's constraints ask for")
+_CLAIM_SPLIT = Unfit("on which the scheduler would split the claim between meshes", "give the claim a mesh constraint")
+_OTHER_INTERFACE = {
+    Interface.DEVICE_PLUGIN: Unfit(f"offering NPUs as {keys.RESOURCE} and not to claims"),
+    Interface.DRA: Unfit(f"offering NPUs to claims and not as {keys.RESOURCE}"),
+    Interface.NONE: Unfit("offering NPUs to no new pod", "see its NPUNode's condition InterfaceReady"),
+}
+# Looking up an enum member is slow, and these are used for every node.
+_AUTO, _DRA, _DEVICE_PLUGIN = ScaleOut.AUTO, Interface.DRA, Interface.DEVICE_PLUGIN
+
+
+def wrong_interface(hardware: Hardware, needs: Needs) -> Unfit | None:
+    """The scheduler counts claims and huawei.com/npu apart, so a node offers its whole NPUs in only one way."""
+    is_right = hardware.interface is (_DRA if needs.claim else _DEVICE_PLUGIN)
+    return None if is_right else _OTHER_INTERFACE[hardware.interface]
 
 
 def filter_node(node: Node, hardware: Hardware, request: Request) -> Unfit | None:
@@ -42,6 +58,11 @@ def filter_node(node: Node, hardware: Hardware, request: Request) -> Unfit | Non
             return Unfit("that cannot reach a volume", f"claim {volume.claim}")
     if node.name in request.avoid:
         return Unfit("on which a pod of this job could not bind, did not end, or hung")
+    return wrong_interface(hardware, needs) or _filter_hardware(hardware, request)
+
+
+def _filter_hardware(hardware: Hardware, request: Request) -> Unfit | None:
+    needs = request.needs
     if needs.npus > hardware.npus:
         return Unfit("with fewer NPUs than a pod asks for", f"has {hardware.npus}")
     if needs.privileged and needs.npus < hardware.npus:
@@ -70,12 +91,16 @@ def slots(info: NodeInfo, request: Request, whole_meshes: bool) -> int | Unfit:
             if healthy >= needs.npus
             else Unfit("with unhealthy NPUs", f"{healthy} of {hardware.whole_npus} healthy")
         )
-    if whole_meshes and len(info.free) > 1 and not (count := _mesh_slots(info, needs.npus)):
+    remaining, resources = info.remaining, (("pods", 1), (keys.RESOURCE, needs.npus), *needs.resources)
+    if info.backlog is not None:
+        if isinstance(room := _claim_slots(info.backlog, hardware, needs, whole_meshes), Unfit):
+            return room
+        count, resources = room, (("pods", 1), *needs.resources)
+    elif whole_meshes and len(info.free) > 1 and not (count := _mesh_slots(info, needs.npus)):
         return _SPLIT
-    remaining = info.remaining
-    if info.node.allocatable.get(keys.RESOURCE) == 0:
+    elif info.node.allocatable.get(keys.RESOURCE) == 0:
         return _AGENT_DISCONNECTED  # Kubelet reports no allocatable NPUs while the device plugin is disconnected.
-    for resource, amount in (("pods", 1), (keys.RESOURCE, needs.npus), *needs.resources):
+    for resource, amount in resources:
         if (left := remaining.get(resource, 0)) < count * amount:
             if left < amount:
                 return Unfit(f"short of {resource}")
@@ -118,6 +143,15 @@ def _mesh_slots(info: NodeInfo, npus: int) -> int:
     if npus <= size:
         return sum(free // npus for free in info.free)
     return info.free.count(size) * size // npus if npus % size == 0 else sum(info.free) // npus
+
+
+def _claim_slots(backlog: Backlog, hardware: Hardware, needs: Needs, whole_meshes: bool) -> int | Unfit:
+    """Nothing steers the scheduler to a mesh, so a node counts only if its first fit is a good one."""
+    demand = first_fit.demand_of(needs)
+    mesh_size = hardware.mesh_size if whole_meshes and hardware.mesh_size < hardware.npus else None
+    return backlog.room_for(demand, mesh_size) or (
+        _CLAIM_SPLIT if backlog.room_for(demand, None) else _NO_MESH_FOR_CLAIM
+    )
 
 
 def _port_in_use(info: NodeInfo, needs: Needs) -> str | None:

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from a5_operator.api import keys
+from a5_operator.api.npunode import Interface
 from a5_operator.fabric.ids import PhysicalId
 from a5_operator.fabric.levels import Network
-from a5_operator.placement import within_node
+from a5_operator.placement import first_fit, within_node
+from a5_operator.placement.first_fit import Backlog
 from a5_operator.workloads.needs import Needs, Taint
 
 
@@ -31,7 +33,10 @@ class Hardware:
 
     npus: int = 0
     meshes: tuple[frozenset[PhysicalId], ...] = ()
-    """The healthy NPUs of each mesh that are not shared. Cards without links count as one mesh."""
+    """The healthy NPUs of each mesh that are not shared.
+
+    Cards without links count as one mesh. On a DRA node they count as one for each NUMA node, as in its ResourceSlice.
+    """
     mesh_size: int = 0
     super_pod: int | None = None
     rack: int | None = None
@@ -48,6 +53,7 @@ class Hardware:
     shared: frozenset[PhysicalId] = frozenset()
     """The NPUs that are divided into shares. No plan uses them."""
     healthy_shared: frozenset[PhysicalId] = frozenset()
+    interface: Interface = Interface.DEVICE_PLUGIN
 
     @property
     def whole_npus(self) -> int:
@@ -97,7 +103,7 @@ class PodUsage:
     job: Hashable = None
     """The job that the pod belongs to, or None if a5-operator does not manage it."""
     held: tuple[PhysicalId, ...] = ()
-    """The pod's NPUs, once kubelet has chosen them."""
+    """The pod's NPUs, once kubelet or the scheduler has chosen them."""
     namespace: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
     reserved: bool = False
@@ -121,6 +127,8 @@ class NodeInfo:
     """The count of healthy, unclaimed NPUs in each mesh."""
     remaining: Mapping[str, int]
     """What is left of the allocatable resources."""
+    backlog: Backlog | None = None
+    """On a DRA node, the claims that the scheduler has yet to allocate."""
 
     @property
     def has_npus(self) -> bool:
@@ -134,25 +142,37 @@ class NodeInfo:
 
     def excluded(self, unfit: Unfit) -> "NodeInfo":
         """Returns the same node, marked so that no job can use it."""
-        return NodeInfo(replace(self.node, unfit=unfit), self.hardware, self.pods, self.free, self.remaining)
+        return NodeInfo(
+            replace(self.node, unfit=unfit), self.hardware, self.pods, self.free, self.remaining, self.backlog
+        )
 
 
 def is_disconnected(node: Node, hardware: Hardware) -> bool:
-    """Whether kubelet has lost the device plugin: it offers nothing, although the NPUNode lists healthy NPUs."""
-    if any(hardware.meshes):
+    """Whether kubelet has lost the device plugin: it offers nothing, although the NPUNode lists healthy NPUs.
+
+    A Node says nothing of the NPUs that go through DRA.
+    """
+    if hardware.interface is Interface.DEVICE_PLUGIN and any(hardware.meshes):
         return not node.allocatable.get(keys.RESOURCE)
     return bool(hardware.healthy_shared) and node.allocatable.get(keys.SHARED_RESOURCE) == 0
 
 
 def of(node: Node, hardware: Hardware, pods: Iterable[PodUsage] = ()) -> NodeInfo:
     pods = tuple(pods)
+    is_dra = hardware.interface is Interface.DRA
     if not pods:
-        return NodeInfo(node, hardware, (), tuple(map(len, hardware.meshes)), node.allocatable)
+        counts = tuple(map(len, hardware.meshes))
+        return NodeInfo(node, hardware, (), counts, node.allocatable, Backlog(counts) if is_dra else None)
     free = set[PhysicalId]().union(*hardware.meshes).difference(*(pod.held for pod in pods))
     remaining = Counter(node.allocatable)
     for pod in pods:
         remaining.subtract({"pods": 1, keys.RESOURCE: pod.needs.npus, **dict(pod.needs.resources)})
-        if pod.needs.npus > len(pod.held):
+        if not is_dra and pod.needs.npus > len(pod.held):
             # Kubelet asks the agent which NPUs to take, so the same function predicts them.
             free.difference_update(within_node.choose(pod.needs.npus - len(pod.held), free, (), hardware.meshes))
-    return NodeInfo(node, hardware, pods, tuple(len(mesh & free) for mesh in hardware.meshes), dict(remaining))
+    counts = tuple(len(mesh & free) for mesh in hardware.meshes)
+    if not is_dra:
+        return NodeInfo(node, hardware, pods, counts, dict(remaining))
+    waiting = (pod.needs for pod in pods if 0 < pod.needs.npus <= hardware.npus and not pod.held)
+    backlog = Backlog(counts, tuple(map(first_fit.demand_of, waiting)))
+    return NodeInfo(node, hardware, pods, backlog.left(), dict(remaining), backlog)

@@ -74,7 +74,9 @@ def _hardware(status: npunode.NPUNodeStatus, fabric: NodeFabric) -> Hardware:
     healthy = frozenset([npu.physical_id for npu in status.npus if npu.health is _HEALTHY])
     shared = frozenset(status.sharing.npus if status.sharing else ()).intersection(fabric.npus.layout.physical_ids)
     usable = healthy - shared
-    common = _common_hardware(fabric.npus.layout, usable)
+    interface = status.interface or npunode.Interface.DEVICE_PLUGIN
+    numa_nodes = [(npu.physical_id, npu.numa_node) for npu in status.npus] if interface is npunode.Interface.DRA else []
+    common = _common_hardware(fabric.npus.layout, usable, tuple(numa_nodes))
     unfit, stack = common.unfit, None
     if down := npunode.agent_down(status.conditions):
         unfit = Unfit(_AGENT_DOWN[down.reason], down.message.rstrip("."))
@@ -98,11 +100,14 @@ def _hardware(status: npunode.NPUNodeStatus, fabric: NodeFabric) -> Hardware:
         unfit=unfit,
         shared=shared,
         healthy_shared=healthy & shared,
+        interface=interface,
     )
 
 
 @functools.lru_cache(maxsize=256)
-def _common_hardware(layout: Layout, usable_ids: frozenset[PhysicalId]) -> Hardware:
+def _common_hardware(
+    layout: Layout, usable_ids: frozenset[PhysicalId], numa_nodes: tuple[tuple[PhysicalId, int | None], ...]
+) -> Hardware:
     """Returns the fields that all nodes with this layout and these usable NPUs have in common."""
     # An unhealthy or shared NPU is in no table, so what it lacks does not matter.
     usable = [npu for npu in layout.npus if npu.physical_id in usable_ids]
@@ -113,10 +118,10 @@ def _common_hardware(layout: Layout, usable_ids: frozenset[PhysicalId]) -> Hardw
         levels = [npu.on[network] for npu in usable if network in npu.on]
         if network in lacks and any(level.addresses or level.missing for level in levels):
             unfit = unfit or Unfit("lacking an address", lacks[network])
-    meshes = sorted(within_node.groups_of(layout.npus, {}), key=min)
+    meshes = sorted(within_node.groups_of(layout.npus, dict(numa_nodes)), key=min)
     return Hardware(
         meshes=tuple(mesh & usable_ids for mesh in meshes),
-        mesh_size=max(map(len, meshes), default=0),
+        mesh_size=max(map(len, within_node.groups_of(layout.npus, {})), default=0),
         networks=frozenset(Network).difference(lacks),
         lacks=lacks,
         unfit=unfit,

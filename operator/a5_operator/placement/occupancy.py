@@ -21,11 +21,13 @@ from a5_operator.api.ranktable import (
     StoredPlan,
 )
 from a5_operator.errors import UserError
+from a5_operator.fabric.ids import PhysicalId
 from a5_operator.placement import nodeinfo
 from a5_operator.placement.nodeinfo import Node, NodeInfo, PodUsage
 from a5_operator.placement.nodes import NO_HARDWARE, NPUNodeInfo
 from a5_operator.placement.queue import PendingGang, QueueKey
 from a5_operator.placement.request import Plan, Request
+from a5_operator.placement.resource_claims import ResourceClaim
 from a5_operator.workloads import needs, podsets
 from a5_operator.workloads.info import Ref, number
 from a5_operator.workloads.needs import Needs
@@ -179,7 +181,7 @@ def _planned_pods(request: Request) -> tuple[PlannedPods, ...] | None:
     found = [(each, list(alike)) for (each, _), alike in runs]
     if len(found) > MAX_POD_SETS:
         found = [(needs.covering(each for each, _ in found).as_seen_by_others(), list(request.sets))]
-    if len(found) == 1 and not (found[0][0].anti_affinity or found[0][0].job_ports):
+    if len(found) == 1 and not (found[0][0].anti_affinity or found[0][0].job_ports or found[0][0].claim):
         return None
     return tuple(
         PlannedPods(count=sum(one.pods for one in alike), needs=podsets.to_stored(each), labels=dict(alike[0].labels))
@@ -191,9 +193,11 @@ def reserves_enough(plan: StoredPlan, request: Request) -> bool:
     """Whether the plan was made for pods that ask for these resources."""
     if (request.needs.npus, dict(request.needs.resources)) != (plan.npus_per_pod, plan.resources):
         return False
-    planned = [(each.needs.npus, each.needs.resources) for each in plan.pod_sets or () for _ in range(each.count)]
-    asked = [(each.needs.npus, dict(each.needs.resources)) for each in request.sets for _ in range(each.pods)]
-    return len(plan.pod_sets or ()) <= 1 or planned == asked
+    sets = [(podsets.needs_of(each.needs), each.count) for each in plan.pod_sets or ()]
+    if len(sets) <= 1:
+        return request.needs.claim == (sets[0][0].claim if sets else ()) or bool(request.pod_sets)
+    planned = [(each.npus, each.resources, each.claim) for each, count in sets for _ in range(count)]
+    return planned == [(e.needs.npus, e.needs.resources, e.needs.claim) for e in request.sets for _ in range(e.pods)]
 
 
 class UnlabelledPod(NamedTuple):
@@ -231,13 +235,17 @@ def node_info(
     queue_keys: Mapping[str, QueueKey],
     unlabelled: Collection[UnlabelledPod] = (),
     departed: Mapping[str, int] = {},
+    claims: Collection[ResourceClaim] = (),
 ) -> NodeInfo:
     """The pods need not be all on the node: the NPUNode gives the NPUs of the others, though not their CPU or memory.
 
     `reserved` has the reservations that name the node, and `queue_keys` each job's key by its table's UID.
     `departed` has, by UID, when each pod went that the NPUNode may list for a moment longer.
+    `claims` are those with NPUs of the node. The NPUNode lists one only while it is prepared.
     """
     held = npu_node.allocations if npu_node else {}
+    if claims:
+        held = {**held, **_npus_by_holder(claims)}
     # A pod that is being deleted keeps its NPUs until it is gone or has finished.
     live = [pod for pod in pods if not pod.finished]
     usages = [
@@ -263,6 +271,14 @@ def node_info(
     if hardware.suspects and node.under_validation:
         hardware = replace(hardware, suspects={})  # Only validation gangs can run here, and they are to test the links.
     return nodeinfo.of(node, hardware, usages)
+
+
+def _npus_by_holder(claims: Iterable[ResourceClaim]) -> dict[str, tuple[PhysicalId, ...]]:
+    found: dict[str, tuple[PhysicalId, ...]] = defaultdict(tuple)
+    for claim in sorted(claims, key=lambda claim: claim.npus):
+        for uid in claim.holders:
+            found[uid] += claim.npus
+    return found
 
 
 def _timing(pod: Pod, timings: Mapping[str, Timing]) -> Timing:

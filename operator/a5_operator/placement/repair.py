@@ -12,7 +12,9 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from a5_operator.placement import filtering, fit, grouping, interpod, parts, planner, search
+from a5_operator.api import keys
+from a5_operator.api.npunode import Interface
+from a5_operator.placement import filtering, fit, grouping, interpod, nodeinfo, parts, planner, search
 from a5_operator.placement.constraints import Blocks, Constraints, allowed
 from a5_operator.placement.nodeinfo import NodeInfo
 from a5_operator.placement.packing import FeasibleNode, Packer
@@ -39,7 +41,8 @@ class PreviousPlacement(NamedTuple):
 
 def plan(nodes: Snapshot | Iterable[NodeInfo], request: Request, previous: PreviousPlacement) -> Plan | Refusal:
     """The nodes must not include the job's own pods."""
-    snapshot = Snapshot.of(nodes)
+    cluster = Snapshot.of(nodes)
+    snapshot = _open_to_staying_pods(cluster, request, previous) if previous.has_pods else cluster
     old_nodes = [snapshot.get(name) for name in previous.nodes]
     best: Plan | None = None
     fitting = fit.fitting_ranks(old_nodes, request, allowed(request)[-1].whole_meshes, previous.faulty)
@@ -50,7 +53,29 @@ def plan(nodes: Snapshot | Iterable[NodeInfo], request: Request, previous: Previ
         found = complete(snapshot, request, previous, kept)
         if found and (best is None or _moves(found, previous) < _moves(best, previous)):
             best = found
-    return best or planner.plan(snapshot, request)
+    return best or planner.plan(cluster, request)
+
+
+def _open_to_staying_pods(snapshot: Snapshot, request: Request, previous: PreviousPlacement) -> Snapshot:
+    """A pod that restarts in place keeps its NPUs, although its node might not give them to a new pod.
+
+    The node may be changing its interface, the NPUs may be about to be shared, or the scheduler's first fit may now be
+    another. Such a node gets room for the pods that stay, and for no others.
+    """
+    sets, set_of_rank, staying = request.sets, request.set_of_rank, defaultdict(list)
+    for rank, name in enumerate(previous.nodes):
+        if rank not in previous.faulty and name in snapshot:
+            staying[name].append(rank)
+    fitting = fit.fitting_ranks([snapshot.get(name) for name in previous.nodes], request, True, previous.faulty)
+    changes = {}
+    for name, ranks in staying.items():
+        node, hardware, others = snapshot[name].node, snapshot[name].hardware, snapshot[name].pods
+        if (hardware.shared or hardware.interface is not Interface.DEVICE_PLUGIN) and not fitting.keys() >= set(ranks):
+            interface = Interface.DRA if sets[set_of_rank[ranks[0]]].needs.claim else Interface.DEVICE_PLUGIN
+            room = {"pods": len(others) + len(ranks), keys.RESOURCE: hardware.npus}
+            as_one_mesh = replace(hardware, meshes=(hardware.healthy,), shared=frozenset(), interface=interface)
+            changes[name] = nodeinfo.of(replace(node, allocatable={**node.allocatable, **room}), as_one_mesh, others)
+    return snapshot.updated(changes) if changes else snapshot
 
 
 def _compatible_subsets(kept: NodesByRank, request: Request) -> list[NodesByRank]:
