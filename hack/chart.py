@@ -72,6 +72,9 @@ _RULES: dict[str, Schema] = {
         "uniqueItems": True,
         "items": {"type": ["string", "integer"], "pattern": "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"},
     },
+    "sharing.sharesPerNpu": _number(2, 32),
+    "sharing.library": {"type": "string", "pattern": "^(/.*[^/])?$"},
+    "sharing.policy": {"enum": ["fixed-share", "elastic", "best-effort"]},
     "networkProbes.periodSeconds": _number(whole=False),
     "certManager.issuerRef": {
         "type": "object",

@@ -61,6 +61,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- if .Values.dra.enabled }}
   {{- $_ = set $config "dra" (pick .Values.dra "default" "runtimeHasCDI") }}
 {{- end }}
+{{- if .Values.sharing.enabled }}{{ $_ = set $config "sharing" (omit .Values.sharing "enabled") }}{{ end }}
 {{- if .Values.simulate.product }}
   {{- if not (has .Values.agent.driver (list "auto" "simulated")) }}
     {{- fail "simulate.product and agent.driver contradict each other: leave one of them out" }}
