@@ -69,7 +69,7 @@ def test_no_role_gets_pods_while_another_roles_template_is_missing(dra):
     dra.api.delete(late)
     dra.restart_operator()
     dra.until_reason("InvalidWorkload", table)
-    assert "'late' does not exist" in dra.status(table).ready_message
+    assert "'late' does not exist" in dra.condition(table)["message"]
     dra.apply(template(name="late"))
     dra.until_reason("WaitingForPods", table)
 

@@ -8,12 +8,13 @@ from tests.support import lab
 
 
 def upgrades(page):
-    return any("helm upgrade" in block.text for block in pages.blocks(page.read_text()) if not block.marked("not run"))
+    blocks = (block for block in pages.blocks(page.read_text()) if not block.marked("not run"))
+    return any("helm upgrade" in text for block in blocks for text in (block.text, *block.marked("given")))
 
 
 # Chart values are not taken back, so the pages that set some go last.
 PAGES = [pages.GETTING_STARTED, *sorted(pages.TASKS, key=upgrades)]
-SLOW = ("health", "mindcluster", "network", "quotas", "repair", "validate")
+SLOW = ("claims", "health", "mindcluster", "network", "quotas", "repair", "validate")
 
 
 @pytest.mark.parametrize(

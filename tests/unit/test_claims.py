@@ -10,10 +10,11 @@ from a5_operator.api import keys
 from a5_operator.errors import UserError
 from a5_operator.workloads import adapters, admission, claims, gang, kueue, mistakes, pods
 from a5_operator.workloads.mistakes import Evidence
-from tests.support import examples, manifests
+from tests.support import examples, manifests, trainjobs
 from tests.support.claim_templates import in_one_mesh, job, known, on_claims, rdma, request, template
 from tests.support.manifests import container, pod_of
-from tests.unit.test_plan_files import ask, cluster  # noqa: F401
+from tests.support.snapshots import Snapshot
+from tests.unit.test_plan_files import ask  # noqa: F401
 
 # ruff: noqa: F811
 
@@ -145,7 +146,9 @@ def test_what_the_planner_cannot_predict_needs_placement_off(body, words):
     with pytest.raises(UserError, match=f'has {words}.*placement: "off"'):
         admitted(pod_of(job()), known(body))
     assert pods.parse(admitted(pod_of(job(annotations=OFF)), known(body))).needs.claim == ((8, None),)
-    assert pods.parse(admission.admit(pod_of(job()), {"metadata": {"annotations": OFF}, "kind": "Job"}, None, known(body)).pod).gated
+    assert pods.parse(
+        admission.admit(pod_of(job()), {"metadata": {"annotations": OFF}, "kind": "Job"}, None, known(body)).pod
+    ).gated
 
 
 def user(name="train", **resources):
@@ -203,7 +206,9 @@ def test_warnings_say_that_dra_is_off_or_that_a_template_is_missing():
     assert "'npu-8', which does not exist" in mistakes.warnings(job(), Evidence(claim_templates={}))[0]
     assert not mistakes.warnings(job(), Evidence(claim_templates=KNOWN))
     with_nic = manifests.job(pod_spec={"resourceClaims": [RDMA]})
-    assert not mistakes.warnings(with_nic, Evidence(dra=False)) + mistakes.warnings(with_nic, Evidence(claim_templates={}))
+    assert not mistakes.warnings(with_nic, Evidence(dra=False)) + mistakes.warnings(
+        with_nic, Evidence(claim_templates={})
+    )
 
 
 @pytest.mark.parametrize("junk", [None, 1, "x", [None], [[]], {"a": 1}, [{"name": [], "request": {}}]])
@@ -216,6 +221,31 @@ def test_a_malformed_custom_resource_is_walked_without_an_error(junk):
         body["spec"]["template"]["spec"] |= spec
         assert claims.missing_in(claims.resolved(body, KNOWN), KNOWN) is None
         assert mistakes.warnings(body, Evidence(claim_templates=KNOWN)) == []
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """The last two of its four nodes use DRA, and it has the template npu-4."""
+    snapshot = Snapshot(4)
+    for node in (2, 3):
+        snapshot.status(node)["interface"] = "DRA"
+        del snapshot.nodes[node]["status"]["allocatable"][keys.RESOURCE]
+    snapshot.others.append(template(request(4), name="npu-4"))
+    (path := tmp_path_factory.mktemp("plan") / "cluster.json").write_bytes(snapshot.encoded())
+    return str(path)
+
+
+def test_plan_takes_a_template_from_the_files_or_else_the_snapshot(ask):
+    def nodes(*items, **flags):
+        status, answer, messages = ask(*items, **flags)
+        assert (status, messages) == (0, "")
+        return [pod["node"][-1] for pod in answer["pods"]]
+
+    example, small = examples.load_all(examples.DIRECTORY / "claims/job.yaml"), job(containers=[container(4)])
+    assert nodes(*example) == nodes(small, template(name="npu-4")) == ["2", "3"]
+    assert nodes(small) == nodes(*example, npus_per_pod=4) == ["2", "2"]
+    assert nodes(on_claims(trainjobs.runtime()), trainjobs.train_job(), template()) == ["2", "3"]
+    assert nodes(manifests.job(pod_spec={"resourceClaims": [RDMA]})) == ["0", "1"]
 
 
 def test_plan_says_what_is_wrong_with_a_claim(ask):

@@ -120,7 +120,9 @@ def test_what_the_answer_leaves_out_is_named(ask):
 
 
 WORKLOAD_EXAMPLES = [
-    path for path in sorted(examples.DIRECTORY.rglob("*.yaml")) if path.name not in ("queues.yaml", "runtime.yaml")
+    path
+    for path in sorted(examples.DIRECTORY.rglob("*.yaml"))
+    if path.name not in ("queues.yaml", "runtime.yaml") and path.parent.name != "claims"
 ]
 
 
