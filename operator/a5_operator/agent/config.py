@@ -17,6 +17,7 @@ class DraConfig(documents.Lenient):
     default: bool = False
     runtime_has_cdi: bool = pydantic.Field(False, alias="runtimeHasCDI")
 
+
 class SharingConfig(documents.Lenient):
     model_config = pydantic.ConfigDict(alias_generator=to_camel, validate_by_name=True, extra="forbid", frozen=True)
 

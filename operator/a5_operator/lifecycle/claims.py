@@ -16,11 +16,21 @@ _HELD_SECONDS = 30
 """The agent holds kubelet's call for 40 s. The rest allows for a node's clock."""
 
 
-def missing(state: State, pods: Iterable[Pod]) -> str | None:
-    """Says which gated pods have no claim. Released without one, they would leave the others holding NPUs."""
-    lacking = [pod for pod in pods if pod.gated and pod.needs.claim and _own_claim(state, pod) is None]
-    if not lacking:
-        return None
+def obstacle(state: State, pods: Iterable[Pod]) -> Refused | None:
+    """Says why a gated pod's claim would not be allocated as planned. The other pods would hold NPUs in vain."""
+    found = [(pod, _own_claim(state, pod)) for pod in pods if pod.gated and pod.needs.claim]
+    for pod, claim in found:
+        if claim and claim.requests != pod.needs.claim:
+            return Refused(
+                Reason.PODS_STALE,
+                f"The ResourceClaimTemplate was replaced after pod {pod.name} was admitted, so its ResourceClaim "
+                f"{claim.name} asks for other NPUs. Delete the {state.gang.kind} and create it again.",
+            )
+    lacking = [pod for pod, claim in found if claim is None]
+    return Refused(Reason.WAITING_FOR_CLAIMS, _describe_missing(state, lacking)) if lacking else None
+
+
+def _describe_missing(state: State, lacking: list[Pod]) -> str:
     if state.claims.problem:
         return _unreadable(state)
     name, others = lacking[0].name, len(lacking) - 1

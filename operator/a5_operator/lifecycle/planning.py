@@ -104,7 +104,7 @@ def still_needed(state: State, running: Mapping[int, Pod]) -> StoredPlan | None:
     ends_at = plan.ends_at if lasts.run_seconds else lasts.ends_at
     # Pods that cannot be released are as good as none, so their plan must still expire.
     gated = [pod for pod in running.values() if pod.gated]
-    is_stuck = claims.missing(state, gated) or volumes.problem(gated, state.volumes)
+    is_stuck = claims.obstacle(state, gated) or volumes.problem(gated, state.volumes)
     deserted_at = plan.deserted_at if is_stuck else None
     return plan.model_copy(update={"nodes": nodes, "deserted_at": deserted_at, "ends_at": ends_at})
 
@@ -188,8 +188,8 @@ def _await_volumes(state: State, pods: list[Pod]) -> Decision | None:
 
 
 def _await_claims(state: State, pods: list[Pod]) -> Decision | None:
-    problem = claims.missing(state, pods)
-    return _cannot_bind(state, pods, Reason.WAITING_FOR_CLAIMS, problem) if problem else None
+    refused = claims.obstacle(state, pods)
+    return _cannot_bind(state, pods, refused.reason, str(refused)) if refused else None
 
 
 def _cannot_bind(state: State, pods: list[Pod], reason: Reason, problem: str) -> Decision:

@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
+from a5_operator.errors import UserError
 from a5_operator.fabric.ids import PhysicalId, physical_ids
+from a5_operator.workloads import claims
 from a5_operator.workloads.info import Owner
+from a5_operator.workloads.needs import ClaimRequest
 
 
 class ResourceClaim(NamedTuple):
@@ -15,6 +18,8 @@ class ResourceClaim(NamedTuple):
     uid: str
     owner: Owner | None
     """For a claim that was made from a template, its pod."""
+    requests: tuple[ClaimRequest, ...] = ()
+    """Those for NPUs."""
     reserved_for: tuple[str, ...] = ()
     """The UIDs of the pods that may use it."""
     node: str | None = None
@@ -37,6 +42,7 @@ def parse(body: Json) -> ResourceClaim:
         metadata["name"],
         metadata["uid"],
         Owner.of(metadata),
+        _requests(body),
         tuple(consumer["uid"] for consumer in status.get("reservedFor") or ()),
     )
     results = ((status.get("allocation") or {}).get("devices") or {}).get("results") or ()
@@ -47,3 +53,10 @@ def parse(body: Json) -> ResourceClaim:
         (pool,) = {result["pool"] for result in ours}
         return claim._replace(node=pool, npus=physical_ids(result["device"] for result in ours))
     return claim
+
+
+def _requests(body: Json) -> tuple[ClaimRequest, ...]:
+    try:
+        return claims.parse_claim(body).requests
+    except UserError:
+        return claims.unreadable(body).requests

@@ -16,7 +16,7 @@ from a5_operator.fabric.simulation import SimulatedNode
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError, now
 from a5_operator.workloads import retries
-from tests.controller.harness import clock, operator, quotas, resources
+from tests.controller.harness import clock, dra, operator, quotas, resources
 from tests.controller.harness.apiserver import ApiServer, has_ended
 from tests.controller.harness.client import MemoryClient, Traffic
 from tests.controller.harness.controllers import Controllers, index_of, is_deleting
@@ -30,8 +30,8 @@ _RETRY_SECONDS = 0.5
 
 
 @functools.cache
-def _simulated(index, rack_nodes):
-    return snapshot.simulated(SimulatedNode(product=Product.POD_950, index=index, rack_nodes=rack_nodes))
+def _simulated(index, rack_nodes, product):
+    return snapshot.simulated(SimulatedNode(product=product, index=index, rack_nodes=rack_nodes))
 
 
 def uids(objects):
@@ -62,7 +62,7 @@ class Cluster:
         self.start(controllers.jobs, kinds.JOB, kinds.POD)
         self.start(controllers.deployments, resources.DEPLOYMENT, resources.REPLICA_SET, kinds.POD)
         self.start(controllers.collect_garbage, *resources.SERVED.keys() - {kinds.LEASE, kinds.EVENT})
-        self.start(self.nodes.schedule, kinds.POD, kinds.NODE)
+        self.start(self.nodes.schedule, kinds.POD, kinds.NODE, kinds.RESOURCE_CLAIM, kinds.RESOURCE_SLICE)
         self.start(self.nodes.run_pods, kinds.POD, kinds.NODE, kinds.RANK_TABLE, kinds.CHUNK)
         self.start(self.supervisors.run, kinds.POD, kinds.NODE, kinds.RANK_TABLE)
 
@@ -107,10 +107,10 @@ class Cluster:
 
     # Nodes
 
-    def add_nodes(self, count, rack_nodes=8):
+    def add_nodes(self, count, rack_nodes=8, product=Product.POD_950):
         first, names = len(self.api.items(kinds.NODE)), []
         for index in range(first, first + count):
-            node, npu_node = _simulated(index, rack_nodes)
+            node, npu_node = _simulated(index, rack_nodes, product)
             self.api.create(kinds.NODE, node)
             self.api.change(self.api.create(kinds.NPU_NODE, npu_node), {"status": npu_node["status"]}, "status")
             names.append(node["metadata"]["name"])
@@ -136,9 +136,14 @@ class Cluster:
         ]
         fault = {"npu": 3, "code": "80E01801", "level": "SeparateNPU", "disrupts": True, "since": int(time.time())}
         self.report(name, npus=npus, faults=[fault | fields] * faulty, summary={"healthy": len(npus) - faulty})
-        self.api.patch(
-            kinds.NODE, name, None, {"status": {"allocatable": {keys.RESOURCE: str(len(npus) - faulty)}}}, "status"
-        )
+        if keys.RESOURCE in self.api.get(kinds.NODE, name)["status"]["allocatable"]:
+            allocatable = {keys.RESOURCE: str(len(npus) - faulty)}
+            self.api.patch(kinds.NODE, name, None, {"status": {"allocatable": allocatable}}, "status")
+
+    def set_interface(self, name, interface):
+        self.report(name, interface=interface)
+        allocatable = {keys.RESOURCE: "8" if interface == "DevicePlugin" else None}
+        self.api.patch(kinds.NODE, name, None, {"status": {"allocatable": allocatable}}, "status")
 
     # Workloads
 
@@ -157,6 +162,10 @@ class Cluster:
             return self.api.update(kinds.RESOURCE_QUOTA, old | {"spec": {"hard": hard, **spec}})
         metadata = {"namespace": NAMESPACE, "name": name}
         return self.api.create(kinds.RESOURCE_QUOTA, {"metadata": metadata, "spec": {"hard": hard, **spec}})
+
+    def admit(self, pod):
+        """Kubelet notes when it first saw the pod."""
+        self.api.change(pod, {"status": {"startTime": now()}}, "status")
 
     def finish(self, job="train", phase="Succeeded"):
         for pod in self.pods(job):

@@ -5,9 +5,11 @@ import time
 from collections import Counter, defaultdict
 
 from a5_operator.api import keys
+from a5_operator.api.ranktable import PodAllocation
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ignoring
 from a5_operator.ranktable import pack
+from tests.controller.harness import dra
 from tests.controller.harness.apiserver import has_ended
 from tests.controller.harness.controllers import is_deleting
 
@@ -42,7 +44,7 @@ class Nodes:
         free = Counter()
         for node in self._api.items(kinds.NODE):
             if is_ready(node) and not node["spec"].get("unschedulable"):
-                free[node["metadata"]["name"]] = int(node["status"]["allocatable"][keys.RESOURCE])
+                free[node["metadata"]["name"]] = int(node["status"]["allocatable"].get(keys.RESOURCE, 0))
         for pod in pods:
             if "nodeName" in pod["spec"]:
                 free[pod["spec"]["nodeName"]] -= npus_of(pod)
@@ -50,7 +52,8 @@ class Nodes:
             if "nodeName" in pod["spec"] or "schedulingGates" in pod["spec"] or is_deleting(pod):
                 continue
             fitting = [name for name in _pins(pod) or free if free[name] >= npus_of(pod)]
-            if node := next((name for name in fitting if name not in self.unbindable), None):
+            bindable = (name for name in fitting if name not in self.unbindable and dra.allocate(self._api, pod, name))
+            if node := next(bindable, None):
                 free[node] -= npus_of(pod)
                 self._api.bind(pod, node)
             else:
@@ -80,8 +83,12 @@ class Nodes:
         taken = {npu for pod in pods for npu in held.get(pod["metadata"]["uid"], ())}
         free = (npu["physicalId"] for npu in status["npus"] if npu["physicalId"] not in taken)
         allocations = []
-        for pod in filter(npus_of, pods):
+        for pod in pods:
             metadata = pod["metadata"]
+            if pod["status"]["phase"] == "Running" and (prepared := dra.npus_of(self._api, pod)):
+                held[metadata["uid"]] = prepared
+            elif not npus_of(pod):
+                continue
             npus = held.get(metadata["uid"]) or [next(free) for _ in range(npus_of(pod))]
             owner = {"podUid": metadata["uid"], "namespace": metadata["namespace"], "pod": metadata["name"]}
             allocations.append(owner | {"npus": npus})
@@ -99,6 +106,9 @@ class Nodes:
         status = (self._api.get(kinds.RANK_TABLE, name, metadata["namespace"]) or {}).get("status", {})
         if status.get("phase") != "Ready" or all(found["uid"] != metadata["uid"] for found in status["pods"]):
             return False
+        listed = next(found["npus"] for found in status["pods"] if found["uid"] == metadata["uid"])
+        if claimed := dra.npus_of(self._api, pod):
+            assert list(PodAllocation(uid="", node="", npus=listed).physical_ids) == claimed
         chunks = [self._api.get(kinds.CHUNK, chunk, metadata["namespace"]) for chunk in status["chunks"]]
         if not all(chunks):
             return False
