@@ -39,17 +39,20 @@ class Holder:
     job: str
     pod: str
     uid: str
-    npus: int
+    npus: float
+    """A share counts as its fraction of an NPU."""
     since: int
     until: float | None
     """None while the pod holds them."""
 
     @classmethod
-    def of(cls, pod: Pod) -> "Holder | None":
-        if not pod.npus or pod.started_at is None or pod.rejected:
+    def of(cls, pod: Pod, shares_per_npu: int | None = None) -> "Holder | None":
+        """`shares_per_npu` is that of the pod's node. Without it, shares are not counted."""
+        npus = pod.npus + (pod.shares / shares_per_npu if shares_per_npu else 0)
+        if not npus or pod.started_at is None or pod.rejected:
             return None
         until = max(pod.finished_at or 0, pod.started_at) if pod.finished else None
-        return cls(pod.namespace, _job_name(pod), pod.name, pod.uid, pod.npus, pod.started_at, until)
+        return cls(pod.namespace, _job_name(pod), pod.name, pod.uid, npus, pod.started_at, until)
 
     def held_time(self, now: float, utilization: float | None) -> HeldTime:
         held = self.npus * max((now if self.until is None else self.until) - self.since, 0)
@@ -67,9 +70,9 @@ def seconds_until(spent: NPUSeconds, now: float) -> dict[Activity, float]:
 
 
 def _job_name(pod: Pod) -> str:
-    """An unlabelled pod has no RankTable. It goes by its workload, with a slash that no RankTable's name can have."""
+    """A pod outside any gang has no RankTable. It goes by its workload, with a slash that no table's name can have."""
     ref = pod.orphan_of or pod.member.ref
-    if pod.managed:
+    if pod.managed and pod.npus:
         return pod.rank_annotations.get(keys.TABLE) or adapters.table_name(ref)
     workload = pod.owner if pod.owner and ref.is_pods else ref
     return f"{workload.kind.lower()}/{workload.name}"

@@ -17,6 +17,7 @@ from a5_operator.workloads import (
     processes,
     retries,
     settings,
+    shares,
 )
 from a5_operator.workloads.adapters import job, ray
 from a5_operator.workloads.failure import Failure
@@ -128,6 +129,8 @@ class Pod:
     """The Unix time at which kubelet admitted it."""
     finished_at: int | None = None
     """The Unix time at which its last container ended, or else the pod was stopped, once it is finished."""
+    shares: int = 0
+    """How many shares of NPUs it keeps. They are not among `npus`."""
     manifest: bytes = b""
     """The pod itself in packed form, where it stands for its workload and the operator has kept it."""
 
@@ -271,6 +274,7 @@ def parse(body: Json) -> Pod:
         volcano=podgroups.names(metadata),
         started_at=meta.unix_time(status["startTime"]) if status.get("startTime") else None,
         finished_at=_finished_at(status),
+        shares=shares.lasting(spec),
         interrupted=retries.is_interrupted(status),
         unready=any(each["type"] == "Ready" and each["status"] == "False" for each in status.get("conditions") or ()),
     )
