@@ -52,7 +52,7 @@ async def serving(node, taken=None, deadline=5.0):
     """`taken` is a socket that has the port."""
     driver = DcmiDriver(node.host, deadline)
     inventory, monitor = monitored_inventory(node.host, driver)
-    tracker = SimpleNamespace(containers={3: Container(*HOLDER.values())})
+    tracker = SimpleNamespace(containers={3: Container(*HOLDER.values())}, shares={})
     source = exporter.Exporter(driver, inventory, tracker, SimpleNamespace(failure=None), PodMetrics())
     await monitor.poll()
     with contextlib.nullcontext(taken) if taken else socket.create_server(("127.0.0.1", 0)) as bound:

@@ -6,10 +6,11 @@
  *   device LOGICAL PHYSICAL HEALTH
  *   eid LOGICAL URMA_INDEX HEX
  *   fault LOGICAL HEX SEVERITY | mcu_fault LOGICAL HEX SEVERITY | mcu_silent LOGICAL
- *   process LOGICAL PID | load LOGICAL PERCENT
+ *   process LOGICAL PID [MIB] | load LOGICAL PERCENT
  *   fail FUNCTION CODE | hang FUNCTION | crash FUNCTION | stuck LOGICAL
  * Beside that file, a subscriber makes FILE.subscribed and follows FILE.events (lines of LOGICAL HEX SEVERITY
- * ASSERTION), and each reset adds a line to FILE.resets.
+ * ASSERTION), and each reset adds a line to FILE.resets. FILE.shared-PHYSICAL exists while that NPU is in share mode, so
+ * removing those files is a reboot. A process stands for a container that has the NPU open.
  */
 #include <pthread.h>
 #include <signal.h>
@@ -20,7 +21,8 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { BAD_ARGUMENT = -8001, INNER_ERROR = -8005, NOT_READY = -8012, NOT_SUPPORTED = -8255, MAX_DEVICES = 64, MAX_EIDS = 32 };
+enum { BAD_ARGUMENT = -8001, INNER_ERROR = -8005, NOT_READY = -8012, OCCUPIED = -8020,
+       NOT_SUPPORTED = -8255, MAX_DEVICES = 64, MAX_EIDS = 32 };
 
 /* In a sibling library, as the real one's dependencies are. */
 extern int ascend_hal_present(void);
@@ -57,7 +59,7 @@ static struct node {
     struct spod_info super_pod;
     struct device {
         unsigned present, physical, health, urma_count, eid_count[MAX_EIDS];
-        unsigned load, stuck, fault_count, codes[8], severities[8], process_count, pids[64];
+        unsigned load, stuck, fault_count, codes[8], severities[8], process_count, pids[64], mib[64];
         unsigned mcu_silent, mcu_health, mcu_count, mcu_codes[8];
         struct eid_info eids[8][MAX_EIDS];
     } devices[MAX_DEVICES];
@@ -96,7 +98,10 @@ static int load(const char *function) {
             if (c > device->mcu_health) device->mcu_health = c;
         }
         else if (sscanf(line, "mcu_silent %u", &a) == 1) node.devices[a].mcu_silent = 1;
-        else if (sscanf(line, "process %u %u", &a, &b) == 2) node.devices[a].pids[node.devices[a].process_count++] = b;
+        else if (c = 1, sscanf(line, "process %u %u %u", &a, &b, &c) >= 2) {
+            struct device *device = &node.devices[a];
+            device->pids[device->process_count] = b, device->mib[device->process_count++] = c;
+        }
         else if (sscanf(line, "load %u %u", &a, &b) == 2) node.devices[a].load = b;
         else if (sscanf(line, "stuck %u", &a) == 1) node.devices[a].stuck = 1;
         else if (sscanf(line, "superpod %u %u %u %u %u", &pod->size, &pod->id, &pod->server_index,
@@ -274,7 +279,7 @@ int dcmiv2_get_device_error_code_list(int dev, int *count, unsigned *codes, unsi
 int dcmiv2_get_device_proc_mem_info(int dev, struct process *list, int *count) {
     ENTER_DEVICE(dev);
     *count = node.devices[dev].process_count;
-    for (int i = 0; i < 64; i++) list[i] = (struct process){node.devices[dev].pids[i], 4096};
+    for (int i = 0; i < 64; i++) list[i] = (struct process){node.devices[dev].pids[i], (uint64_t)node.devices[dev].mib[i] << 20};
     return 0;
 }
 
@@ -304,8 +309,33 @@ int dcmiv2_subscribe_fault_event(int dev, struct filter filter, void (*callback)
     return pthread_create(&thread, NULL, deliver, file);
 }
 
+static const char *share_file(int dev) {
+    static char path[4096];
+    snprintf(path, sizeof path, "%s.shared-%u", getenv("DCMI_STAND_IN"), node.devices[dev].physical);
+    return path;
+}
+
+int dcmiv2_get_device_share_enable(int dev, unsigned *on) {
+    ENTER_DEVICE(dev);
+    if (!on) return BAD_ARGUMENT;
+    if (!node.devices[dev].present) return NOT_READY;
+    *on = !access(share_file(dev), F_OK);
+    return 0;
+}
+
+int dcmiv2_set_device_share_enable(int dev, unsigned on) {
+    ENTER_DEVICE(dev);
+    if (on > 1) return BAD_ARGUMENT;
+    if (!node.devices[dev].present) return NOT_READY;
+    /* The kernel module looks for containers only if the mode would change. */
+    if (on == !access(share_file(dev), F_OK)) return 0;
+    if (node.devices[dev].process_count) return OCCUPIED;
+    return on ? fclose(fopen(share_file(dev), "w")) : unlink(share_file(dev));
+}
+
 int dcmiv2_reset_device(int dev, int channel) {
     ENTER();
+    if (dev >= 0 && dev < MAX_DEVICES && node.devices[dev].present) unlink(share_file(dev));
     FILE *file = beside("resets", "a");
     fprintf(file, "%d %d\n", dev, channel);
     return fclose(file);

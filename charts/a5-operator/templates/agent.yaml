@@ -91,6 +91,9 @@ spec:
             - {name: pod-resources, mountPath: /pod-resources, readOnly: true}
             - {name: state, mountPath: /state}
             - {name: dev, mountPath: /dev}
+            {{- if and .Values.sharing.enabled .Values.sharing.library }}
+            - {name: run, mountPath: /host/run/a5-operator}
+            {{- end }}
       # docs/concepts/security.md gives the reason for each.
       volumes:
         - name: config
@@ -108,3 +111,8 @@ spec:
         # A container's own /dev is a copy from its start, and would miss a driver that loads later.
         - name: dev
           hostPath: {path: /dev, type: Directory}
+        {{- if and .Values.sharing.enabled .Values.sharing.library }}
+        # The file through which the containers of a shared NPU take turns must be on tmpfs.
+        - name: run
+          hostPath: {path: /run/a5-operator, type: DirectoryOrCreate}
+        {{- end }}

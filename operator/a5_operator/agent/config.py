@@ -19,6 +19,10 @@ class SharingConfig(documents.Lenient):
     library: str = ""
     policy: Literal["fixed-share", "elastic", "best-effort"] = "elastic"
 
+    @property
+    def level(self) -> Literal["Counted", "Limited"]:
+        return "Limited" if self.library else "Counted"
+
 
 class Config(documents.Lenient):
     """The chart's values.yaml explains each setting. All paths are paths on the host."""

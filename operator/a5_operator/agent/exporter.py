@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -20,6 +20,9 @@ from a5_operator.fabric.faults import Vitals
 from a5_operator.fabric.hardware import Hardware
 from a5_operator.fabric.ids import LogicalId, PhysicalId
 from a5_operator.fabric.telemetry import Quantity, Telemetry
+
+if TYPE_CHECKING:
+    from a5_operator.agent.sharing.metrics import ShareMetrics
 
 _FRESH_SECONDS = 5.0
 _WAIT_SECONDS = 3.0
@@ -70,7 +73,9 @@ class Exporter(Collector):
         tracker: AllocationTracker,
         registration: Registration,
         pods: PodMetrics,
+        shares: "ShareMetrics | None" = None,
     ) -> None:
+        self._shares = shares
         self._pods = pods
         self._driver = driver
         self._inventory = inventory
@@ -101,6 +106,8 @@ class Exporter(Collector):
             families[name].add_sample(name, labels, value)
         yield from families.values()
         yield from self._pods.collect(self._percents_by_pod())
+        if self._shares:
+            yield from self._shares.collect()
 
     def _current(self) -> Mapping[LogicalId, Telemetry]:
         return self._measured if time.monotonic() - self._measured_at < _STALE_SECONDS else {}
@@ -117,11 +124,15 @@ class Exporter(Collector):
 
     async def _measure(self) -> None:
         answering, owners = self._inventory.answering_devices(), self._tracker.containers
+        # A shared NPU has no owner here, so its load is never shown as that of one pod.
+        held = {*owners, *(share.npu for share in self._tracker.shares)}
         try:
             self._measured = await self._driver.measure(
-                {device.logical_id: device.physical_id in owners for device in answering}
+                {device.logical_id: device.physical_id in held for device in answering}
             )
             self._measured_at, self._measured_owners = time.monotonic(), owners
+            if self._shares:
+                await self._shares.measure()
         finally:
             self._measuring = None
 

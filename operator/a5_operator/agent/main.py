@@ -7,8 +7,9 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from a5_operator.agent import endpoint, heap, validation
+from a5_operator.agent import endpoint, heap, sharing, validation
 from a5_operator.agent.config import Config
 from a5_operator.agent.deviceplugin import sockets
 from a5_operator.agent.deviceplugin.allocations import AllocationTracker
@@ -42,6 +43,9 @@ from a5_operator.kube.informer import Informer
 from a5_operator.kube.notifier import Notifier
 from a5_operator.workloads import pods
 
+if TYPE_CHECKING:
+    from a5_operator.agent.sharing.service import Sharing
+
 _log = logging.getLogger(__name__)
 _RETRY_SECONDS = (0.5, 1.0)
 _CONFLICT_RETRY_SECONDS = (0.05, 0.1)
@@ -73,7 +77,7 @@ class Agent:
         self._directives_due = Notifier()
         self._report_due = Notifier()
         self._sync_timers: list[asyncio.TimerHandle] = []
-        self._pod_metrics = PodMetrics()
+        self._pod_metrics = PodMetrics(lambda: self._sharing.shares_per_npu() if self._sharing else None)
 
         self._nodes = Informer(named(kinds.NODE, node), _trimmed_node, self._on_node)
         self._npu_nodes = Informer(named(kinds.NPU_NODE, node), informer.raw, self._changed.notify)
@@ -90,6 +94,7 @@ class Agent:
             node, mounts.pod_resources / sockets.KUBELET, self._store, client, self._changed
         )
         self._tracker.on_sync = self._on_sync
+        self._sharing = self._load_sharing(mounts) if sharing.is_needed(config, mounts.state) else None
         delivery = TableDelivery(self._store, client, self._pods, self._pods_changed)
         hold = Hold(node, config.hold_seconds, self._inventory, self._store, self._tracker, client, delivery)
         servicer = DevicePlugin(config, host, self._inventory, self._store, hold, self._changed, self._schedule_syncs)
@@ -103,6 +108,7 @@ class Agent:
             self._tracker,
             self._registration,
             heartbeat_seconds,
+            sharing=self._sharing,
         )
         self._heartbeat = Heartbeat(
             node, heartbeat_seconds, client, self._nodes, self._npu_nodes, self._publisher.has_published
@@ -123,7 +129,12 @@ class Agent:
             async with asyncio.TaskGroup() as tasks:
                 if port := self._config.metrics_port:
                     exporter = Exporter(
-                        self._driver, self._inventory, self._tracker, self._registration, self._pod_metrics
+                        self._driver,
+                        self._inventory,
+                        self._tracker,
+                        self._registration,
+                        self._pod_metrics,
+                        self._sharing.metrics if self._sharing else None,
                     )
                     tasks.create_task(endpoint.run(address, port, exporter, self._unready))
                 for watched in (self._nodes, self._npu_nodes, self._pods, self._supervision.reporter.informer):
@@ -147,6 +158,8 @@ class Agent:
                         lambda: asyncio.to_thread(self._store.collect_garbage), Notifier(), _GARBAGE_COLLECTION_SECONDS
                     )
                 )
+                if self._sharing:
+                    tasks.create_task(self._sharing.run(self._config.poll_seconds))
                 if self._config.network_probes:
                     from a5_operator.agent import prober  # Off by default, and slow to load.
 
@@ -154,6 +167,19 @@ class Agent:
         finally:
             self._supervision.close()
             await self._driver.close()
+
+    def _load_sharing(self, mounts: Mounts) -> "Sharing":
+        from a5_operator.agent.sharing.manager import ClusterView, ShareManager
+        from a5_operator.agent.sharing.service import Sharing
+
+        cluster = ClusterView(
+            node=lambda: self._nodes.get(informer.Key(None, self._name)),
+            pods=lambda: list(self._pods.values()) if self._pods.has_synced.is_set() else None,
+        )
+        manager = ShareManager(
+            self._config, self._host, mounts.state, self._driver, self._inventory, self._tracker, cluster, self._changed
+        )
+        return Sharing(manager, mounts.device_plugins, self._schedule_syncs)
 
     async def _generate(self, cluster: SimulatedCluster) -> SimulatedNode:
         return cluster.node(await simulated_index.claim(self._client, self._name))
@@ -179,7 +205,11 @@ class Agent:
         self._pod_metrics.on_pod(old, new)
         self._pods_changed.notify()
         self._directives_due.notify()
-        if old is not None and old.npus and (new is None or new.finished):
+        if self._sharing and any(
+            pod and (pod.npus or pod.shares or pod.init_npus or pod.init_shares) for pod in (old, new)
+        ):
+            self._changed.notify()
+        if old is not None and (old.npus or old.shares) and (new is None or new.finished):
             self._schedule_syncs()
 
     def _schedule_syncs(self) -> None:

@@ -5,7 +5,7 @@ The times are those of the pod's own status, so they do not depend on when the a
 
 import dataclasses
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
@@ -18,7 +18,9 @@ _LABELS = ["namespace", "job_name", "pod_name", "uid"]
 
 
 class PodMetrics:
-    def __init__(self) -> None:
+    def __init__(self, shares_per_npu: Callable[[], int | None] = lambda: None) -> None:
+        """A pod with shares counts as their fraction of an NPU."""
+        self._shares_per_npu = shares_per_npu
         self._holding: dict[str, Holder] = {}
         self._ended = RecentlyEnded[Holder](MAX_ENDED_PODS)
 
@@ -27,7 +29,7 @@ class PodMetrics:
         before = self._holding.pop(old.uid, None) if old else None
         if before and (new is None or new.uid != before.uid):
             self._ended.add(before.uid, dataclasses.replace(before, until=now), now, now)
-        if new is None or (holder := Holder.of(new)) is None:
+        if new is None or (holder := Holder.of(new, self._shares_per_npu())) is None:
             return
         if holder.until is None:
             self._holding[new.uid] = holder

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from a5_operator import documents
 from a5_operator.agent.deviceplugin.allocations import AllocationTracker
@@ -17,6 +18,9 @@ from a5_operator.kube import kinds
 from a5_operator.kube.client import Client, now
 from a5_operator.kube.informer import Informer, Key
 
+if TYPE_CHECKING:
+    from a5_operator.agent.sharing.service import Sharing
+
 
 @dataclass
 class Publisher:
@@ -28,6 +32,7 @@ class Publisher:
     tracker: AllocationTracker
     registration: Registration
     heartbeat_seconds: int
+    sharing: "Sharing | None" = None
     has_published: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def publish(self) -> None:
@@ -76,6 +81,8 @@ class Publisher:
             label = (node["metadata"].get("labels") or {}).get(keys.PRODUCT)
             conditions += [describe.product_matches(status, label), describe.addresses_complete(status)]
             conditions.append(self._configuration())
+        if self.sharing and (sharing_ready := self.sharing.condition()):
+            conditions.append(sharing_ready)
         # Keep the stored allocations until kubelet has answered.
         allocations = old.allocations
         if self.tracker.allocations is not None:
@@ -87,6 +94,7 @@ class Publisher:
         return status.model_copy(
             update={
                 "allocations": allocations,
+                "sharing": self.sharing and self.sharing.status(old.sharing),
                 "faults": self.inventory.faults,
                 "summary": status.summary.model_copy(update={"allocated": allocated}),
                 "heartbeat_seconds": self.heartbeat_seconds or None,

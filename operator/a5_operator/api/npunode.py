@@ -20,6 +20,7 @@ READY = "Ready"
 PRODUCT_MATCHES = "ProductMatches"
 ADDRESSES_COMPLETE = "AddressesComplete"
 CONFIGURATION_VALID = "ConfigurationValid"
+SHARING_READY = "SharingReady"
 INTERFACE_READY = "InterfaceReady"
 
 AGENT_DOWN = (Reason.AGENT_GONE, Reason.AGENT_PAUSED, Reason.AGENT_SILENT)

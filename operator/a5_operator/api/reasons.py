@@ -70,6 +70,8 @@ class Reason(StrEnum):
     BAD_SETTING = "BadSetting"
     OTHER_PLUGIN = "OtherPlugin"
     NOT_REGISTERED = "NotRegistered"
+    SHARE_MODE_REFUSED = "ShareModeRefused"
+    NO_LIMIT_LIBRARY = "NoLimitLibrary"
     AGENT_GONE = "AgentGone"
     AGENT_PAUSED = "AgentPaused"
     AGENT_SILENT = "AgentSilent"

@@ -18,6 +18,10 @@ class DriverError(UserError):
         self.reason = reason
 
 
+NO_SHARE_MODE = "This driver has no share mode for these NPUs. Install one that has, or do not share them."
+SHARE_MODE_BUSY = "The driver does not change the share mode while a container has the NPU open."
+
+
 @dataclass(frozen=True)
 class Reading:
     source: Literal["dcmi", "rootinfo", "simulated"]
@@ -43,5 +47,17 @@ class Driver(Protocol):
 
     async def reset(self, device: LogicalId) -> None:
         """Resets one chip, and returns when it has booted. Raises DriverError."""
+
+    async def share_mode(self, device: LogicalId) -> bool:
+        """Returns whether several containers may open the device. It is False if the driver has no such mode.
+
+        Raises DriverError.
+        """
+
+    async def set_share_mode(self, device: LogicalId, on: bool) -> None:
+        """Raises DriverError, also for a change while a container has the device. A reboot turns the mode off."""
+
+    async def process_memory(self, device: LogicalId) -> dict[int, int] | None:
+        """Returns the bytes that each process uses, by host pid, or None if the driver does not tell. Never raises."""
 
     async def close(self) -> None: ...

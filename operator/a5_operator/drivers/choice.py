@@ -54,5 +54,14 @@ class _Automatic:
     async def reset(self, device: LogicalId) -> None:
         await self._library.reset(device)
 
+    async def share_mode(self, device: LogicalId) -> bool:
+        return await self._library.share_mode(device)
+
+    async def set_share_mode(self, device: LogicalId, on: bool) -> None:
+        await self._library.set_share_mode(device, on)
+
+    async def process_memory(self, device: LogicalId) -> dict[int, int] | None:
+        return await self._library.process_memory(device)
+
     async def close(self) -> None:
         await self._library.close()

@@ -5,12 +5,14 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Container, Mapping
+from typing import Any
 
 from a5_operator.api.reasons import Reason
 from a5_operator.drivers import dcmi_health, libdcmi
-from a5_operator.drivers.base import DriverError, Reading
+from a5_operator.drivers.base import NO_SHARE_MODE, SHARE_MODE_BUSY, DriverError, Reading
 from a5_operator.drivers.dcmi_meter import DcmiMeter
 from a5_operator.drivers.dcmi_process import DcmiProcess, OnDemandProcess
+from a5_operator.drivers.dcmi_sharing import DcmiSharing
 from a5_operator.drivers.host import Host, missing_device_node
 from a5_operator.drivers.library_server import NO_SYMBOL, CallFailed
 from a5_operator.errors import quoted
@@ -39,6 +41,12 @@ _ADVICE = {
     -8013: "The agent must run as root in a privileged container.",
     -8017: "A firmware upgrade is in progress.",
 }
+_SHARE_MODE_ADVICE = _ADVICE | {
+    NO_SYMBOL: NO_SHARE_MODE,
+    _NOT_SUPPORTED: NO_SHARE_MODE,
+    -8002: "Only root in a privileged container may set the share mode, and not in a virtual machine.",
+    -8020: SHARE_MODE_BUSY,
+}
 
 
 class DcmiDriver:
@@ -58,6 +66,7 @@ class DcmiDriver:
         """Increases at every reset or failure, after which a process's device handles may be stale."""
         self._epoch_at_start = 0
         self._meter = DcmiMeter(lambda: self._spawn(deadline))
+        self._sharing = DcmiSharing(lambda: self._spawn(deadline))
 
     async def read(self) -> Reading:
         try:
@@ -128,12 +137,36 @@ class DcmiDriver:
         finally:
             self._epoch += 1
 
+    async def share_mode(self, device: LogicalId) -> bool:
+        try:
+            return bool(await self._sharing_call("share_mode", device))
+        except CallFailed as failure:
+            if failure.code in (NO_SYMBOL, _NOT_SUPPORTED):
+                return False
+            raise _explained(failure) from None
+
+    async def set_share_mode(self, device: LogicalId, on: bool) -> None:
+        try:
+            await self._sharing_call("set_share_mode", device, on)
+        except CallFailed as failure:
+            raise _explained(failure, Reason.SHARE_MODE_REFUSED, _SHARE_MODE_ADVICE) from None
+
+    async def process_memory(self, device: LogicalId) -> dict[int, int] | None:
+        with contextlib.suppress(CallFailed, DriverError, OSError):
+            return dict(await self._sharing_call("process_memory", device))
+        return None
+
+    async def _sharing_call(self, method: str, device: LogicalId, *arguments: object) -> Any:
+        npu, view = self._physical_ids.get(device), (self._listed, self._epoch)
+        return await self._sharing.call(method, device, *arguments, npu=npu, view=view)
+
     async def close(self) -> None:
         tasks, self._hung = [task for _, task in self._hung.values()], {}
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._meter.close()
+        await self._sharing.close()
         await self._poller.end()
 
     async def _spawn_poller(self) -> DcmiProcess:
@@ -246,9 +279,11 @@ class DcmiDriver:
         return int(text) if text and int(text) >= 0 else None
 
 
-def _explained(failure: CallFailed) -> DriverError:
-    advice = _ADVICE.get(failure.code, "Check `npu-smi info` on the node.")
-    return DriverError(Reason.DRIVER_ERROR, f"{failure}. {advice}")
+def _explained(
+    failure: CallFailed, reason: Reason = Reason.DRIVER_ERROR, advice_by_code: Mapping[int, str] = _ADVICE
+) -> DriverError:
+    advice = advice_by_code.get(failure.code, "Check `npu-smi info` on the node.")
+    return DriverError(reason, f"{failure}. {advice}")
 
 
 async def _stop_and_wait(process: DcmiProcess) -> None:

@@ -133,6 +133,8 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "get_device_error_code_list": [c_int, POINTER(c_int), POINTER(c_uint), c_uint],
     "get_device_proc_mem_info": [c_int, POINTER(_Process), POINTER(c_int)],
     "subscribe_fault_event": [c_int, _EventFilter, _Callback],
+    "get_device_share_enable": [c_int, POINTER(c_uint)],
+    "set_device_share_enable": [c_int, c_uint],
     "reset_device": [c_int, c_int],
     "get_device_boot_status": [c_int, POINTER(c_uint)],
     "get_device_multi_utilization_rate": [c_int, POINTER(_Utilization)],
@@ -247,9 +249,18 @@ class Library:
         return list(found[: max(count.value, 0)])
 
     def processes(self, device: int) -> list[int]:
+        return [pid for pid, _ in self.process_memory(device)]
+
+    def process_memory(self, device: int) -> list[tuple[int, int]]:
         found, count = (_Process * MAX_PROCESSES)(), c_int()
         self._call("get_device_proc_mem_info", device, found, byref(count))
-        return sorted(process.pid for process in found[: max(count.value, 0)])
+        return sorted((process.pid, process.memory) for process in found[: max(count.value, 0)])
+
+    def share_mode(self, device: int) -> bool:
+        return bool(self.number("get_device_share_enable", device))
+
+    def set_share_mode(self, device: int, on: bool) -> None:
+        self._call("set_device_share_enable", device, int(on))
 
     def reset(self, device: int) -> None:
         # The driver would read the id 0xFF as a request to reset every chip of the node.

@@ -55,5 +55,14 @@ class RootInfoDriver:
     async def reset(self, device: LogicalId) -> None:
         raise DriverError(Reason.NO_DRIVER, "An NPU cannot be reset without libdcmi.so.")
 
+    async def share_mode(self, device: LogicalId) -> bool:
+        return False
+
+    async def set_share_mode(self, device: LogicalId, on: bool) -> None:
+        raise DriverError(Reason.SHARE_MODE_REFUSED, "The share mode cannot be set without libdcmi.so.")
+
+    async def process_memory(self, device: LogicalId) -> dict[int, int] | None:
+        return None
+
     async def close(self) -> None:
         pass

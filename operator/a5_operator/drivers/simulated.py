@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from a5_operator import documents
 from a5_operator.api.reasons import Reason
 from a5_operator.drivers import libraries
-from a5_operator.drivers.base import DriverError, Reading
+from a5_operator.drivers.base import NO_SHARE_MODE, SHARE_MODE_BUSY, DriverError, Reading
 from a5_operator.drivers.host import Host
 from a5_operator.errors import UserError
 from a5_operator.fabric import telemetry, wiring
@@ -31,6 +31,8 @@ class SimulatedDriver:
         self._generated: SimulatedNode | None = None
         self._cleared_by_reset: set[SimulatedFault] = set()
         """The faults that a reset has cleared. They are kept here, because the agent does not write the file."""
+        self._shared: set[LogicalId] = set()
+        """The devices in share mode. A restart of the agent clears it, as a reboot clears the real one."""
 
     async def read(self) -> Reading:
         if self._generate is not None:
@@ -90,6 +92,22 @@ class SimulatedDriver:
         node = self._node()
         npus = [found.physical_id for found in node.hardware().devices if found.logical_id == device]
         self._cleared_by_reset |= {fault for fault in node.faults if fault.npu in npus and not fault.survives_reset}
+        self._shared.discard(device)
+
+    async def share_mode(self, device: LogicalId) -> bool:
+        return self._node().has_share_mode and device in self._shared
+
+    async def set_share_mode(self, device: LogicalId, on: bool) -> None:
+        node = self._node()
+        if not node.has_share_mode:
+            raise DriverError(Reason.SHARE_MODE_REFUSED, NO_SHARE_MODE)
+        in_use = any(found.vitals.processes for found in node.hardware().devices if found.logical_id == device)
+        if in_use and on != (device in self._shared):
+            raise DriverError(Reason.SHARE_MODE_REFUSED, SHARE_MODE_BUSY)
+        self._shared = self._shared | {device} if on else self._shared - {device}
+
+    async def process_memory(self, device: LogicalId) -> dict[int, int] | None:
+        return None
 
     async def close(self) -> None:
         pass

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import NewType
+from typing import NamedTuple, NewType
 
 PhysicalId = NewType("PhysicalId", int)
 """An NPU's place in its host: kubelet's `npu-<n>` and the table's `device_id`."""
@@ -21,6 +21,24 @@ MAX_DEVICE_ID = 64
 MAX_RANKS = 65536
 
 _DEVICE_NAME = re.compile(r"npu-([0-9]{1,2})")
+_SHARE_NAME = re.compile(r"npu-([0-9]{1,2})-([0-9]{1,2})")
+
+
+class Share(NamedTuple):
+    """One of the equal parts of a shared NPU. As text it is kubelet's device name, which is also MindCluster's."""
+
+    npu: PhysicalId
+    slot: int
+
+    def __str__(self) -> str:
+        return f"npu-{self.npu}-{self.slot}"
+
+    @classmethod
+    def parse(cls, name: str) -> "Share":
+        match = _SHARE_NAME.fullmatch(name)
+        if match is None:
+            raise ValueError(f"{name!r} is not a device name of the form npu-<physical id>-<slot>")
+        return cls(PhysicalId(int(match[1])), int(match[2]))
 
 
 def device_name(physical_id: PhysicalId) -> str:

@@ -109,6 +109,8 @@ class SimulatedNode(documents.Lenient):
     processes: dict[PhysicalId, tuple[int, ...]] = pydantic.Field(default_factory=dict)
     """The host PIDs of the processes that use each NPU."""
     driver: Literal["ready", "not-ready", "hung"] = "ready"
+    has_share_mode: bool = True
+    """False for a driver that answers "not supported"."""
     lose_events: bool = False
     """The change to this state raises no event, so only a poll finds it."""
 

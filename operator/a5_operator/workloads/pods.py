@@ -131,6 +131,9 @@ class Pod:
     """The Unix time at which its last container ended, or else the pod was stopped, once it is finished."""
     shares: int = 0
     """How many shares of NPUs it keeps. They are not among `npus`."""
+    init_npus: int = 0
+    init_shares: int = 0
+    """The most NPUs, and the most shares, that one of its init containers asks for."""
     manifest: bytes = b""
     """The pod itself in packed form, where it stands for its workload and the operator has kept it."""
 
@@ -275,6 +278,8 @@ def parse(body: Json) -> Pod:
         started_at=meta.unix_time(status["startTime"]) if status.get("startTime") else None,
         finished_at=_finished_at(status),
         shares=shares.lasting(spec),
+        init_npus=max(map(needs.npus_of, spec.get("initContainers") or ()), default=0),
+        init_shares=max(map(shares.of_container, spec.get("initContainers") or ()), default=0),
         interrupted=retries.is_interrupted(status),
         unready=any(each["type"] == "Ready" and each["status"] == "False" for each in status.get("conditions") or ()),
     )

@@ -14,7 +14,7 @@ from a5_operator.agent.deviceplugin.protocol import podresources_pb2_grpc as rpc
 from a5_operator.agent.prepare.store import Npus, PodRef, Store
 from a5_operator.api import keys
 from a5_operator.errors import UserError
-from a5_operator.fabric.ids import PhysicalId, physical_ids
+from a5_operator.fabric.ids import PhysicalId, Share, physical_ids
 from a5_operator.kube import kinds
 from a5_operator.kube.client import Client
 from a5_operator.kube.notifier import Notifier
@@ -37,8 +37,10 @@ class AllocationTracker:
         """Kubelet lists these NPUs for a pod that the API server does not have on this node."""
         self.containers: dict[PhysicalId, Container] = {}
         """The container that has each NPU, as kubelet last listed it."""
+        self.shares: dict[Share, Container] = {}
+        """The container that has each share, as kubelet last listed it."""
         self.on_sync: Callable[[frozenset[PhysicalId]], None] = lambda _: None
-        """Each sync calls this with the NPUs that kubelet has given out."""
+        """Each sync calls this with the NPUs that kubelet has given out, whole or in part."""
         self._node = node
         self._socket = socket
         self._store = store
@@ -57,7 +59,8 @@ class AllocationTracker:
             if allocations != self.allocations:
                 self.allocations = allocations
                 self._changed.notify()
-            self.on_sync(frozenset(npu for npus in (*allocations.values(), *self.unclaimed) for npu in npus))
+            whole = frozenset(npu for npus in (*allocations.values(), *self.unclaimed) for npu in npus)
+            self.on_sync(whole.union(share.npu for share in self.shares))
             return allocations
 
     async def _read(self) -> dict[PodRef, Npus] | None:
@@ -98,6 +101,9 @@ class AllocationTracker:
                 answer = await rpc.PodResourcesListerStub(channel).List(pb.ListRequest(), timeout=_LIST_SECONDS)
         except grpc.aio.AioRpcError as error:
             raise UserError(f"kubelet does not list its pods' devices: {error.details()}") from None
+        if (shares := _shares(answer)) != self.shares:
+            self.shares = shares
+            self._changed.notify()
         entries = []
         for pod in answer.pods:
             for container in pod.containers:
@@ -107,3 +113,14 @@ class AllocationTracker:
                     if npus := physical_ids(name for devices in ours for name in devices.device_ids):
                         entries.append((Container(pod.namespace, pod.name, container.name), npus))
         return entries
+
+
+def _shares(answer: pb.ListResponse) -> dict[Share, Container]:
+    shares = {}
+    for pod in answer.pods:
+        for container in pod.containers:
+            ours = (devices for devices in container.devices if devices.resource_name == keys.SHARED_RESOURCE)
+            for name in (name for devices in ours for name in devices.device_ids):
+                with contextlib.suppress(ValueError):
+                    shares[Share.parse(name)] = Container(pod.namespace, pod.name, container.name)
+    return shares

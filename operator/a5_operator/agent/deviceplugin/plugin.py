@@ -19,7 +19,6 @@ from a5_operator.agent.prepare.store import Npus, Store
 from a5_operator.api.npunode import Health
 from a5_operator.drivers.host import Host
 from a5_operator.errors import UserError
-from a5_operator.fabric.hardware import Device
 from a5_operator.fabric.ids import device_name, physical_ids
 from a5_operator.kube.notifier import Notifier
 from a5_operator.placement import within_node
@@ -45,7 +44,10 @@ class DevicePlugin:
     async def ListAndWatch(self, request: pb.Empty, context: Context) -> AsyncIterator[pb.DeviceList]:
         sent = None
         async for _ in self.changed.changes():
-            listing = pb.DeviceList(devices=map(_device, self._facts.hardware.devices))
+            whole = (npu for npu in self._facts.hardware.devices if npu.physical_id not in self.inventory.shared)
+            listing = pb.DeviceList(
+                devices=(device_message(device_name(npu.physical_id), npu.healthy, npu.numa_node) for npu in whole)
+            )
             if listing != sent:
                 yield listing
                 sent = listing
@@ -70,7 +72,7 @@ class DevicePlugin:
             npus = await _npus(container.ids, context)
             try:
                 edits = devices.allocate(npus, self.inventory, self.store, self.config, self.host)
-                response.containers.append(_edits_message(edits))
+                response.containers.append(edits_message(edits))
             except (UserError, OSError) as error:
                 metrics.ALLOCATE_FAILURES.inc()
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"a5-operator: {error}")
@@ -95,16 +97,18 @@ class DevicePlugin:
         return self.inventory.facts
 
 
-def _device(device: Device) -> pb.Device:
-    numa = None if device.numa_node is None else pb.Topology(nodes=[pb.NumaNode(id=device.numa_node)])
-    health = Health.HEALTHY if device.healthy else Health.UNHEALTHY
-    return pb.Device(id=device_name(device.physical_id), health=health, topology=numa)
+def device_message(name: str, healthy: bool, numa_node: int | None) -> pb.Device:
+    numa = None if numa_node is None else pb.Topology(nodes=[pb.NumaNode(id=numa_node)])
+    return pb.Device(id=name, health=Health.HEALTHY if healthy else Health.UNHEALTHY, topology=numa)
 
 
-def _edits_message(edits: ContainerEdits) -> pb.ContainerEdits:
+def edits_message(edits: ContainerEdits) -> pb.ContainerEdits:
     return pb.ContainerEdits(
         envs=edits.env,
-        mounts=[pb.Mount(container_path=path, host_path=host, read_only=True) for path, host in edits.mounts.items()],
+        mounts=[
+            pb.Mount(container_path=path, host_path=host, read_only=path not in edits.writable)
+            for path, host in edits.mounts.items()
+        ],
         devices=[pb.DeviceSpec(container_path=path, host_path=path, permissions="rw") for path in edits.device_nodes],
     )
 

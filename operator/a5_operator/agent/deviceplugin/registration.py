@@ -3,12 +3,14 @@
 import asyncio
 import logging
 from pathlib import Path
+from typing import Protocol
 
 import grpc
 
 from a5_operator.agent.deviceplugin import plugin, sockets
 from a5_operator.agent.deviceplugin.protocol import deviceplugin_pb2 as pb
 from a5_operator.agent.deviceplugin.protocol import deviceplugin_pb2_grpc as rpc
+from a5_operator.agent.hardware.inventory import Inventory
 from a5_operator.api import keys, meta, npunode
 from a5_operator.api.meta import Condition
 from a5_operator.api.reasons import Reason
@@ -20,8 +22,23 @@ _REGISTER_SECONDS = 5
 STARTING = meta.condition(npunode.READY, False, Reason.NOT_REGISTERED, "The agent is starting.")
 
 
+class Servicer(Protocol):
+    """The plugin of whole NPUs, or that of shares."""
+
+    inventory: Inventory
+
+
 class Registration:
-    def __init__(self, directory: Path, servicer: plugin.DevicePlugin, changed: Notifier) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        servicer: Servicer,
+        changed: Notifier,
+        resource: str = keys.RESOURCE,
+        socket: str = sockets.OURS,
+    ) -> None:
+        self._resource = resource
+        self._socket = socket
         self.failure: Condition | None = STARTING
         self._directory = directory
         self._servicer = servicer
@@ -65,7 +82,7 @@ class Registration:
         return None
 
     async def _serve_and_register(self) -> None:
-        socket = self._directory / sockets.OURS
+        socket = self._directory / self._socket
         socket.unlink(missing_ok=True)
         self._server = grpc.aio.server()
         rpc.add_DevicePluginServicer_to_server(self._servicer, self._server)
@@ -73,7 +90,7 @@ class Registration:
         await self._server.start()
         versions = self._socket_versions()
         request = pb.RegisterRequest(
-            version="v1beta1", endpoint=socket.name, resource_name=keys.RESOURCE, options=plugin.OPTIONS
+            version="v1beta1", endpoint=socket.name, resource_name=self._resource, options=plugin.OPTIONS
         )
         async with sockets.channel(self._directory / sockets.KUBELET) as channel:
             await rpc.RegistrationStub(channel).Register(request, timeout=_REGISTER_SECONDS)
@@ -81,7 +98,7 @@ class Registration:
 
     def _socket_versions(self) -> object:
         try:
-            stats = [(self._directory / name).stat() for name in (sockets.KUBELET, sockets.OURS)]
+            stats = [(self._directory / name).stat() for name in (sockets.KUBELET, self._socket)]
         except FileNotFoundError:
             return object()
         return [(stat.st_ino, stat.st_mtime_ns) for stat in stats]

@@ -7,6 +7,7 @@ import grpc
 KUBELET = "kubelet.sock"
 """Kubelet's socket has this name both in device-plugins/ and in pod-resources/."""
 OURS = "a5-operator.sock"
+SHARES = "a5-operator-shared.sock"
 MINDCLUSTER = "npu.sock"
 
 

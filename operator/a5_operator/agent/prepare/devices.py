@@ -11,6 +11,8 @@ from a5_operator.errors import UserError
 def allocate(npus: Npus, inventory: Inventory, store: Store, config: Config, host: Host) -> edits.ContainerEdits:
     """Creates a new allocation on disk, and returns what the runtime must add. Raises UserError or OSError."""
     facts = _known_facts(inventory)
+    if shared := inventory.shared.intersection(npus):
+        raise UserError(f"npu-{min(shared)} is shared now, and is not given out whole; delete the pod")
     numbers = inventory.device_numbers(npus)
     container_edits = edits.for_container(npus, numbers, facts, config, host)
     store.start_allocation(npus, numbers)

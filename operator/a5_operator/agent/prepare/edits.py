@@ -27,6 +27,8 @@ class ContainerEdits:
     """The host path to mount read-only at each container path. A directory comes before the files inside it."""
     device_nodes: tuple[str, ...]
     """The container may read and write these, at the same paths as on the host."""
+    writable: frozenset[str] = frozenset()
+    """The container paths of the mounts that are not read-only. Only shares have any."""
 
 
 def for_container(
@@ -40,6 +42,13 @@ def for_container(
         keys.SUPERVISOR_PATH: f"{directory}/{store.SUPERVISOR}",
         facts.topology_path: f"{directory}/{store.TOPOLOGY}",
     }
+    return with_driver(mounts, device_numbers, facts, config, host)
+
+
+def with_driver(
+    mounts: dict[str, str], device_numbers: list[int], facts: Facts, config: Config, host: Host
+) -> ContainerEdits:
+    """Adds the device nodes, the driver's files and the variables to the caller's own mounts."""
     devices = []
     if facts.source != "simulated":
         mounts = _driver_mounts(facts, config, host) | mounts
