@@ -73,6 +73,8 @@ class Reason(StrEnum):
     SWITCHING = "Switching"
     RUNTIME_WITHOUT_CDI = "RuntimeWithoutCDI"
     SLICE_REFUSED = "SliceRefused"
+    SHARE_MODE_REFUSED = "ShareModeRefused"
+    NO_LIMIT_LIBRARY = "NoLimitLibrary"
     AGENT_GONE = "AgentGone"
     AGENT_PAUSED = "AgentPaused"
     AGENT_SILENT = "AgentSilent"

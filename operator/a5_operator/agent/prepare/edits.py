@@ -27,6 +27,8 @@ class ContainerEdits:
     """The host path to mount read-only at each container path. A directory comes before the files inside it."""
     device_nodes: tuple[str, ...]
     """The container may read and write these, at the same paths as on the host."""
+    writable: frozenset[str] = frozenset()
+    """The container paths of the mounts that are not read-only. Only shares have any."""
 
 
 def for_container(
@@ -40,19 +42,21 @@ def for_container(
         keys.SUPERVISOR_PATH: f"{directory}/{store.SUPERVISOR}",
         facts.topology_path: f"{directory}/{store.TOPOLOGY}",
     }
-    driver = for_driver(device_numbers, facts, config, host)
-    env = driver.env | {"HCCL_TOPO_FILE_PATH": facts.topology_path}
-    return ContainerEdits(env, dict(sorted((driver.mounts | mounts).items())), driver.device_nodes)
+    return with_driver(mounts, device_numbers, facts, config, host)
 
 
-def for_driver(device_numbers: list[int], facts: Facts, config: Config, host: Host) -> ContainerEdits:
-    """Returns the part that needs no allocation on disk."""
+def with_driver(
+    mounts: dict[str, str], device_numbers: list[int], facts: Facts, config: Config, host: Host
+) -> ContainerEdits:
+    """Adds the device nodes, the driver's files and the variables to the caller's own mounts."""
+    devices = []
+    if facts.source != "simulated":
+        mounts = _driver_mounts(facts, config, host) | mounts
+        devices = [*map(device_node, device_numbers), *_shared_device_nodes(host)]
     # Where Ascend Docker Runtime is installed, it adds /dev/davinciN for each N of this variable.
-    env = {keys.VISIBLE_DEVICES: ",".join(map(str, device_numbers))}
-    if facts.source == "simulated":
-        return ContainerEdits(env, {}, ())
-    mounts = dict(sorted(_driver_mounts(facts, config, host).items()))
-    return ContainerEdits(env, mounts, (*map(device_node, device_numbers), *_shared_device_nodes(host)))
+    visible_devices = ",".join(map(str, device_numbers))
+    env = {keys.VISIBLE_DEVICES: visible_devices, "HCCL_TOPO_FILE_PATH": facts.topology_path}
+    return ContainerEdits(env, dict(sorted(mounts.items())), tuple(devices))
 
 
 def _shared_device_nodes(host: Host) -> list[str]:
