@@ -9,6 +9,7 @@ class Reason(StrEnum):
     WAITING_FOR_QUOTA = "WaitingForQuota"
     WAITING_FOR_GATES = "WaitingForGates"
     WAITING_FOR_VOLUMES = "WaitingForVolumes"
+    WAITING_FOR_CLAIMS = "WaitingForResourceClaims"
     WAITING_FOR_CAPACITY = "WaitingForCapacity"
     WAITING_FOR_SCHEDULER = "WaitingForScheduler"
     WAITING_FOR_NPUS = "WaitingForNPUs"
@@ -56,6 +57,7 @@ class Reason(StrEnum):
     NO_LEADER_ADDRESS = "NoLeaderAddress"
     PORTS_NOT_FORWARDED = "PortsNotForwarded"
     FAILED_UPDATE = "FailedUpdate"
+    MISSING_CLAIM_TEMPLATE = "MissingClaimTemplate"
     NO_WORKLOAD = "NoWorkload"
     CONFIG_MAP_NOT_FILLED = "ConfigMapNotFilled"
 

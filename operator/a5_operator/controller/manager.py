@@ -19,6 +19,7 @@ from a5_operator.controller.preemption import Preemption
 from a5_operator.controller.quota_obstacles import Obstacles
 from a5_operator.controller.quotas import QuotaQueues, ResourceQuotas
 from a5_operator.controller.ranktables import RankTableClient
+from a5_operator.controller.resource_claims import ResourceClaims
 from a5_operator.controller.scheduler import Scheduler
 from a5_operator.controller.services import Services
 from a5_operator.controller.volumes import Volumes
@@ -53,7 +54,7 @@ class Options:
 
 class Manager:
     def __init__(self, client: Client, options: Options) -> None:
-        self.workloads = Workloads(client)
+        self.workloads = Workloads(client, options.dra)
         """Every replica has these, because the webhook reads them too."""
         self.quotas = ResourceQuotas()
         self.cache: Cache | None = None
@@ -65,6 +66,7 @@ class Manager:
         """Without a Lease, this replica must be the only one."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.workloads.run())
+            tasks.create_task(self.workloads.claim_templates.run())
             tasks.create_task(self.quotas.informer.run(self._client))
             await (self._compete(lease) if lease else self._run_alone())
 
@@ -107,7 +109,7 @@ class Manager:
         tables = RankTableClient(client, cache.tables, term)
         preemption = Preemption(cache, tables, options.preemption)
         cache.on_table = [metrics.NPU_TIME.on_table, metrics.JOBS.on_table, preemption.on_table]
-        volumes = Volumes(cache.enqueue)
+        volumes, claims = Volumes(cache.enqueue), ResourceClaims(cache, options.dra)
         obstacles = Obstacles(cache, volumes, options.spare_nodes)
         quotas = QuotaQueues(client, cache, self.quotas, obstacles, options.limits.reservation_seconds)
         reconciler = Reconciler(
@@ -115,11 +117,12 @@ class Manager:
             cache,
             queue,
             Jobs(cache, self.workloads, tables, events, queue.add, options.limits, quotas, options.replace_volcano),
-            Scheduler(client, cache, options.spare_nodes, options.limits.reservation_seconds, preemption),
+            Scheduler(client, cache, claims, options.spare_nodes, options.limits.reservation_seconds, preemption),
             preemption,
             Chunks(client, cache.enqueue),
             Services(client, events, cache.enqueue),
             volumes,
+            claims,
             Diagnoser(client, queue.add),
             events,
             options.limits,
@@ -130,6 +133,7 @@ class Manager:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(events.run())
                 tasks.create_task(reconciler.volumes.run(client))
+                tasks.create_task(claims.run(client))
                 for informer in informers:
                     tasks.create_task(informer.run(client))
                 await cache.tables.has_synced.wait()
@@ -137,13 +141,15 @@ class Manager:
                 # Decisions from half of the objects would be wrong.
                 for informer in informers:
                     await informer.has_synced.wait()
+                await claims.wait_for_first_lists()
                 self.cache, self.workloads.on_change = cache, cache.enqueue
+                self.workloads.claim_templates.on_change = cache.enqueue
                 metrics.JOBS.start(term.is_valid)
                 _log.info("Leading, in epoch %d.", term.epoch)
                 if namespace:
                     tasks.create_task(AgentMonitor(client, cache, namespace, term.check).run())
                 if options.ascend_job:
-                    tasks.create_task(ascendjobs.run(client, events, cache.tables))
+                    tasks.create_task(ascendjobs.run(client, events, cache.tables, self.workloads.claim_templates))
                 if options.probe_seconds:
                     tasks.create_task(network.run(client, events, cache.npu_nodes, cache.nodes, options.probe_seconds))
                 tasks.create_task(quotas.run())

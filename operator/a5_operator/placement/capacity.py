@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from a5_operator.api import keys
+from a5_operator.api.npunode import Interface
 from a5_operator.errors import counted
 from a5_operator.fabric.ids import PhysicalId
 from a5_operator.fabric.products import Product
@@ -48,13 +49,17 @@ class IdleCluster:
         return self._busy.map_shards(lambda shard: shard.cached(_idle))
 
     def _may_fit_on_unknown_nodes(self, request: Request) -> bool:
-        """A node whose agent has not reported may be of any product, and stand in any rack."""
+        """A node whose agent has not reported may be of any product, and stand in any rack.
+
+        One that offers neither interface counts as such a node too, since it may come to offer the job's.
+        """
         sizes = self._node_sizes
         return 0 in sizes and request.npus <= sum((npus or _LARGEST_NODE) * count for npus, count in sizes.items())
 
     @functools.cached_property
     def _node_sizes(self) -> Counter[int]:
-        return Counter(info.hardware.npus for info in self._snapshot.values() if info.has_npus)
+        nodes = (info.hardware for info in self._snapshot.values() if info.has_npus)
+        return Counter(0 if each.interface is Interface.NONE else each.npus for each in nodes)
 
     @functools.cached_property
     def _size(self) -> str:
@@ -72,7 +77,9 @@ class IdleCluster:
         }
         sizes = ", ".join(f"{npus:,} in a {level}" for level, npus in largest.items() if npus)
         total = sum(each.npus for each in nodes)
-        return f"It has {counted(total, 'NPU')} on {counted(len(nodes), 'node')}: up to {sizes}."
+        shared = sum(len(each.shared) for each in nodes)
+        text = f"It has {counted(total, 'NPU')} on {counted(len(nodes), 'node')}: up to {sizes}."
+        return f"{text} It divides {shared:,} of them into shares." if shared else text
 
 
 def _alone(request: Request) -> Request:
@@ -97,15 +104,16 @@ def _in_service(info: NodeInfo) -> NodeInfo:
         node.unfit
         or node.taints
         or node.soft_taints
-        or node.allocatable.get(keys.RESOURCE, hardware.npus) != hardware.npus
+        or node.allocatable.get(keys.RESOURCE, hardware.whole_npus) != hardware.whole_npus
     ):
         taints = tuple(taint for taint in node.taints if not taint.key.startswith((_CONDITION_TAINTS, keys.VALIDATION)))
-        allocatable = {**node.allocatable, keys.RESOURCE: hardware.npus} if hardware.npus else node.allocatable
+        allocatable = {**node.allocatable, keys.RESOURCE: hardware.whole_npus} if hardware.npus else node.allocatable
         node = replace(node, unfit=None, taints=taints, soft_taints=(), allocatable=allocatable)
-    if hardware.npus and (hardware.unfit or hardware.suspects or sum(map(len, hardware.meshes)) < hardware.npus):
+    if hardware.npus and (hardware.unfit or hardware.suspects or hardware.usable_npus < hardware.whole_npus):
         size = hardware.mesh_size or hardware.npus
         meshes = tuple(
-            frozenset(map(PhysicalId, range(first, first + size))) for first in range(0, hardware.npus, size)
+            frozenset(map(PhysicalId, range(first, first + size))) - hardware.shared
+            for first in range(0, hardware.npus, size)
         )
         hardware = replace(hardware, meshes=meshes, mesh_size=size, suspects={}, unfit=None)
     return nodeinfo.of(node, hardware)

@@ -3,20 +3,40 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterator
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from ipaddress import IPv4Address
 from pathlib import Path
 
+from a5_operator.agent.deviceplugin.protocol import podresources_pb2 as resources_pb
+from a5_operator.agent.deviceplugin.protocol import deviceplugin_pb2
 from a5_operator.api.meta import Json
 from a5_operator.drivers import simulated
 from a5_operator.fabric.simulation import SimulatedNode
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ignoring
 from a5_operator.sandbox import launch
-from a5_operator.sandbox.device_manager import DeviceManager
+from a5_operator.sandbox.device_manager import DeviceError, DeviceManager, Endpoint
+from a5_operator.sandbox.dra_manager import DRAManager
+from a5_operator.sandbox.plugin_watcher import PluginWatcher
 from a5_operator.sandbox.pod_worker import PodWorker, Runtime
 
 _log = logging.getLogger(__name__)
+_STATUS_SECONDS = 10
+
+
+class _DeviceManagerWithClaims(DeviceManager):
+    """PodResources has one answer for both interfaces."""
+
+    def __init__(self, root: Path, on_devices: Callable[[], Awaitable[None]], claims: DRAManager) -> None:
+        super().__init__(root, on_devices)
+        self._claims = claims
+
+    async def List(self, request: resources_pb.ListRequest, context: object) -> resources_pb.ListResponse:
+        response = await super().List(request, context)
+        for pod in response.pods:
+            self._claims.describe(pod)
+        return response
 
 
 class Kubelet:
@@ -26,7 +46,11 @@ class Kubelet:
         self.host = host
         """The directory that serves as the node's root directory."""
         self.workers: dict[str, PodWorker] = {}
-        self.devices = DeviceManager(host / "var/lib/kubelet", self._advertise)
+        self.plugins = PluginWatcher(name, host, runtime.client)
+        self.claims = DRAManager(self.plugins, runtime.client)
+        self.devices = _DeviceManagerWithClaims(host / "var/lib/kubelet", self._advertise, self.claims)
+        self.forget_seconds = 300.0
+        """How long the Node keeps the capacity of a device plugin that has gone."""
         self._runtime = runtime
         self._pod_ips = pod_ips
         self._tasks: set[asyncio.Task[None]] = set()
@@ -51,7 +75,7 @@ class Kubelet:
             return None
         if uid not in self.workers:
             ip = self.address if new["spec"].get("hostNetwork") else str(next(self._pod_ips))
-            self.workers[uid] = PodWorker(new, ip, self.address, self._runtime, self.host, self.devices)
+            self.workers[uid] = PodWorker(new, ip, self.address, self._runtime, self.host, self.devices, self.claims)
             if self._backlog is None:
                 self._start(self.workers[uid])
             else:
@@ -80,21 +104,35 @@ class Kubelet:
             for change in missed_changes:
                 self.on_pod_change(*change)
 
+    async def start(self) -> None:
+        self._spawn(self._keep_withdrawn_resources())
+        await self._start_managers()
+
     async def restart(self) -> None:
         """As with a real restart, a pod fails unless all its containers that have NPUs are running."""
         await self.devices.stop()
+        await self.plugins.stop()
+        self.claims.restart()
         for worker in self.workers.values():
             worker.admit_again()
-        await self.devices.start()
+        await self._start_managers()
 
     async def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.plugins.stop()
         await self.devices.stop()
 
+    async def _start_managers(self) -> None:
+        self.plugins.start()
+        await self.devices.start()
+
     def _start(self, worker: PodWorker) -> None:
-        task = asyncio.create_task(self._run(worker))
+        self._spawn(self._run(worker))
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -106,7 +144,32 @@ class Kubelet:
         except Exception:
             _log.exception("The kubelet of %s lost pod %s", self.name, worker.pod["metadata"]["name"])
 
+    async def _keep_withdrawn_resources(self) -> None:
+        """Kubelet goes on reporting a resource whose plugin has gone, whoever removes it from the Node.
+
+        In the end it sets the capacity to 0 too, and leaves the name on the Node.
+        """
+        gone_since: dict[str, float] = {}
+        while True:
+            await asyncio.sleep(_STATUS_SECONDS)
+            for resource, endpoint in self.devices.endpoints.items():
+                if not endpoint.registrations or endpoint.healthy or await _answers(endpoint):
+                    gone_since.pop(resource, None)
+                    continue
+                if is_over := time.monotonic() - gone_since.setdefault(resource, time.monotonic()) >= self.forget_seconds:
+                    endpoint.health = {}
+                await self._advertise()
+                if is_over and not endpoint.health:
+                    endpoint.registrations = 0
+
     async def _advertise(self) -> None:
         status = self.devices.node_status()
         with ignoring(404):
             await self._runtime.client.patch(kinds.NODE.path(None, self.name, "status"), {"status": status})
+
+
+async def _answers(endpoint: Endpoint) -> bool:
+    with contextlib.suppress(DeviceError):
+        await endpoint.call("GetDevicePluginOptions", deviceplugin_pb2.Empty(), _STATUS_SECONDS)
+        return True
+    return False
