@@ -2,12 +2,16 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from a5_operator import documents
+from a5_operator.agent import offer
 from a5_operator.agent.deviceplugin.allocations import AllocationTracker
-from a5_operator.agent.deviceplugin.registration import STARTING, Registration
+from a5_operator.agent.deviceplugin.registration import STARTING, RegistrationState
 from a5_operator.agent.hardware.inventory import Inventory
+from a5_operator.agent.offer import Offer
 from a5_operator.api import describe, keys, meta, npunode
 from a5_operator.api.meta import Condition, Json
 from a5_operator.api.npunode import Allocation, NPUNode, NPUNodeStatus
@@ -16,6 +20,9 @@ from a5_operator.errors import UserError
 from a5_operator.kube import kinds
 from a5_operator.kube.client import Client, now
 from a5_operator.kube.informer import Informer, Key
+
+if TYPE_CHECKING:
+    from a5_operator.agent.sharing.service import Sharing
 
 
 @dataclass
@@ -26,8 +33,11 @@ class Publisher:
     npu_nodes: Informer[Json]
     inventory: Inventory
     tracker: AllocationTracker
-    registration: Registration
+    registration: RegistrationState
     heartbeat_seconds: int
+    current_offer: Callable[[], Offer | None] = lambda: None
+    """It returns None unless DRA is enabled."""
+    sharing: "Sharing | None" = None
     has_published: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def publish(self) -> None:
@@ -72,10 +82,17 @@ class Publisher:
         facts = self.inventory.facts
         status = facts.status if facts else NPUNodeStatus()
         conditions = [self.inventory.failure or self.registration.failure or describe.serving(status)]
+        labels = node["metadata"].get("labels") or {}
+        interface = None
         if facts is not None:
-            label = (node["metadata"].get("labels") or {}).get(keys.PRODUCT)
+            label = labels.get(keys.PRODUCT)
             conditions += [describe.product_matches(status, label), describe.addresses_complete(status)]
             conditions.append(self._configuration())
+            if offering := self.current_offer() or offer.without_dra(labels):
+                interface = offering.interface
+                conditions.append(offering.condition)
+        if self.sharing and (sharing_ready := self.sharing.condition()):
+            conditions.append(sharing_ready)
         # Keep the stored allocations until kubelet has answered.
         allocations = old.allocations
         if self.tracker.allocations is not None:
@@ -87,6 +104,8 @@ class Publisher:
         return status.model_copy(
             update={
                 "allocations": allocations,
+                "interface": interface,
+                "sharing": self.sharing and self.sharing.status(old.sharing),
                 "faults": self.inventory.faults,
                 "summary": status.summary.model_copy(update={"allocated": allocated}),
                 "heartbeat_seconds": self.heartbeat_seconds or None,

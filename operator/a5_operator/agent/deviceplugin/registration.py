@@ -1,14 +1,16 @@
 """Serves the plugin's socket, and registers with kubelet again each time kubelet restarts."""
 
-import asyncio
 import logging
+from collections.abc import Callable
 from pathlib import Path
+from typing import Protocol
 
 import grpc
 
 from a5_operator.agent.deviceplugin import plugin, sockets
 from a5_operator.agent.deviceplugin.protocol import deviceplugin_pb2 as pb
 from a5_operator.agent.deviceplugin.protocol import deviceplugin_pb2_grpc as rpc
+from a5_operator.agent.hardware.inventory import Inventory
 from a5_operator.api import keys, meta, npunode
 from a5_operator.api.meta import Condition
 from a5_operator.api.reasons import Reason
@@ -20,9 +22,32 @@ _REGISTER_SECONDS = 5
 STARTING = meta.condition(npunode.READY, False, Reason.NOT_REGISTERED, "The agent is starting.")
 
 
+class RegistrationState(Protocol):
+    @property
+    def failure(self) -> Condition | None:
+        """Why kubelet does not have the node's NPUs, as a condition Ready."""
+
+
+class Servicer(Protocol):
+    """The plugin of whole NPUs, or that of shares."""
+
+    inventory: Inventory
+
+
 class Registration:
-    def __init__(self, directory: Path, servicer: plugin.DevicePlugin, changed: Notifier) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        servicer: Servicer,
+        changed: Notifier,
+        resource: str = keys.RESOURCE,
+        socket: str = sockets.OURS,
+    ) -> None:
+        self._resource = resource
+        self._socket = socket
         self.failure: Condition | None = STARTING
+        self.is_wanted: Callable[[], bool] = lambda: True
+        """It returns False on a node that uses DRA."""
         self._directory = directory
         self._servicer = servicer
         self._changed = changed
@@ -43,13 +68,16 @@ class Registration:
             await self._stop()
 
     async def _check(self) -> Condition | None:
-        if await _is_live(self._directory / sockets.MINDCLUSTER):
+        if await sockets.is_live(self._directory / sockets.MINDCLUSTER):
             await self._stop()
             return _not_ready(
                 Reason.OTHER_PLUGIN,
                 f"MindCluster's device plugin serves {keys.RESOURCE} here, and two would hand out the same NPUs. "
                 "Remove it from this node, or leave the node out with the chart value agent.nodeSelector.",
             )
+        if not self.is_wanted():
+            await self._stop()
+            return None
         # A restarting kubelet deletes every socket in the directory, and then makes its own again.
         if self._server is not None and self._registered_with == self._socket_versions():
             return None
@@ -65,7 +93,7 @@ class Registration:
         return None
 
     async def _serve_and_register(self) -> None:
-        socket = self._directory / sockets.OURS
+        socket = self._directory / self._socket
         socket.unlink(missing_ok=True)
         self._server = grpc.aio.server()
         rpc.add_DevicePluginServicer_to_server(self._servicer, self._server)
@@ -73,7 +101,7 @@ class Registration:
         await self._server.start()
         versions = self._socket_versions()
         request = pb.RegisterRequest(
-            version="v1beta1", endpoint=socket.name, resource_name=keys.RESOURCE, options=plugin.OPTIONS
+            version="v1beta1", endpoint=socket.name, resource_name=self._resource, options=plugin.OPTIONS
         )
         async with sockets.channel(self._directory / sockets.KUBELET) as channel:
             await rpc.RegistrationStub(channel).Register(request, timeout=_REGISTER_SECONDS)
@@ -81,7 +109,7 @@ class Registration:
 
     def _socket_versions(self) -> object:
         try:
-            stats = [(self._directory / name).stat() for name in (sockets.KUBELET, sockets.OURS)]
+            stats = [(self._directory / name).stat() for name in (sockets.KUBELET, self._socket)]
         except FileNotFoundError:
             return object()
         return [(stat.st_ino, stat.st_mtime_ns) for stat in stats]
@@ -94,14 +122,3 @@ class Registration:
 
 def _not_ready(reason: Reason, message: str) -> Condition:
     return meta.condition(npunode.READY, False, reason, message)
-
-
-async def _is_live(socket: Path) -> bool:
-    if not socket.exists():
-        return False
-    try:
-        _, writer = await asyncio.open_unix_connection(socket)
-    except OSError:
-        return False
-    writer.close()
-    return True
