@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from a5_operator import documents
 from a5_operator.agent import offer
@@ -20,6 +21,9 @@ from a5_operator.kube import kinds
 from a5_operator.kube.client import Client, now
 from a5_operator.kube.informer import Informer, Key
 
+if TYPE_CHECKING:
+    from a5_operator.agent.sharing.service import Sharing
+
 
 @dataclass
 class Publisher:
@@ -33,6 +37,7 @@ class Publisher:
     heartbeat_seconds: int
     current_offer: Callable[[], Offer | None] = lambda: None
     """It returns None unless DRA is enabled."""
+    sharing: "Sharing | None" = None
     has_published: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def publish(self) -> None:
@@ -86,6 +91,8 @@ class Publisher:
             if offering := self.current_offer() or offer.without_dra(labels):
                 interface = offering.interface
                 conditions.append(offering.condition)
+        if self.sharing and (sharing_ready := self.sharing.condition()):
+            conditions.append(sharing_ready)
         # Keep the stored allocations until kubelet has answered.
         allocations = old.allocations
         if self.tracker.allocations is not None:
@@ -98,6 +105,7 @@ class Publisher:
             update={
                 "allocations": allocations,
                 "interface": interface,
+                "sharing": self.sharing and self.sharing.status(old.sharing),
                 "faults": self.inventory.faults,
                 "summary": status.summary.model_copy(update={"allocated": allocated}),
                 "heartbeat_seconds": self.heartbeat_seconds or None,

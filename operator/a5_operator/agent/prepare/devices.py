@@ -21,6 +21,8 @@ def allocate(npus: Npus, inventory: Inventory, store: Store, config: Config, hos
             raise UserError(
                 f"{device_name(min(taken))} is still prepared for ResourceClaim {claim.key} of pod {claim.pod.name}"
             )
+    if shared := inventory.shared.intersection(npus):
+        raise UserError(f"npu-{min(shared)} is shared now, and is not given out whole; delete the pod")
     numbers = inventory.device_numbers(npus)
     container_edits = edits.for_container(npus, numbers, facts, config, host)
     store.start_allocation(npus, numbers)
@@ -49,7 +51,7 @@ def renew(npus: Npus, inventory: Inventory, store: Store, config: Config, host: 
 def for_admin(npus: Npus, inventory: Inventory, config: Config, host: Host) -> edits.ContainerEdits:
     """Returns the devices and the driver alone, for a container that looks at NPUs that others may hold."""
     facts = _known_facts(inventory)
-    return edits.for_driver(inventory.device_numbers(npus), facts, config, host)
+    return edits.with_driver({}, inventory.device_numbers(npus), facts, config, host)
 
 
 def check_quarantine(npus: Npus, inventory: Inventory, pod_labels: Container[str]) -> None:
