@@ -6,6 +6,7 @@ from a5_operator.api import keys
 from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError, Query
+from a5_operator.workloads import quota
 from tests.cluster import test_ascendjob
 from tests.cluster.test_policies import refused
 from tests.support import ascendjobs, manifests
@@ -81,6 +82,22 @@ async def test_wrong_claims_are_refused_and_the_annotation_is_the_webhooks_alone
     theirs = bare_pod("theirs", managed=False)
     theirs["metadata"]["labels"] = {keys.MINDCLUSTER_OPT_IN: "ascend-npu"}
     assert (await create(lab, kinds.POD, theirs))["spec"]["schedulingGates"] == [{"name": keys.GATE}]
+
+
+@pytest.mark.slow
+@side_by_side
+async def test_gangs_take_turns_under_a_quota_on_the_device_class(lab):
+    await lab.nodes(Product.POD_950, 4, labels=DRA)
+    await create(
+        lab, kinds.RESOURCE_QUOTA, {"metadata": {"name": "npus"}, "spec": {"hard": {quota.CLAIMED_NPUS: "24"}}}
+    )
+    await lab.until_described(f"{quota.CLAIMED_NPUS} 0 24", "quota", "npus")
+    for name in ("first", "second"):
+        await lab.submit_on_claims(name, containers=[reader(stay=True)], backoffLimit=0)
+    await lab.reports(2, "first")
+    await lab.table("second", "WaitingForQuota", words=f"needs 16 of {quota.CLAIMED_NPUS}")
+    await lab.kubectl("delete", "job", "first")
+    await lab.reports(2, "second")
 
 
 @pytest.mark.slow

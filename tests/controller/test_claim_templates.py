@@ -5,6 +5,7 @@ import pytest
 from a5_operator.api import keys
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError
+from a5_operator.workloads import quota
 from tests.controller.harness.cluster import Cluster, are_gated, uids
 from tests.support import examples, manifests
 from tests.support.claim_templates import job, on_claims, request, template
@@ -72,6 +73,17 @@ def test_no_role_gets_pods_while_another_roles_template_is_missing(dra):
     assert "'late' does not exist" in dra.condition(table)["message"]
     dra.apply(template(name="late"))
     dra.until_reason("WaitingForPods", table)
+
+
+def test_a_quota_on_the_device_class_counts_the_whole_gang(dra):
+    dra.apply(template())
+    dra.set_quota({quota.CLAIMED_NPUS: "12"})
+    dra.apply(job())
+    dra.until_reason("ExceedsQuota")
+    assert f"needs 16 of {quota.CLAIMED_NPUS}" in dra.condition()["message"]
+    dra.until(lambda: not dra.pods())
+    dra.set_quota({quota.CLAIMED_NPUS: "16"})
+    assert are_gated(dra.until_created())
 
 
 def test_the_pods_of_a_job_share_one_read_of_their_template(dra):

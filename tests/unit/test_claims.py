@@ -182,6 +182,16 @@ def test_a_wrong_use_is_refused_on_the_pod_and_on_its_job(spec, words):
     assert admitted(unlabelled, templates) == unlabelled
 
 
+def test_a_job_sets_job_is_not_refused_for_a_setting_that_only_the_job_set_has():
+    body = job()
+    body["metadata"]["ownerReferences"] = [
+        {"apiVersion": "v1", "kind": "JobSet", "name": "a", "uid": "a", "controller": True}
+    ]
+    with pytest.raises(UserError, match="has selectors"):
+        admission.check_workload(job(), templates := known(template(request(selectors=SELECTORS))))
+    admission.check_workload(body, templates)
+
+
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_every_kind_has_the_same_gang_on_claims(workload):
     def described(body):

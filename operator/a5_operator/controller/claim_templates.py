@@ -9,7 +9,7 @@ from async_lru import alru_cache
 from a5_operator.api.meta import Json
 from a5_operator.errors import UserError
 from a5_operator.kube import kinds
-from a5_operator.kube.client import Client, Query
+from a5_operator.kube.client import ApiError, Client, Query
 from a5_operator.kube.informer import Informer, Key
 from a5_operator.workloads import claims
 from a5_operator.workloads.claims import Devices, Known, Source
@@ -71,7 +71,8 @@ class ClaimTemplates:
         live = sorted((pod for pod in pods if pod.is_live), key=lambda pod: pod.created)
         known |= claims.admitted_with(pod.claim_record for pod in live)
         if not sources <= known.keys():
-            known = {**await self.read(workload), **known}
+            with contextlib.suppress(ApiError):  # A job that runs must still be repaired, and the watch tries again.
+                known = {**await self.read(workload), **known}
         self._last_known[job] = {source: known[source] for source in sources & known.keys()}
         return claims.resolved(workload, known)
 

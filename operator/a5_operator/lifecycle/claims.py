@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from a5_operator.api import keys, meta
+from a5_operator.api import meta
 from a5_operator.api.reasons import Reason
 from a5_operator.errors import counted
 from a5_operator.fabric.ids import PhysicalId
@@ -10,8 +10,8 @@ from a5_operator.lifecycle.state import State
 from a5_operator.placement.resource_claims import ResourceClaim
 from a5_operator.ranktable.build import Refused
 from a5_operator.workloads.pods import Pod
+from a5_operator.workloads.quota import CLAIMED_NPUS
 
-_QUOTA = f"{keys.DRA_DRIVER}.deviceclass.resource.k8s.io/devices"
 _HELD_SECONDS = 30
 """The agent holds kubelet's call for 40 s. The rest allows for a node's clock."""
 
@@ -37,7 +37,7 @@ def _describe_missing(state: State, lacking: list[Pod]) -> str:
     subject = f"Pod {name} and {counted(others, 'other pod')} have" if others else f"Pod {name} has"
     return (
         f"{subject} no ResourceClaim yet. If this lasts, `kubectl describe pod {name}` has the cause, such as a "
-        f"missing ResourceClaimTemplate or a ResourceQuota on {_QUOTA}, which counts the claims of waiting pods too."
+        f"missing ResourceClaimTemplate or a ResourceQuota on {CLAIMED_NPUS}, which counts the claims of waiting pods too."
     )
 
 

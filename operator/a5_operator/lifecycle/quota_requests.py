@@ -79,7 +79,8 @@ def is_removable(owner: Owner | None, labels: Mapping[str, str]) -> bool:
 
 
 def parse_pod(body: Json) -> CountedPod:
-    metadata, spec, phase = body["metadata"], body["spec"], (body.get("status") or {}).get("phase", "")
+    metadata, spec = body["metadata"], claims.as_recorded(body)["spec"]
+    phase = (body.get("status") or {}).get("phase", "")
     own, gone_at = pods.metadata_of(metadata), None
     if deadline := metadata.get("deletionTimestamp"):
         # The quota controller adds the grace period, although the deadline already has it.
@@ -93,7 +94,7 @@ def parse_pod(body: Json) -> CountedPod:
         ended=phase if phase in ("Succeeded", "Failed") else "",
         gone_at=gone_at,
     )
-    if own.labels.get(keys.MANAGED) != "true" or not needs.lasting_npus(claims.as_recorded(body)["spec"]):
+    if own.labels.get(keys.MANAGED) != "true" or not needs.lasting_npus(spec):
         return holder
     member = adapters.membership(own)
     return holder._replace(

@@ -187,7 +187,8 @@ def check_workload(workload: Json, known: Known | None = None) -> None:
     found = gang.of(adapter, claims.resolved(workload, known or {}))
     roles = [role for role in found.roles if role.npus]
     for role in found.roles if known and not found.problem else ():
-        claims.check(role.template["spec"], known or {}, found.settings.placement)
+        if not _belongs_to_another(role, workload):
+            claims.check(role.template["spec"], known or {}, found.settings.placement)
     if (found.roles and not roles) or any(_belongs_to_another(role, workload) for role in roles):
         return
     _refuse(found.problem)

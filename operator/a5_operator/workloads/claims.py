@@ -30,6 +30,8 @@ MAX_NPUS = 32
 IGNORED = "has resourceClaims, which a5-operator ignores while DRA is off, so NPUs from a claim get no gang or table."
 TURN_ON = f"Set the chart value dra.enabled, or ask for {keys.RESOURCE}."
 _MAX_DEPTH = 12
+_WITHOUT_TEMPLATES = frozenset(("metadata", "status", "containers", "initContainers", "volumes", "affinity"))
+"""These fields are most of an object, and the webhook searches each pod and its workload."""
 _OBJECT_NAME = re.compile("[a-z0-9][-.a-z0-9]{0,252}")
 
 
@@ -366,8 +368,9 @@ def templates(value: object, depth: int = 0) -> Iterator[Json]:
     if isinstance(value, dict) and _has_claims(value):
         yield value
     elif isinstance(value, dict | list) and depth < _MAX_DEPTH:
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from templates(item, depth + 1)
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if key not in _WITHOUT_TEMPLATES:
+                yield from templates(item, depth + 1)
 
 
 def _rewritten(value: Json, change: Callable[[Json], Json]) -> Json:
@@ -377,7 +380,7 @@ def _rewritten(value: Json, change: Callable[[Json], Json]) -> Json:
         if isinstance(item, dict) and _has_claims(item):
             return item | {"spec": change(item["spec"])}
         if isinstance(item, dict) and depth < _MAX_DEPTH:
-            return {key: walk(inner, depth + 1) for key, inner in item.items()}
+            return item | {key: walk(item[key], depth + 1) for key in item if key not in _WITHOUT_TEMPLATES}
         return [walk(inner, depth + 1) for inner in item] if isinstance(item, list) and depth < _MAX_DEPTH else item
 
     result = walk(value, 0)

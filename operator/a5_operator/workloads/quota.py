@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import orjson
 
+from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.workloads import needs
 from a5_operator.workloads.selectors import Requirement, matches
@@ -14,6 +15,8 @@ from a5_operator.workloads.terms import PREFERRED, REQUIRED
 
 OBJECT_COUNT = "count/pods"
 """It counts a pod until the pod is deleted. All other resources are free again once the pod has ended."""
+CLAIMED_NPUS = f"{keys.DRA_DRIVER}.deviceclass.resource.k8s.io/devices"
+"""A pod's claim is made, and counts, as soon as the pod exists."""
 _COMPUTE = ("cpu", "memory")
 _WITH_LIMITS = (*_COMPUTE, "ephemeral-storage")
 _MAX_AMOUNT = 2**62
@@ -73,7 +76,7 @@ def limits_of(quota: Json) -> tuple[HardLimit, ...]:
 
 
 def usage_of(spec: Json) -> Usage:
-    """Takes a pod's spec, or a template's."""
+    """Takes a pod's spec, or a template's. Its claim counts if it is resolved."""
     relevant = {
         group: [(found.get("resources") or {}, found.get("restartPolicy")) for found in spec.get(group) or ()]
         for group in ("initContainers", "containers")
@@ -99,6 +102,9 @@ def _usage(encoded: bytes) -> Usage:
     amounts = {"pods": 1, OBJECT_COUNT: 1}
     amounts |= {f"requests.{name}": amount for name, amount in (requests + extra).items()}
     amounts |= {f"limits.{name}": limits[name] + extra[name] for name in _WITH_LIMITS if limits[name]}
+    claims = (needs.claim_of({"resources": resources}) for resources, _ in containers["containers"])
+    if claimed := sum(request.npus for claim in claims for request in claim):
+        amounts[CLAIMED_NPUS] = claimed
     capped = ((name, min(amount, _MAX_AMOUNT)) for name, amount in amounts.items())
     return Usage(tuple(sorted(capped)), tuple(sorted(scopes.items())))
 
@@ -144,4 +150,6 @@ def _plain_name(resource: str) -> str:
 def _counts_pods(resource: str) -> bool:
     if resource.startswith("limits."):
         return _plain_name(resource) in _WITH_LIMITS
-    return resource in ("pods", OBJECT_COUNT) or (resource.startswith("requests.") and resource != "requests.storage")
+    return resource in ("pods", OBJECT_COUNT, CLAIMED_NPUS) or (
+        resource.startswith("requests.") and resource != "requests.storage"
+    )

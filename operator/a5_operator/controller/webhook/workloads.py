@@ -9,15 +9,20 @@ import kopf
 from a5_operator.controller import metrics
 from a5_operator.controller.claim_templates import ClaimTemplates
 from a5_operator.errors import UserError
+from a5_operator.kube.client import ApiError
 from a5_operator.workloads import admission, retries
+from a5_operator.workloads.claims import Known
 
 
 def register_webhooks(registry: kopf.OperatorRegistry, templates: ClaimTemplates) -> None:
     """A handler's id is its path in the chart's webhook configurations."""
 
     async def check(body: kopf.Body, **_: Any) -> None:
+        known: Known = {}
+        with contextlib.suppress(ApiError):  # This check only brings the news sooner. Each pod is checked too.
+            known = await templates.read(dict(body))
         with _refusing():
-            admission.check_workload(dict(body), await templates.read(dict(body)))
+            admission.check_workload(dict(body), known)
 
     for resource in (("batch/v1", "jobs"), ("apps/v1", "statefulsets"), ("apps/v1", "deployments")):
         kopf.on.validate(*resource, id="check", operations=["CREATE"], registry=registry)(check)
