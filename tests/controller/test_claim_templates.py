@@ -83,7 +83,11 @@ def test_a_quota_on_the_device_class_counts_the_whole_gang(dra):
     assert f"needs 16 of {quota.CLAIMED_NPUS}" in dra.condition()["message"]
     dra.until(lambda: not dra.pods())
     dra.set_quota({quota.CLAIMED_NPUS: "16"})
-    assert are_gated(dra.until_created())
+    pods = dra.until_created()
+    dra.apply(job("second"))
+    dra.until_reason("WaitingForQuota", "second")
+    dra.until(lambda: not dra.pods("second"))
+    assert uids(dra.pods("train")) == uids(pods)
 
 
 def test_the_pods_of_a_job_share_one_read_of_their_template(dra):

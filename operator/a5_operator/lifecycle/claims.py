@@ -37,7 +37,8 @@ def _describe_missing(state: State, lacking: list[Pod]) -> str:
     subject = f"Pod {name} and {counted(others, 'other pod')} have" if others else f"Pod {name} has"
     return (
         f"{subject} no ResourceClaim yet. If this lasts, `kubectl describe pod {name}` has the cause, such as a "
-        f"missing ResourceClaimTemplate or a ResourceQuota on {CLAIMED_NPUS}, which counts the claims of waiting pods too."
+        f"missing ResourceClaimTemplate or a ResourceQuota on {CLAIMED_NPUS}, which counts the claims of waiting "
+        "pods too."
     )
 
 

@@ -153,8 +153,12 @@ def decide(
         if gang.runs and not gang.missing:
             continue
         request = gang.request
-        # A gang that has all its pods gives them up only for another gang's sake.
-        contested = (limit for limit in gang.need if gang.missing or limit in balance.wanted)
+        # A gang that has all its pods gives them up only for another gang's sake. Its pods may still lack their claims.
+        contested = (
+            limit
+            for limit in gang.need
+            if gang.missing or limit in balance.wanted or limit.resource == quota.CLAIMED_NPUS
+        )
         if short := [limit for limit in contested if gang.need[limit] > balance.free[limit]]:
             could_fit = not request.obstacle and all(gang.need[limit] <= balance.ever[limit] for limit in gang.need)
             reserves = could_fit and balance.may_reserve(gang, now, reservation_seconds)
