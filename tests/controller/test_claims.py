@@ -9,6 +9,7 @@ from a5_operator.kube import kinds
 from tests.controller.harness import dra
 from tests.controller.harness.cluster import Cluster, are_gated, nodes_of, uids
 from tests.controller.test_in_place import IN_PLACE, until_attempt
+from tests.controller.test_validation import Site, statuses
 from tests.support import allocator, manifests
 
 TEMPLATES = {"one": [1], "two": [2], "four": [4], "four-in-mesh": [(4, 0)], "three-in-mesh": [(3, 0)], "eight": [8]}
@@ -99,6 +100,20 @@ def test_a_claim_that_is_not_prepared_yet_keeps_a_gang_out_until_it_is_gone(loop
     assert are_gated(cluster.pods("train"))
     cluster.api.delete(other)
     cluster.until_reason("Published", seconds=3)
+    assert cluster.status()["replans"] == 0
+
+
+def test_a_finished_pod_keeps_its_npus_until_its_claim_is_deallocated(loop):
+    cluster, _ = start(loop, 1)
+    submit(cluster, "first", 1)
+    (pod,) = cluster.until_running("first", 1)
+    claim = cluster.api.change(dra.claim_of(cluster.api, pod), {"metadata": {"finalizers": ["example.com/slow"]}})
+    submit(cluster, pods=1)
+    cluster.finish("first")
+    cluster.run(90)
+    assert are_gated(cluster.pods("train"))
+    cluster.api.change(claim, {"metadata": {"finalizers": None}})
+    cluster.until_running(count=1)
     assert cluster.status()["replans"] == 0
 
 
@@ -237,7 +252,7 @@ def test_a_repair_moves_to_a_spare_with_the_same_interface(loop):
     old = cluster.until_running()
     submit(cluster, "next", 1)
     cluster.until_reason("WaitingForCapacity", "next")
-    assert f"1 kept as spares ({spare})" in cluster.condition("next")["message"]
+    assert f"2 kept as spares (such as {spare})" in cluster.condition("next")["message"]
     cluster.set_fault(faulty)
     assert nodes_of(cluster.until_running(besides=old, seconds=20)) == [first, spare]
     assert cluster.failures() == 0
@@ -261,7 +276,7 @@ def test_a_repair_in_place_keeps_the_pod_on_a_node_that_would_take_no_new_one(lo
 def test_preemption_frees_claims_and_spares_a_job_on_the_other_interface(loop):
     cluster, (plugin, claims) = start(loop, 2, preemption=True)
     cluster.set_interface(plugin, "DevicePlugin")
-    consent = {keys.PREEMPTIBLE: "true"}
+    consent = {keys.REPAIR: "true"}
     cluster.submit("plain", pods=1, npus=1, annotations=consent)
     submit(cluster, "low", 2, "two", annotations=consent)
     plain, _ = cluster.until_running("plain", 1), cluster.until_running("low")
@@ -291,3 +306,16 @@ def test_a_new_leader_keeps_the_meshes_that_a_stored_plan_needs(loop):
     cluster.restart_operator()
     submit(cluster, pods=1, template="two")
     assert "plan" not in cluster.until_reason("WaitingForCapacity")
+
+
+def test_validation_tests_both_kinds_of_node_and_leaves_no_template(loop):
+    cluster, nodes = start(loop, 7)
+    for name in nodes[3:6]:
+        cluster.set_interface(name, "DevicePlugin")
+    cluster.set_interface(nodes[6], "None")
+    before = cluster.items(kinds.RESOURCE_CLAIM_TEMPLATE)
+    result = Site(cluster).validate()
+    assert statuses(result) == ["passed"] * 6 + ["not_tested"]
+    assert "offers NPUs to no new pod" in str(result.nodes[6].notes)
+    cluster.run(1)
+    assert cluster.items(kinds.RESOURCE_CLAIM_TEMPLATE) == before

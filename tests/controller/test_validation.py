@@ -38,7 +38,7 @@ class Site(MemoryClient):
     async def request(self, method, path, body=None, parameters=None, *more, **named):
         if "dryRun" in (parameters or {}):
             return {"metadata": {"creationTimestamp": now()}}
-        if method == "POST":
+        if method == "POST" and body["kind"] == "Job":
             body = retries.admit_new(body).job
         return await super().request(method, path, body, parameters, *more, **named)
 

@@ -59,6 +59,70 @@ def gated(it, seconds):
     it[Source.JOB_PODS].append(pod)
 
 
+def with_dra(it, nodes=1):
+    """Returns the slices of the nodes that now use DRA."""
+    it.deployment["spec"]["template"]["spec"]["containers"][0]["args"].append("--dra")
+    it[Source.DEVICE_CLASSES].append(own(keys.DRA_DRIVER, spec={}))
+    for node, npu_node in zip(it.nodes[:nodes], it.npu_nodes, strict=False):
+        node["status"]["allocatable"][keys.RESOURCE] = "0"
+        npu_node["status"]["interface"] = "DRA"
+        it[Source.RESOURCE_SLICES].append(
+            own("slice", spec={"nodeName": node["metadata"]["name"], "devices": [{}] * 8})
+        )
+    return it[Source.RESOURCE_SLICES]
+
+
+def offers_nothing(it, reason):
+    with_dra(it).clear()
+    condition = {"type": "InterfaceReady", "status": "False", "reason": reason, "message": "The agent's words."}
+    it.npu_nodes[0]["status"]["interface"] = "None"
+    it.npu_nodes[0]["status"]["conditions"].append(condition)
+
+
+@finds("device-class", "error", "DeviceClass is missing", "dra.enabled")
+def missing_device_class(it):
+    with_dra(it)
+    it[Source.DEVICE_CLASSES].clear()
+
+
+@finds("device-class", "note", "so a pod that asks for huawei.com/npu waits")
+def only_dra_nodes(it):
+    with_dra(it, nodes=3)
+
+
+@finds("device-class", "note", "so a labelled pod that asks for huawei.com/npu waits")
+def only_dra_nodes_with_the_mapping(it):
+    with_dra(it, nodes=3)
+    it[Source.DEVICE_CLASSES][0]["spec"]["extendedResourceName"] = keys.RESOURCE
+
+
+@finds("slices", "error", "has no ResourceSlice", "node-0000")
+def missing_slice(it):
+    with_dra(it).clear()
+
+
+@finds("slices", "warning", "8 devices, 6 healthy and not shared")
+def slice_with_shared_npus(it):
+    with_dra(it)
+    it.npu_nodes[0]["status"]["sharing"] = {"npus": [0, 1], "sharesPerNpu": 4, "level": "Counted"}
+
+
+@finds("allocatable", "error", "also offers huawei.com/npu")
+def both_interfaces(it):
+    with_dra(it)
+    it.nodes[0]["status"]["allocatable"][keys.RESOURCE] = "8"
+
+
+@finds("npunodes", "warning", "changing its interface", "The agent's words.")
+def switching(it):
+    offers_nothing(it, "Switching")
+
+
+@finds("npunodes", "error", "may ignore CDI", "dra.runtimeHasCDI")
+def runtime_without_cdi(it):
+    offers_nothing(it, "RuntimeWithoutCDI")
+
+
 @finds("kubernetes", "error", "v1.29.9 is too old", "1.30")
 def old_kubernetes(it):
     it.kubernetes = "v1.29.9"
@@ -444,6 +508,16 @@ def test_every_check_has_a_case_and_is_documented():
 @pytest.mark.parametrize("product", Product)
 def test_a_healthy_install_passes_every_check(product):
     report = Install(product=product).report()
+    assert (report.findings, report.skipped) == ((), {})
+    assert report.passed == tuple(check.name for check in checks.CHECKS if not check.of_dra)
+
+
+def test_dra_nodes_and_shared_npus_are_no_finding():
+    it = Install()
+    with_dra(it)
+    it.npu_nodes[1]["status"]["sharing"] = {"npus": [0, 1], "sharesPerNpu": 4, "level": "Counted"}
+    it.nodes[1]["status"]["allocatable"][keys.RESOURCE] = "6"
+    report = it.report()
     assert (report.findings, report.skipped, len(report.passed)) == ((), {}, len(checks.CHECKS))
 
 
@@ -468,12 +542,14 @@ def test_what_is_normal_is_no_finding():
 
 @pytest.mark.parametrize("source", Source)
 def test_a_missing_right_is_no_finding_and_no_pass(source):
-    it = Install(nodes=1)
+    it = Install(nodes=2)
+    with_dra(it)
     del it.objects[source]
     it.gaps[source] = "needs the right to list it"
     report = it.report()
     assert report.findings == ()
-    assert report.skipped.keys() == {found.name for found in checks.CHECKS if source in (*found.needs, *found.wants)}
+    known = (found for found in checks.CHECKS if source is not Source.DEPLOYMENTS or not found.of_dra)
+    assert report.skipped.keys() == {found.name for found in known if source in (*found.needs, *found.wants)}
     assert report.skipped.keys().isdisjoint(report.passed)
 
 

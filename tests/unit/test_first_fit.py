@@ -6,8 +6,11 @@ from collections import Counter
 
 import pytest
 
-from a5_operator.api import keys
+from a5_operator.api import keys, snapshot
+from a5_operator.api.settings import Placement
+from a5_operator.errors import UserError
 from a5_operator.fabric.products import Product
+from a5_operator.fabric.simulation import SimulatedNode
 from a5_operator.lifecycle import liveness
 from a5_operator.placement import first_fit, nodes, planner, request, sources
 from a5_operator.placement.first_fit import Backlog
@@ -15,7 +18,6 @@ from a5_operator.placement.request import Plan, PodSetRequest
 from a5_operator.workloads.needs import ClaimRequest, Needs
 from tests.support import allocator
 from tests.support.node_infos import request as plain_request
-from tests.support.situations import objects
 
 FOUR_P = Product("350-Atlas-4p-8")
 
@@ -82,9 +84,7 @@ def orders(waiting, new, count):
 
 
 def dra_node(product=FOUR_P, busy=(), numa=None):
-    node, npu_node = objects(0, product)
-    del node["status"]["allocatable"][keys.RESOURCE]
-    npu_node["status"]["interface"] = "DRA"
+    node, npu_node = snapshot.simulated(SimulatedNode(product=product, index=0), dra=True)
     npu_node["status"]["allocations"] = [{"podUid": "u", "namespace": "n", "pod": "p", "npus": busy}] if busy else []
     for npu in npu_node["status"]["npus"] if numa else ():
         npu["numaNode"] = npu["physicalId"] // numa
@@ -118,13 +118,42 @@ def test_how_many_pods_a_node_of_two_meshes_takes(busy, requests, pods):
 
 def test_preferred_placement_lets_a_claim_be_split_but_cannot_lift_its_constraint():
     items = dra_node(busy=(0, 1, 4, 5))
-    assert answer(items, [(4, None)], placement="preferred").relaxed == ("meshes",)
-    assert "no mesh has the free NPUs" in str(answer(items, [(4, 0)], placement="preferred"))
+    assert answer(items, [(4, None)], placement=Placement.PREFERRED).relaxed == ("meshes",)
+    assert "no mesh has the free NPUs" in str(answer(items, [(4, 0)], placement=Placement.PREFERRED))
 
 
 def test_roles_share_a_node_only_if_no_order_of_binding_strands_one():
     assert isinstance(answer(dra_node(), [(4, 0)], [(2, 0)], [(2, 0)]), Plan)
     assert not isinstance(answer(dra_node(), [(3, 0)], [(3, 0)], [(1, None)], [(1, None)]), Plan)
+
+
+def allocated(*devices, **fields):
+    results = [{"driver": keys.DRA_DRIVER, "pool": "node-0000", "device": name} | fields for name in devices]
+    return {
+        "kind": "ResourceClaim",
+        "metadata": {"name": "c"},
+        "status": {"allocation": {"devices": {"results": results}}},
+    }
+
+
+@pytest.mark.parametrize(
+    ("claim", "pods"),
+    [
+        (allocated("npu-0", "npu-5"), 6),
+        (allocated("npu-0", adminAccess=True), 8),
+        (allocated("npu-0", driver="gpu.example.com"), 8),
+        (allocated("npu-0", pool="node-0001"), 8),
+        (allocated("something"), 8),
+        ({"kind": "ResourceClaim", "metadata": {"name": "waiting"}, "status": None}, 8),
+    ],
+)
+def test_a_cluster_file_may_have_claims(claim, pods):
+    assert answer([*dra_node(), claim], *[[(1, None)]] * 9).best_fit == pods
+
+
+def test_a_malformed_claim_in_a_file_is_named():
+    with pytest.raises(UserError, match=r"resourceclaim .c.: .*results.*pool"):
+        sources.cluster([*dra_node(), allocated("npu-0", pool=[])])
 
 
 def test_on_cards_without_links_a_constraint_means_one_numa_node():

@@ -51,8 +51,6 @@ rules:
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceclaimtemplates], verbs: [get, list, watch]}
   # A gang is not released to a node whose slice is missing.
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
-  # The class shows whether the cluster turns a request for huawei.com/npu into a claim.
-  - {apiGroups: [resource.k8s.io], resources: [deviceclasses], resourceNames: [npu.huawei.com], verbs: [get, list, watch]}
   {{- end }}
   {{- if .Values.mindcluster.replaceVolcano }}
   # A PodGroup's minMember gives the size of its gang.

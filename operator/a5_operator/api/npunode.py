@@ -309,6 +309,14 @@ class NPUNodeStatus(Model):
     conditions: tuple[Condition, ...] = ()
 
     @property
+    def usable_npus(self) -> int:
+        """How many NPUs are healthy and not shared."""
+        shared = self.sharing.npus if self.sharing else ()
+        return self.summary.healthy - sum(
+            npu.health is Health.HEALTHY for npu in self.npus if npu.physical_id in shared
+        )
+
+    @property
     def problem(self) -> str | None:
         """The reason why no new table should use this node, or None if there is none."""
         ready = meta.find(self.conditions, READY)

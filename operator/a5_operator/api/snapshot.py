@@ -2,6 +2,7 @@
 
 from a5_operator.api import describe, keys
 from a5_operator.api.meta import Json
+from a5_operator.api.npunode import Interface
 from a5_operator.fabric import discovery, products, wiring
 from a5_operator.fabric.simulation import SimulatedNode
 
@@ -23,7 +24,7 @@ def bare_node(name: str) -> Json:
     }
 
 
-def simulated(simulation: SimulatedNode) -> tuple[Json, Json]:
+def simulated(simulation: SimulatedNode, dra: bool = False) -> tuple[Json, Json]:
     hardware = simulation.hardware()
     fabric = discovery.node_fabric(
         hardware, wiring.topology_of(simulation.family), discovery.NodeSettings(simulation.name)
@@ -38,8 +39,11 @@ def simulated(simulation: SimulatedNode) -> tuple[Json, Json]:
     owned = describe.node_keys(status, node["metadata"]["labels"], {})
     for field, values in (("labels", owned.labels), ("annotations", owned.annotations)):
         node["metadata"][field] |= {key: value for key, value in values.items() if value is not None}
-    for field, count in (("capacity", len(fabric.npus)), ("allocatable", status.summary.healthy)):
-        node["status"][field][keys.RESOURCE] = str(count)
+    if dra:
+        status = status.model_copy(update={"interface": Interface.DRA})
+    else:
+        node["status"]["capacity"][keys.RESOURCE] = str(len(fabric.npus))
+        node["status"]["allocatable"][keys.RESOURCE] = str(status.summary.healthy)
     return node, {
         "apiVersion": keys.API_VERSION,
         "kind": "NPUNode",

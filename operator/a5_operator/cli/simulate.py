@@ -15,6 +15,7 @@ def simulate(
     rack_nodes: Annotated[int, typer.Option(min=1, help="Nodes in a rack of Atlas 950.")] = 8,
     super_pod_nodes: Annotated[int, typer.Option(min=1, help="Nodes in a super pod.")] = 128,
     seed: Annotated[int, typer.Option(help="Varies EIDs and logical ids.")] = 0,
+    dra: Annotated[bool, typer.Option("--dra", help="The nodes offer their NPUs to ResourceClaims.")] = False,
     _output: common.JsonOnly = common.Format.JSON,
 ) -> None:
     """Print a simulated cluster: a JSON List of Nodes and NPUNodes."""
@@ -30,4 +31,4 @@ def simulate(
             product=kind, index=index, rack_nodes=rack_nodes, super_pod_nodes=super_pod_nodes, seed=seed
         )
         ending = b",\n" if index + 1 < nodes else b"\n]}\n"
-        common.write(b",\n".join(map(orjson.dumps, snapshot.simulated(node))) + ending)
+        common.write(b",\n".join(map(orjson.dumps, snapshot.simulated(node, dra))) + ending)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from a5_operator import __version__
-from a5_operator.doctor import findings, install, jobs, nodes
-from a5_operator.doctor.facts import NAME, NEEDS, Facts, Source
+from a5_operator.doctor import dra, findings, install, jobs, nodes
+from a5_operator.doctor.facts import NAME, NEEDS, Facts, Source, has_dra
 from a5_operator.doctor.findings import CheckResult, Report, Severity, Symptom
 
 
@@ -16,6 +16,8 @@ class Check(NamedTuple):
     wants: tuple[Source, ...] = ()
     """The check still runs if these could not be read, but it is then reported as skipped and not as passed."""
     of_install: bool = True
+    of_dra: bool = False
+    """The check is left out unless the install has DRA."""
 
 
 _WEBHOOKS = (Source.MUTATING, Source.VALIDATING)
@@ -36,6 +38,8 @@ CHECKS = (
     Check("npunodes", nodes.conditions, _NODES, (Source.OWN_PODS,)),
     Check("faults", nodes.faults, _NODES),
     Check("allocatable", nodes.allocatable, _NODES),
+    Check("device-class", dra.device_class, wants=(Source.DEVICE_CLASSES, *_NODES), of_dra=True),
+    Check("slices", dra.slices, _NODES, (Source.RESOURCE_SLICES,), of_dra=True),
     Check("super-pods", nodes.super_pods, _NODES),
     Check("places", nodes.places, _NODES),
     Check("scale-out", nodes.scale_out, _NODES),
@@ -51,7 +55,8 @@ CHECKS = (
 def examine(facts: Facts) -> Report:
     found: list[CheckResult] = []
     passed, skipped = [], {}
-    for check in CHECKS:
+    uses_dra = any(map(has_dra, facts[Source.DEPLOYMENTS]))
+    for check in (each for each in CHECKS if uses_dra or not each.of_dra):
         if check.of_install and facts.absent:
             skipped[check.name] = "there is no install"
             continue

@@ -46,6 +46,9 @@ class Source(StrEnum):
     NODES = "nodes"
     NPU_NODES = "npunodes"
     NETWORK_FAULTS = "networkfaults"
+    DEVICE_CLASSES = "deviceclasses"
+    RESOURCE_SLICES = "resourceslices"
+    """These two are read only if the install has DRA."""
     RANK_TABLES = "ranktables"
     JOB_PODS = "labelled-pods"
     MINDCLUSTER_PLUGINS = "mindcluster-plugins"
@@ -141,6 +144,10 @@ class Facts:
 def is_injected(configuration: Json) -> bool:
     """Whether cert-manager writes this webhook configuration's caBundle."""
     return keys.INJECT_CA_FROM in configuration["metadata"].get("annotations", {})
+
+
+def has_dra(deployment: Json) -> bool:
+    return any("--dra" in each.get("args", ()) for each in deployment["spec"]["template"]["spec"]["containers"])
 
 
 def name_of(body: Json) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Awaitable
 from a5_operator.api import keys, meta
 from a5_operator.api.meta import Json
 from a5_operator.doctor import install, workloads
-from a5_operator.doctor.facts import CHART_SELECTOR, NAME, NEEDS, Facts, Source, is_injected, name_of
+from a5_operator.doctor.facts import CHART_SELECTOR, NAME, NEEDS, Facts, Source, has_dra, is_injected, name_of
 from a5_operator.errors import UserError
 from a5_operator.kube import evidence, kinds, ping
 from a5_operator.kube.client import ApiError, Client, Query, named
@@ -19,6 +19,7 @@ _ADMISSION = "admissionregistration.k8s.io/v1"
 _DEPLOYMENT = Kind("apps/v1", "deployments")
 _DAEMON_SET = Kind("apps/v1", "daemonsets")
 _CERTIFICATE = Kind("cert-manager.io/v1", "certificates")
+_DEVICE_CLASS = Kind("resource.k8s.io/v1", "deviceclasses")
 _DEFINITION = Kind("apiextensions.k8s.io/v1", "customresourcedefinitions")
 _SELF_REVIEW = Kind("authentication.k8s.io/v1", "selfsubjectreviews")
 
@@ -40,6 +41,9 @@ async def gather(client: Client, namespace: str | None, for_bundle: bool = False
     )
     if any(map(is_injected, reader.objects.get(Source.MUTATING, ()))):
         await reader.read(Source.CERTIFICATES, Query(_CERTIFICATE, home, CHART_SELECTOR))
+    if any(map(has_dra, reader.objects.get(Source.DEPLOYMENTS, ()))):
+        await reader.get(Source.DEVICE_CLASSES, _DEVICE_CLASS, [keys.DRA_DRIVER])
+        await reader.read(Source.RESOURCE_SLICES, Query(kinds.RESOURCE_SLICE, fields=f"spec.driver={keys.DRA_DRIVER}"))
     return Facts(now, version["gitVersion"], home, reader.objects, reader.gaps)
 
 

@@ -33,6 +33,18 @@ _CONDITIONS: dict[str, tuple[str, str]] = {
         "The agent is not registered with kubelet.",
         "Check kubelet, and the value agent.kubeletRoot.",
     ),
+    Reason.SWITCHING: (
+        "The node is changing its interface, and takes no new pod with NPUs.",
+        "Wait until the pods named have ended, or drain the node.",
+    ),
+    Reason.RUNTIME_WITHOUT_CDI: (
+        "The container runtime may ignore CDI, so the node offers no NPUs through DRA.",
+        "Use containerd 2 or CRI-O, or turn CDI on and set the chart value dra.runtimeHasCDI.",
+    ),
+    Reason.SLICE_REFUSED: (
+        "The API server refuses the node's ResourceSlice.",
+        "Run `helm upgrade` to restore the agent's rights, and exempt it from the policy named.",
+    ),
     Reason.UNKNOWN_PRODUCT: ("The product label names no product.", f"kubectl label node NODE {keys.PRODUCT}-"),
     Reason.PRODUCT_MISMATCH: ("The product label is not the hardware's.", f"kubectl label node NODE {keys.PRODUCT}-"),
     Reason.MISSING_ADDRESS: ("An NPU lacks an address.", "Bring up the port or NIC named, and give it an address."),
@@ -111,8 +123,11 @@ def conditions(facts: Facts) -> Iterator[Symptom]:
                 yield from _agent_down(facts, node, failed, served.get(node.name))
                 continue
             problem, fix = _CONDITIONS.get(failed.reason, (f"The NPUNode says {failed.reason}.", logs))
-            severity = Severity.ERROR if failed.type == npunode.READY else Severity.WARNING
-            yield Symptom(severity, problem, fix, node.name, failed.message)
+            if failed.type == npunode.INTERFACE_READY and failed.reason == Reason.OTHER_PLUGIN:
+                problem, fix = "Another driver has the NPUs.", "Remove it from the node."
+            is_refused = failed.type == npunode.INTERFACE_READY and status.interface is npunode.Interface.NONE
+            is_error = failed.type == npunode.READY or (is_refused and failed.reason != Reason.SWITCHING)
+            yield Symptom(Severity.ERROR if is_error else Severity.WARNING, problem, fix, node.name, failed.message)
 
 
 def _agent_down(facts: Facts, node: NodeReport, mark: Condition, pod: Json | None) -> Iterator[Symptom]:
@@ -150,12 +165,12 @@ def allocatable(facts: Facts) -> Iterator[Symptom]:
     fix = "If this lasts a minute while the node's agent runs, delete its pod. Failing that, restart kubelet."
     for node, status in facts.reports:
         offered = node.kube_node.allocatable.get(keys.RESOURCE, 0)
-        shared = status.sharing.npus if status.sharing else ()
-        expected = status.summary.healthy - sum(
-            npu.health is npunode.Health.HEALTHY for npu in status.npus if npu.physical_id in shared
-        )
-        if status.problem is None and offered != expected:
-            detail = f"{offered} allocatable, {expected} healthy{' and not shared' if shared else ''}"
+        if status.interface is npunode.Interface.DRA and offered:
+            problem = f"A DRA node also offers {keys.RESOURCE}, so the scheduler may give an NPU to two pods."
+            yield Symptom(Severity.ERROR, problem, "Stop the other device plugin that runs there.", node.name)
+        uses_plugin = status.interface in (None, npunode.Interface.DEVICE_PLUGIN)
+        if uses_plugin and status.problem is None and offered != status.usable_npus:
+            detail = f"{offered} allocatable, {status.usable_npus} healthy{' and not shared' if status.sharing else ''}"
             yield Symptom(Severity.WARNING, "The Node and its NPUNode count different NPUs.", fix, node.name, detail)
 
 

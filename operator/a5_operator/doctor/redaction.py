@@ -85,12 +85,14 @@ def _pod_condition(condition: Json) -> Json:
 _OBJECT = {"metadata": _metadata}
 _OPEN = _OBJECT | _whole("spec status")
 _POD_SPEC = _whole("nodeName nodeSelector affinity tolerations schedulerName schedulingGates priority restartPolicy")
-_POD_SPEC |= _whole("priorityClassName serviceAccountName hostNetwork runtimeClassName overhead resources")
+_POD_SPEC |= _whole(
+    "priorityClassName serviceAccountName hostNetwork runtimeClassName overhead resources resourceClaims"
+)
 _POD_SPEC |= {"containers": _container, "initContainers": _container, "volumes": _volume}
 # A terminated container's message is what it wrote, or the end of its log.
 _STATE = {"running": None, "waiting": _waiting, "terminated": _whole("exitCode signal reason startedAt finishedAt")}
 _CONTAINER_STATUS = _whole("name ready restartCount imageID") | {"state": _STATE, "lastState": _STATE}
-_POD_STATUS = _whole("phase reason startTime hostIP podIP") | {"conditions": _pod_condition}
+_POD_STATUS = _whole("phase reason startTime hostIP podIP resourceClaimStatuses") | {"conditions": _pod_condition}
 _POD_STATUS |= {"containerStatuses": _CONTAINER_STATUS, "initContainerStatuses": _CONTAINER_STATUS}
 _POD = _OBJECT | {"spec": _POD_SPEC, "status": _POD_STATUS}
 _TEMPLATE = _OBJECT | {"spec": _POD_SPEC | {"containers": _own_container}}
@@ -99,6 +101,7 @@ _HOOK = _whole("name rules failurePolicy timeoutSeconds namespaceSelector object
 _WEBHOOKS = _OBJECT | {"webhooks": _HOOK | {"clientConfig": _whole("service")}}
 _NODE = _OBJECT | {"spec": _whole("taints unschedulable"), "status": _whole("capacity allocatable conditions nodeInfo")}
 _EVENT = _whole("involvedObject type reason count source firstTimestamp lastTimestamp eventTime")
+_PLAIN_POD_REASONS = ("FailedScheduling", "FailedPrepareDynamicResources")
 _OWN_REASONS = {*Reason, "Suspected", "Recovered", "Superseded", "Withdrawn"} - {Reason.DIAGNOSED}
 
 
@@ -139,12 +142,14 @@ _FILTERS: Mapping[Source, FieldFilter | Callable[[Json], Json]] = {
     Source.NODES: _NODE,
     Source.NPU_NODES: _OPEN,
     Source.NETWORK_FAULTS: _OPEN,
+    Source.DEVICE_CLASSES: _OBJECT | {"spec": _whole("selectors extendedResourceName")},
+    Source.RESOURCE_SLICES: _OPEN,
     Source.RANK_TABLES: _table,
     Source.JOB_PODS: _POD,
     Source.OWN_EVENTS: lambda event: _event(event, True),
     Source.JOB_EVENTS: lambda event: _event(event, event.get("reason") in _OWN_REASONS),
     # Kubelet's Events quote commands, and what probes print.
-    Source.POD_EVENTS: lambda event: _event(event, event.get("reason") == "FailedScheduling"),
+    Source.POD_EVENTS: lambda event: _event(event, event.get("reason") in _PLAIN_POD_REASONS),
 }
 
 

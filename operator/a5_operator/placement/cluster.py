@@ -12,6 +12,7 @@ from a5_operator.api.reasons import Reason
 from a5_operator.placement.nodeinfo import Node, NodeInfo
 from a5_operator.placement.nodes import NPUNodeInfo, parse_namespace, with_suspects
 from a5_operator.placement.occupancy import RankTableInfo, Reservation, node_info
+from a5_operator.placement.resource_claims import ResourceClaim
 from a5_operator.placement.snapshot import Snapshot
 from a5_operator.workloads import volumes
 from a5_operator.workloads.pods import Pod
@@ -64,9 +65,10 @@ def of(
     pods: Iterable[Pod],
     tables: list[RankTableInfo],
     faults: Iterable[NetworkFaultSpec | None],
+    claims: Iterable[ResourceClaim] = (),
 ) -> Cluster:
     by_name = with_suspects({npu_node.fabric.name: npu_node for npu_node in npu_nodes}, faults)
-    found = node_infos(nodes, by_name, pods, [table.reservation for table in tables if table.reservation])
+    found = node_infos(nodes, by_name, pods, [table.reservation for table in tables if table.reservation], claims)
     return Cluster(found, sum(table.status.has_reason(Reason.WAITING_FOR_CAPACITY) for table in tables))
 
 
@@ -75,6 +77,7 @@ def node_infos(
     npu_nodes: Mapping[str, NPUNodeInfo],
     pods: Iterable[Pod],
     reservations: Collection[Reservation],
+    claims: Iterable[ResourceClaim] = (),
 ) -> list[NodeInfo]:
     """All nodes at once. The operator's scheduler calls `node_info` only for those that have changed."""
     bound: dict[str | None, dict[str, Pod]] = defaultdict(dict)
@@ -84,8 +87,18 @@ def node_infos(
     for reservation in reservations:
         for name in reservation.ranks_by_node:
             reserved[name].append(reservation)
+    allocated: dict[str | None, list[ResourceClaim]] = defaultdict(list)
+    for claim in claims:
+        allocated[claim.node].append(claim)
     queue_keys = {reservation.table_uid: reservation.queue_key for reservation in reservations}
     return [
-        node_info(node, npu_nodes.get(node.name), bound[node.name].values(), reserved[node.name], queue_keys)
+        node_info(
+            node,
+            npu_nodes.get(node.name),
+            bound[node.name].values(),
+            reserved[node.name],
+            queue_keys,
+            claims=allocated[node.name],
+        )
         for node in nodes
     ]

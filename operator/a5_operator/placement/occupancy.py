@@ -244,8 +244,11 @@ def node_info(
     `claims` are those with NPUs of the node. The NPUNode lists one only while it is prepared.
     """
     held = npu_node.allocations if npu_node else {}
-    if claims:
-        held = {**held, **_npus_by_holder(claims)}
+    if claimed := _npus_by_holder(claims) if claims else {}:
+        held = {**held, **claimed}
+        # The scheduler gives a finished pod's NPUs away only once its claim is deallocated.
+        pods = [pod for pod in pods if not (pod.finished and pod.uid in claimed)]
+        unlabelled = [pod for pod in unlabelled if pod.usage or pod.uid not in claimed]
     # A pod that is being deleted keeps its NPUs until it is gone or has finished.
     live = [pod for pod in pods if not pod.finished]
     usages = [

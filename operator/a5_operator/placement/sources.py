@@ -11,7 +11,7 @@ from a5_operator.api.network import NetworkFault
 from a5_operator.api.ranktable import RankTable
 from a5_operator.errors import UserError, quoted
 from a5_operator.placement import cluster as clusters
-from a5_operator.placement import nodes, occupancy
+from a5_operator.placement import nodes, occupancy, resource_claims
 from a5_operator.workloads import pods
 from a5_operator.workloads.manifest import EFFECTS, Metadata, NodeTerms, Part, Pod, Quantity, Selector, one_of
 
@@ -85,6 +85,34 @@ class _StorageClass(_Named):
     allowed_topologies: tuple[_Topology, ...] = ()
 
 
+class _AllocatedDevice(Part):
+    driver: str
+    pool: str
+    device: str
+    admin_access: bool = False
+
+
+class _AllocatedDevices(Part):
+    results: tuple[_AllocatedDevice, ...] = ()
+
+
+class _Allocation(Part):
+    devices: _AllocatedDevices = _AllocatedDevices()
+
+
+class _Consumer(Part):
+    uid: str
+
+
+class _ClaimStatus(Part):
+    allocation: _Allocation | None = None
+    reserved_for: tuple[_Consumer, ...] = ()
+
+
+class _ResourceClaim(_Named):
+    status: _ClaimStatus | None = None
+
+
 _OTHERS: dict[str, type[Part]] = {
     "namespace": _Named,
     "persistentvolumeclaim": _Volume,
@@ -111,9 +139,9 @@ def _checked(model: type[pydantic.BaseModel], item: Json) -> Json:
 
 
 def cluster(items: Iterable[Json]) -> clusters.Cluster:
-    """The items must include Nodes and NPUNodes. Pods, RankTables, NetworkFaults and `others` are optional."""
+    """The items must include Nodes and NPUNodes. The other kinds are optional."""
     items = list(items)
-    found_nodes, npu_nodes, found_pods, tables, faults = {}, [], [], [], []
+    found_nodes, npu_nodes, found_pods, tables, faults, claims = {}, [], [], [], [], []
     for number, item in enumerate(items):
         match documents.kind_of(item):
             case "node":
@@ -131,10 +159,14 @@ def cluster(items: Iterable[Json]) -> clusters.Cluster:
                 tables.append(occupancy.parse_table(_checked(RankTable, item) | _checked(_Named, item)))
             case "networkfault":
                 faults.append(nodes.parse_network_fault(_checked(NetworkFault, item)))
+            case "resourceclaim":
+                claim = _checked(_ResourceClaim, item)
+                claim["metadata"] = {"namespace": "default", "name": "", "uid": str(number)} | claim["metadata"]
+                claims.append(resource_claims.parse(claim))
             case kind if not kind or kind.endswith("list"):
                 raise UserError(f"item {number} must be one object with a kind, found kind {quoted(item.get('kind'))}")
     if not found_nodes or not npu_nodes:
         raise UserError("needs Nodes and NPUNodes, as `a5ctl simulate` or `kubectl get nodes,npunodes -o json` gives")
-    return clusters.of(found_nodes.values(), npu_nodes, found_pods, tables, faults).with_objects(
+    return clusters.of(found_nodes.values(), npu_nodes, found_pods, tables, faults, claims).with_objects(
         others(items, "default")
     )

@@ -79,7 +79,8 @@ def skip_by_capacity(node: Node) -> Skip:
     """Returns the reason to leave the node out, for a node whose NPUs nothing in the input lists."""
     capacity = (node.status and node.status.capacity) or {}
     resources = {name.casefold() for name, count in capacity.items() if str(count).strip() != "0"}
-    if keys.RESOURCE in resources:
+    # The capacity of a DRA node has no NPUs, but our agent has labelled it with their cores.
+    if resources & {keys.RESOURCE, keys.SHARED_RESOURCE} or keys.AI_CORES in (node.metadata.labels or {}):
         return Skip.NO_ADDRESSES
     return Skip.OLDER_CHIP if any(map(mindcluster.is_older_chip, resources)) else Skip.NO_NPUS
 

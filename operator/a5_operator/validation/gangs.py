@@ -6,7 +6,8 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable
 
-from a5_operator.api import keys
+from a5_operator.api import keys, meta
+from a5_operator.api.meta import Json
 from a5_operator.errors import counted
 from a5_operator.kube import kinds, parallel
 from a5_operator.kube.client import ApiError, Client, Query, ignoring
@@ -83,10 +84,9 @@ class Gangs:
             self._pods_by_job[new.job][new.name] = new
 
     async def _run_gang(self, name: str, level: Level, gang: Gang) -> Outcome:
-        body = jobs.manifest(self._options, self._run, self._namespace, name, level, gang)
         try:
             async with self._slots:
-                job = await self._client.create(kinds.JOB, body)
+                job = await self._create(name, level, gang)
         except ApiError as error:
             return results.not_run(f"The Job could not be created: {error}")
         try:
@@ -97,6 +97,21 @@ class Gangs:
         with contextlib.suppress(ApiError):  # The end of the run tries again.
             await self._remove(name, job["metadata"]["uid"])
         return outcome
+
+    async def _create(self, name: str, level: Level, gang: Gang) -> Json:
+        body = jobs.manifest(self._options, self._run, self._namespace, name, level, gang)
+        if not gang[0].uses_claims:
+            return await self._client.create(kinds.JOB, body)
+        # Pods are refused while their template is missing, so it comes first. It then goes with the Job.
+        kind, path = kinds.RESOURCE_CLAIM_TEMPLATE, kinds.RESOURCE_CLAIM_TEMPLATE.path(self._namespace, name)
+        template = await self._client.create(kind, jobs.claim_template(self._run, self._namespace, name, gang[0]))
+        try:
+            job = await self._client.create(kinds.JOB, body)
+            await self._client.patch(path, {"metadata": {"ownerReferences": [meta.owner_reference(job)]}})
+        except BaseException:
+            await self._client.delete(path, template["metadata"]["uid"])
+            raise
+        return job
 
     async def _start(self, name: str, size: int) -> Outcome | None:
         """Returns None once every pod has started. Until then nothing that goes wrong is held against the hardware."""

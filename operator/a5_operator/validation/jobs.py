@@ -9,10 +9,11 @@ from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import Phase, RankTableStatus
 from a5_operator.api.settings import ScaleOut
 from a5_operator.fabric.levels import SCALE_OUT
-from a5_operator.validation.levels import Level
+from a5_operator.validation.levels import Level, Node
 from a5_operator.validation.rounds import Gang
 
 GRACE_SECONDS = 5
+_CLAIM = "npus"
 _REPORTING_SECONDS = 20
 _KEEP_SECONDS = 300
 _PULL_SECONDS = 60
@@ -58,8 +59,10 @@ def manifest(options: Options, run: str, namespace: str, name: str, level: Level
         "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}},
         "tolerations": [{"operator": "Exists"}, {"key": keys.VALIDATION, "operator": "Exists"}],
         "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
-        "containers": [_container(options, gang[0].npus)],
+        "containers": [_container(options, gang[0])],
     }
+    if gang[0].uses_claims:
+        pod["resourceClaims"] = [{"name": _CLAIM, "resourceClaimTemplateName": name}]
     labels = {keys.VALIDATION: run}
     return {
         "apiVersion": "batch/v1",
@@ -82,7 +85,18 @@ def manifest(options: Options, run: str, namespace: str, name: str, level: Level
     }
 
 
-def _container(options: Options, npus: int) -> Json:
+def claim_template(run: str, namespace: str, name: str, node: Node) -> Json:
+    """The template of the Job of this name, if its nodes use DRA."""
+    request = {"name": _CLAIM, "exactly": {"deviceClassName": keys.DRA_DRIVER, "count": node.npus}}
+    return {
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "ResourceClaimTemplate",
+        "metadata": {"name": name, "namespace": namespace, "labels": {keys.VALIDATION: run}},
+        "spec": {"spec": {"devices": {"requests": [request]}}},
+    }
+
+
+def _container(options: Options, node: Node) -> Json:
     security: Json = {"allowPrivilegeEscalation": False, "seccompProfile": {"type": "RuntimeDefault"}}
     # Root keeps its capabilities, since it needs one to open device nodes that belong to the driver's user.
     if options.user:
@@ -93,7 +107,9 @@ def _container(options: Options, npus: int) -> Json:
         "image": options.image,
         "command": [keys.PREFLIGHT_PATH, f"--measure={options.seconds}", f"--timeout={options.timeout}", "-o", "json"],
         "env": [{"name": name, "value": value.replace("$", "$$")} for name, value in options.env.items()],
-        "resources": {"limits": {keys.RESOURCE: str(npus)}},
+        "resources": {"claims": [{"name": _CLAIM}]}
+        if node.uses_claims
+        else {"limits": {keys.RESOURCE: str(node.npus)}},
         "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
         "securityContext": security,
     }

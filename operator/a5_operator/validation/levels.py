@@ -49,6 +49,8 @@ class Node:
     """The topology file and the driver version, in which the nodes of one gang must agree."""
     ids: tuple[int, ...] = ()
     """The NPUs' physical ids, where they are known. They need not start at 0, and a removed card leaves a gap."""
+    uses_claims: bool = False
+    """The pods of a Job all ask for NPUs in one way, so the nodes of one gang must agree in this too."""
 
     @property
     def physical_ids(self) -> Sequence[int]:
@@ -96,4 +98,4 @@ class Node:
         """Nodes that agree in this can be paired on the level. It is None if the node cannot be."""
         if self.domain(level) is None or self.network(level) is None:
             return None
-        return self.domain(level), self.peers(level), self.software
+        return self.domain(level), self.peers(level), self.software, self.uses_claims

@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
 
 from a5_operator.api import keys, meta
+from a5_operator.api.npunode import Interface
 from a5_operator.errors import UserError, counted
 from a5_operator.kube import cluster, kinds, parallel
 from a5_operator.kube.backoff import Backoff
@@ -186,12 +187,13 @@ class _Runner:
         return [selection.node_of(self._infos[name], scale_out) for name in names if name not in self._obstacles]
 
     async def _await_agents(self, names: Iterable[str]) -> None:
-        """Waits until kubelet offers the quarantined NPUs."""
+        """Waits until the quarantined NPUs are offered."""
 
         async def offered(name: str) -> None:
-            backoff = Backoff(0.1, 2)
+            backoff, hardware = Backoff(0.1, 2), self._infos[name].hardware
             while (body := await self._client.get(kinds.NODE, name)) is not None:
-                if placement_nodes.parse_node(body).allocatable.get(keys.RESOURCE) == self._infos[name].hardware.npus:
+                allocatable = placement_nodes.parse_node(body).allocatable.get(keys.RESOURCE)
+                if hardware.interface is Interface.DRA or allocatable == hardware.npus:
                     summary = (await self._client.get(kinds.NPU_NODE, name) or {}).get("status", {}).get("summary", {})
                     if summary.get("healthy") == summary.get("npus"):
                         return

@@ -7,14 +7,14 @@ from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from a5_operator.api import keys
-from a5_operator.api.npunode import Fault
+from a5_operator.api.npunode import Fault, Interface
 from a5_operator.api.settings import ScaleOut
 from a5_operator.errors import UserError, listed, quoted
 from a5_operator.fabric.faults import Handling
 from a5_operator.fabric.ids import device_name
 from a5_operator.fabric.levels import Network
 from a5_operator.health.agent_faults import QUARANTINES
-from a5_operator.placement.nodeinfo import CORDONED, Hardware, NodeInfo
+from a5_operator.placement.nodeinfo import CORDONED, Hardware, NodeInfo, is_disconnected
 from a5_operator.validation.levels import BETWEEN_NODES, Node
 from a5_operator.workloads.needs import Taint
 
@@ -70,6 +70,7 @@ def node_of(info: NodeInfo, scale_out: ScaleOut) -> Node:
         chip="".join(hardware.kind[2:]),
         software=hardware.kind[:2],
         ids=tuple(sorted(hardware.healthy)) if is_healthy(info) else (),
+        uses_claims=hardware.interface is Interface.DRA,
     )
 
 
@@ -91,7 +92,9 @@ def obstacle(info: NodeInfo, faults: Iterable[Fault] = ()) -> str | None:
         return "Some of its NPUs are shared, and validation needs all of them whole."
     if pods := [pod for pod in info.pods if (pod.needs.npus or pod.held) and not pod.terminated]:
         return "A job is planned onto it." if all(pod.reserved for pod in pods) else "Its NPUs are in use."
-    if is_healthy(info) and not info.node.allocatable.get(keys.RESOURCE):
+    if info.hardware.interface is Interface.NONE:
+        return "It offers NPUs to no new pod. See its NPUNode's condition InterfaceReady."
+    if is_healthy(info) and is_disconnected(info.node, info.hardware):
         return "Kubelet offers no NPUs. Check that the agent runs there."
     return None
 

@@ -16,7 +16,7 @@ from a5_operator.fabric.simulation import SimulatedNode
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError, now
 from a5_operator.workloads import retries
-from tests.controller.harness import clock, dra, operator, quotas, resources
+from tests.controller.harness import clock, operator, quotas, resources
 from tests.controller.harness.apiserver import ApiServer, has_ended
 from tests.controller.harness.client import MemoryClient, Traffic
 from tests.controller.harness.controllers import Controllers, index_of, is_deleting
