@@ -231,4 +231,6 @@ async def test_a_gang_on_claims_gets_its_table_without_a_word_from_its_nodes(lab
     await lab.nodes(Product.POD_950, 2, idle=True, labels=DRA)
     await lab.submit_on_claims(template=await lab.claim_template(4), pods=3)
     status = await lab.table()
-    assert [list(map(int, entry.npus.split(","))) for entry in status.pods] == [await lab.claimed_npus(pod) for pod in await lab.pods()]
+    assert [list(map(int, entry.npus.split(","))) for entry in status.pods] == [
+        await lab.claimed_npus(pod) for pod in await lab.pods()
+    ]

@@ -232,8 +232,14 @@ class Agent:
                 if claim.key not in self._tracker.listed_claims:
                     self._store.remove_claim(claim.uid)
                     self._sync_due.notify()
+        for pod in self._pods.values() if self._store.claims else ():
+            if not pod.npus and (claimed := self._claimed_by(pod)):
+                self._pod_metrics.on_pod(pod, pod, claimed)
         self._monitor.set_allocated(allocated)
         self._directives_due.notify()
+
+    def _claimed_by(self, pod: pods.Pod) -> int:
+        return sum(len(claim.npus) for claim in self._store.claims.values() if claim.pod.uid == pod.uid)
 
     def _on_node(self, old: Json | None, new: Json | None) -> None:
         self._changed.notify()
@@ -242,7 +248,7 @@ class Agent:
             self._monitor.set_annotations(new["metadata"].get("annotations") or {}, taint.until if taint else 0)
 
     def _on_pod(self, old: pods.Pod | None, new: pods.Pod | None) -> None:
-        self._pod_metrics.on_pod(old, new)
+        self._pod_metrics.on_pod(old, new, self._claimed_by(new) if new else 0)
         self._pods_changed.notify()
         self._directives_due.notify()
         if self._sharing and any(

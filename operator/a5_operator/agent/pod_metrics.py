@@ -24,9 +24,13 @@ class PodMetrics:
         self._holding: dict[str, Holder] = {}
         self._ended = RecentlyEnded[Holder](MAX_ENDED_PODS)
 
-    def on_pod(self, old: Pod | None, new: Pod | None) -> None:
+    def on_pod(self, old: Pod | None, new: Pod | None, claimed: int = 0) -> None:
+        """`claimed` counts the NPUs of the pod's prepared claims, which the spec of an unlabelled pod does not tell."""
         now = time.time()
         before = self._holding.pop(old.uid, None) if old else None
+        if new and not new.npus:
+            # Kubelet unprepares a claim before it writes the pod's last status.
+            new = dataclasses.replace(new, npus=claimed or (before.npus if before and before.uid == new.uid else 0))
         if before and (new is None or new.uid != before.uid):
             self._ended.add(before.uid, dataclasses.replace(before, until=now), now, now)
         if new is None or (holder := Holder.of(new, self._shares_per_npu())) is None:

@@ -156,7 +156,10 @@ class Kubelet:
                 if not endpoint.registrations or endpoint.healthy or await _answers(endpoint):
                     gone_since.pop(resource, None)
                     continue
-                if is_over := time.monotonic() - gone_since.setdefault(resource, time.monotonic()) >= self.forget_seconds:
+                if (
+                    is_over := time.monotonic() - gone_since.setdefault(resource, time.monotonic())
+                    >= self.forget_seconds
+                ):
                     endpoint.health = {}
                 await self._advertise()
                 if is_over and not endpoint.health:
