@@ -5,6 +5,7 @@ import pytest
 from a5_operator.api import keys
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError
+from a5_operator.workloads import quota
 from tests.controller.harness.cluster import Cluster, are_gated, uids
 from tests.support import examples, manifests
 from tests.support.claim_templates import job, on_claims, request, template
@@ -69,9 +70,20 @@ def test_no_role_gets_pods_while_another_roles_template_is_missing(dra):
     dra.api.delete(late)
     dra.restart_operator()
     dra.until_reason("InvalidWorkload", table)
-    assert "'late' does not exist" in dra.status(table).ready_message
+    assert "'late' does not exist" in dra.condition(table)["message"]
     dra.apply(template(name="late"))
     dra.until_reason("WaitingForPods", table)
+
+
+def test_a_quota_on_the_device_class_counts_the_whole_gang(dra):
+    dra.apply(template())
+    dra.set_quota({quota.CLAIMED_NPUS: "12"})
+    dra.apply(job())
+    dra.until_reason("ExceedsQuota")
+    assert f"needs 16 of {quota.CLAIMED_NPUS}" in dra.condition()["message"]
+    dra.until(lambda: not dra.pods())
+    dra.set_quota({quota.CLAIMED_NPUS: "16"})
+    assert are_gated(dra.until_created())
 
 
 def test_the_pods_of_a_job_share_one_read_of_their_template(dra):
