@@ -179,7 +179,7 @@ async def test_each_job_goes_to_its_kind_of_node(lab):
     (on_claims,) = await lab.nodes(Product.POD_950, 1, labels=DRA)
     assert (await offered(lab, plain.name), await offered(lab, on_claims.name)) == ((8, 0), (0, 8))
     await lab.submit_on_claims("too-large")
-    await lab.table("too-large", "WaitingForCapacity", words="device plugin")
+    await lab.table("too-large", "WaitingForCapacity", words=f"and not to claims ({plain.name})")
     await lab.kubectl("delete", "job", "too-large")
 
     await lab.submit_on_claims("claims", template=await lab.claim_template(4), containers=[reader(stay=True)])
@@ -231,4 +231,6 @@ async def test_a_gang_on_claims_gets_its_table_without_a_word_from_its_nodes(lab
     await lab.nodes(Product.POD_950, 2, idle=True, labels=DRA)
     await lab.submit_on_claims(template=await lab.claim_template(4), pods=3)
     status = await lab.table()
-    assert [list(map(int, entry.npus.split(","))) for entry in status.pods] == [await lab.claimed_npus(pod) for pod in await lab.pods()]
+    assert [list(map(int, entry.npus.split(","))) for entry in status.pods] == [
+        await lab.claimed_npus(pod) for pod in await lab.pods()
+    ]

@@ -145,7 +145,9 @@ def test_what_the_planner_cannot_predict_needs_placement_off(body, words):
     with pytest.raises(UserError, match=f'has {words}.*placement: "off"'):
         admitted(pod_of(job()), known(body))
     assert pods.parse(admitted(pod_of(job(annotations=OFF)), known(body))).needs.claim == ((8, None),)
-    assert pods.parse(admission.admit(pod_of(job()), {"metadata": {"annotations": OFF}, "kind": "Job"}, None, known(body)).pod).gated
+    assert pods.parse(
+        admission.admit(pod_of(job()), {"metadata": {"annotations": OFF}, "kind": "Job"}, None, known(body)).pod
+    ).gated
 
 
 def user(name="train", **resources):
@@ -203,7 +205,9 @@ def test_warnings_say_that_dra_is_off_or_that_a_template_is_missing():
     assert "'npu-8', which does not exist" in mistakes.warnings(job(), Evidence(claim_templates={}))[0]
     assert not mistakes.warnings(job(), Evidence(claim_templates=KNOWN))
     with_nic = manifests.job(pod_spec={"resourceClaims": [RDMA]})
-    assert not mistakes.warnings(with_nic, Evidence(dra=False)) + mistakes.warnings(with_nic, Evidence(claim_templates={}))
+    assert not mistakes.warnings(with_nic, Evidence(dra=False)) + mistakes.warnings(
+        with_nic, Evidence(claim_templates={})
+    )
 
 
 @pytest.mark.parametrize("junk", [None, 1, "x", [None], [[]], {"a": 1}, [{"name": [], "request": {}}]])

@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 from ipaddress import IPv4Address
 from pathlib import Path
 
-from a5_operator.agent.deviceplugin.protocol import podresources_pb2 as resources_pb
 from a5_operator.agent.deviceplugin.protocol import deviceplugin_pb2
+from a5_operator.agent.deviceplugin.protocol import podresources_pb2 as resources_pb
 from a5_operator.api.meta import Json
 from a5_operator.drivers import simulated
 from a5_operator.fabric.simulation import SimulatedNode
@@ -156,7 +156,10 @@ class Kubelet:
                 if not endpoint.registrations or endpoint.healthy or await _answers(endpoint):
                     gone_since.pop(resource, None)
                     continue
-                if is_over := time.monotonic() - gone_since.setdefault(resource, time.monotonic()) >= self.forget_seconds:
+                if (
+                    is_over := time.monotonic() - gone_since.setdefault(resource, time.monotonic())
+                    >= self.forget_seconds
+                ):
                     endpoint.health = {}
                 await self._advertise()
                 if is_over and not endpoint.health:
