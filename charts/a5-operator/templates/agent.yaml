@@ -99,6 +99,9 @@ spec:
             - {name: cdi, mountPath: /cdi}
             {{- end }}
             - {name: dev, mountPath: /dev}
+            {{- if and .Values.sharing.enabled .Values.sharing.library }}
+            - {name: run, mountPath: /host/run/a5-operator}
+            {{- end }}
       # docs/concepts/security.md gives the reason for each.
       volumes:
         - name: config
@@ -122,3 +125,8 @@ spec:
         # A container's own /dev is a copy from its start, and would miss a driver that loads later.
         - name: dev
           hostPath: {path: /dev, type: Directory}
+        {{- if and .Values.sharing.enabled .Values.sharing.library }}
+        # The file through which the containers of a shared NPU take turns must be on tmpfs.
+        - name: run
+          hostPath: {path: /run/a5-operator, type: DirectoryOrCreate}
+        {{- end }}

@@ -14,7 +14,7 @@ from a5_operator.agent.deviceplugin.protocol import podresources_pb2_grpc as rpc
 from a5_operator.agent.prepare.store import Npus, PodRef, Store
 from a5_operator.api import keys
 from a5_operator.errors import UserError
-from a5_operator.fabric.ids import PhysicalId, physical_ids
+from a5_operator.fabric.ids import PhysicalId, Share, physical_ids
 from a5_operator.kube import kinds
 from a5_operator.kube.client import Client
 from a5_operator.kube.informer import Key
@@ -42,8 +42,10 @@ class AllocationTracker:
         """Those of `containers` that have their NPU from the device plugin, and not from a claim."""
         self.listed_claims: dict[Key, Container] = {}
         """A container that uses each claim for NPUs, as kubelet last listed it."""
+        self.shares: dict[Share, Container] = {}
+        """The container that has each share, as kubelet last listed it."""
         self.on_sync: Callable[[frozenset[PhysicalId]], None] = lambda _: None
-        """Each sync calls this with the NPUs that kubelet has given out."""
+        """Each sync calls this with the NPUs that kubelet has given out, whole or in part."""
         self._node = node
         self._socket = socket
         self._store = store
@@ -63,7 +65,8 @@ class AllocationTracker:
             if allocations != self.allocations or through_plugin != self.through_plugin:
                 self.allocations = allocations
                 self._changed.notify()
-            self.on_sync(frozenset(npu for npus in (*allocations.values(), *self.unclaimed) for npu in npus))
+            whole = frozenset(npu for npus in (*allocations.values(), *self.unclaimed) for npu in npus)
+            self.on_sync(whole.union(share.npu for share in self.shares))
             return allocations
 
     async def _read(self) -> dict[PodRef, Npus] | None:
@@ -122,6 +125,9 @@ class AllocationTracker:
             for claim in container.dynamic_resources
             if any(device.driver_name == keys.DRA_DRIVER for device in claim.claim_resources)
         }
+        if (shares := _shares(answer)) != self.shares:
+            self.shares = shares
+            self._changed.notify()
         entries = []
         for pod in answer.pods:
             for container in pod.containers:
@@ -131,3 +137,14 @@ class AllocationTracker:
                     if npus := physical_ids(name for devices in ours for name in devices.device_ids):
                         entries.append((Container(pod.namespace, pod.name, container.name), npus))
         return entries
+
+
+def _shares(answer: pb.ListResponse) -> dict[Share, Container]:
+    shares = {}
+    for pod in answer.pods:
+        for container in pod.containers:
+            ours = (devices for devices in container.devices if devices.resource_name == keys.SHARED_RESOURCE)
+            for name in (name for devices in ours for name in devices.device_ids):
+                with contextlib.suppress(ValueError):
+                    shares[Share.parse(name)] = Container(pod.namespace, pod.name, container.name)
+    return shares

@@ -171,8 +171,6 @@ class Preparer:
                 raise UserError(
                     f"pod {holder.namespace}/{holder.pod} still has {device_name(npu)} from the device plugin"
                 )
-            if npu in self.inventory.shared:
-                raise Held(f"{device_name(npu)} is shared now; delete this pod, so that it gets other NPUs")
 
     def _allow_start(self, record: ClaimRecord, table: RankTable | None) -> None:
         """Writes all that a container needs. The CDI file comes last, because the runtime starts none without it."""
