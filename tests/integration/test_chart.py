@@ -9,7 +9,8 @@ import pytest
 import yaml
 
 from a5_operator import documents
-from a5_operator.agent.config import Config
+from a5_operator.agent.config import Config, SharingConfig
+from a5_operator.agent.sharing.store import RUN_DIRECTORY
 from a5_operator.api import describe, keys, snapshot
 from a5_operator.api.npunode import NPUNode
 from a5_operator.fabric.products import Product
@@ -189,3 +190,20 @@ def test_each_host_path_has_its_reason(helm):
     paths = [volume["hostPath"]["path"] for volume in volumes if "hostPath" in volume]
     assert len(paths) == 5
     assert [path for path in paths if f"`{path}`" not in text] == []
+
+
+def test_only_limited_shares_give_the_agent_another_host_path(helm):
+    def rendered(*values):
+        objects = render(helm, *values)
+        volumes = objects["DaemonSet", "a5-operator-agent"]["spec"]["template"]["spec"]["volumes"]
+        return agent_config(objects).sharing, {"path": RUN_DIRECTORY, "type": "DirectoryOrCreate"} in [
+            volume.get("hostPath") for volume in volumes
+        ]
+
+    library = "sharing.library=/opt/libvruntime.so"
+    assert rendered(library) == (None, False)
+    assert rendered("sharing.enabled=true") == (SharingConfig(), False)
+    limited = SharingConfig(library="/opt/libvruntime.so", reserved_memory_mib=0)
+    assert rendered("sharing.enabled=true", library, "sharing.reservedMemoryMiB=0") == (limited, True)
+    with pytest.raises(ValueError, match="sharesPerNpu"):
+        render(helm, "sharing.sharesPerNpu=33")

@@ -8,13 +8,14 @@ import pytest
 from a5_operator.api.reasons import Reason
 from a5_operator.drivers import choice, simulated
 from a5_operator.drivers.base import DriverError
+from a5_operator.drivers.dcmi import DcmiDriver
 from a5_operator.fabric import products, rootinfo
 from a5_operator.fabric.levels import Network
 from a5_operator.fabric.products import Family, Product
 from a5_operator.fabric.simulation import SimulatedNode
 from a5_operator.ranktable import check
 from tests.support import nodes
-from tests.support.fake_host import Machine
+from tests.support.fake_host import Machine, logical_id
 from tests.support.health import monitored_inventory
 
 
@@ -83,3 +84,58 @@ async def test_addresses_that_come_late_end_in_a_linked_table(name, node, driver
     assert inventory.facts.status.product == Product.POD_950
     table = nodes.table_of([inventory.facts.fabric])
     assert check.check(table.data, nodes.topology(Product.POD_950)).links.by_layer[1] == 56
+
+
+def with_share_mode(node, name, supported=True, process=False):
+    """`process` stands for a container that has npu-3 open."""
+    if name == "simulated":
+        hardware = SimulatedNode(product=Product.POD_950, has_share_mode=supported, processes={3: (77,) * process})
+        node.write(simulated.PATH, hardware.model_dump_json())
+        return
+    lines = [f"process {logical_id(3)} 77"] * process
+    lines += [f"fail dcmiv2_{verb}_device_share_enable -8255" for verb in ("get", "set") if not supported]
+    node.plug(Machine(faults=tuple(lines)))
+
+
+async def logical_ids(driver):
+    return [device.logical_id for device in (await driver.read()).hardware.devices]
+
+
+@pytest.mark.parametrize("name", ["dcmi", "simulated"])
+async def test_share_mode_is_set_for_one_npu_and_not_while_a_container_has_it(name, node, driver):
+    provide(node, name)
+    devices = await logical_ids(driver)
+    await driver.set_share_mode(devices[3], True)
+    assert [await driver.share_mode(device) for device in devices] == [npu == 3 for npu in range(8)]
+
+    with_share_mode(node, name, process=True)
+    await driver.set_share_mode(devices[3], True)
+    with pytest.raises(DriverError, match="while a container has the NPU open") as caught:
+        await driver.set_share_mode(devices[3], False)
+    assert caught.value.reason == Reason.SHARE_MODE_REFUSED and await driver.share_mode(devices[3])
+
+    with_share_mode(node, name)
+    await driver.set_share_mode(devices[3], False)
+    assert not await driver.share_mode(devices[3])
+
+
+@pytest.mark.parametrize("name", ["dcmi", "simulated"])
+async def test_a_reset_clears_share_mode(name, node):
+    provide(node, name)
+    driver = DcmiDriver(node.host, deadline=2) if name == "dcmi" else simulated.SimulatedDriver(node.host)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(driver.close)
+        device = (await logical_ids(driver))[3]
+        await driver.set_share_mode(device, True)
+        await driver.reset(device)
+        assert not await driver.share_mode(device)
+
+
+async def test_a_driver_without_share_mode_reads_it_as_off_and_refuses_it(name, node, driver):
+    provide(node, name)
+    with_share_mode(node, name, supported=False)
+    device = (await logical_ids(driver))[3]
+    assert not await driver.share_mode(device)
+    with pytest.raises(DriverError) as caught:
+        await driver.set_share_mode(device, True)
+    assert caught.value.reason == Reason.SHARE_MODE_REFUSED
