@@ -104,6 +104,22 @@ async def test_a_search_highlights_what_has_that_name_or_else_what_contains_it(t
         assert await highlighted(tab) == nodes, text
 
 
+async def test_a_pod_with_a_share_is_found_and_its_npu_lists_the_holders(tab, show, picture):
+    await show(picture)
+    assert "shared" not in await tab.locator("#uses").text_content()
+    cluster = Snapshot(3)
+    cluster.share(1, {0: ["embed-a", MARKUP], 1: []})
+    await show(builder.picture(cluster.items))
+    assert "2 shared" in await tab.locator("#uses").text_content()
+    for text in ("embed-a", "team/embed"):
+        await tab.fill("#search", text)
+        assert await highlighted(tab) == [1]
+    assert (await tab.locator("#details .line").all_text_contents())[:2] == [
+        f"npu-0 shared 2 of 4 shares in usepod team/embed-apod team/{MARKUP}",
+        "npu-1 shared 0 of 4 shares in use",
+    ]
+
+
 async def test_an_exact_name_offers_the_partial_matches(tab, show, picture):
     await show(picture)
     await tab.fill("#search", "train-2")

@@ -10,6 +10,10 @@ def container(npus=8, name="train", command=("true",), **fields):
     return {"name": name, "image": "none", "command": list(command), "resources": resources, **fields}
 
 
+def with_share(shares=1, name="serve", **fields):
+    return container(0, name, **fields) | {"resources": {"limits": {keys.SHARED_RESOURCE: str(shares)}}}
+
+
 def job(name="train", pods=2, containers=None, annotations=None, pod_spec=None, managed=True, **spec):
     template = {
         "metadata": {"labels": {keys.MANAGED: "true"} if managed else {}, "annotations": annotations or {}},

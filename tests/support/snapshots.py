@@ -39,6 +39,15 @@ class Snapshot:
         self.status(node)["allocations"].append(allocation)
         return {"uid": allocation["podUid"], "node": self.name(node), "npus": ",".join(map(str, npus))}
 
+    def share(self, node, pods_by_npu, shares_per_npu=4):
+        holders = [
+            {"podUid": f"uid-{pod}", "namespace": "team", "pod": pod, "npu": npu, "slot": slot}
+            for npu, pods in pods_by_npu.items()
+            for slot, pod in enumerate(pods)
+        ]
+        sharing = {"npus": list(pods_by_npu), "sharesPerNpu": shares_per_npu, "level": "Counted", "holders": holders}
+        self.status(node)["sharing"] = sharing
+
     def job(self, name, nodes=(), npus=range(8), bound=True, namespace="team"):
         """Running, or planned and not yet bound, or without nodes waiting. Returns its RankTable."""
         allocations = [self.hold(node, f"{name}-{rank}", npus, namespace) for rank, node in enumerate(nodes) if bound]

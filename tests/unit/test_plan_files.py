@@ -122,6 +122,7 @@ def test_what_the_answer_leaves_out_is_named(ask):
 WORKLOAD_EXAMPLES = [
     path for path in sorted(examples.DIRECTORY.rglob("*.yaml")) if path.name not in ("queues.yaml", "runtime.yaml")
 ]
+WORKLOAD_EXAMPLES.remove(examples.DIRECTORY / "sharing/embed.yaml")
 
 
 @pytest.mark.parametrize("path", WORKLOAD_EXAMPLES, ids=lambda path: f"{path.parent.name}/{path.stem}")
@@ -130,6 +131,25 @@ def test_every_example_fits_on_one_rack(ask, path):
     status, _, messages = ask(*examples.load_all(path), *runtime)
     assert status == 0
     assert all("the answer is for one of them" in line for line in messages.splitlines())
+
+
+def test_a_workload_with_shares_gets_no_plan_and_is_told_why(ask):
+    (embed,) = examples.load_all(examples.DIRECTORY / "sharing/embed.yaml")
+    status, _, messages = ask(embed)
+    assert status == 2 and "Deployment 'embed': it asks for huawei.com/npu.shared, and such pods join no" in messages
+    status, answer, messages = ask(embed, job())
+    assert (status, len(answer["pods"])) == (0, 2)
+    assert messages.startswith("warning: Deployment 'embed' is left out: it asks for huawei.com/npu.shared")
+
+
+@pytest.mark.parametrize("others", [(), (job(),)], ids=["alone", "beside a gang"])
+@pytest.mark.parametrize(
+    ("containers", "words"),
+    [([manifests.with_share(2)], "only one share"), ([manifests.with_share(), container()], "cannot have both")],
+)
+def test_shares_that_no_node_could_give_are_refused_without_the_label_too(ask, containers, words, others):
+    status, _, messages = ask(job("small", containers=containers, managed=False), *others)
+    assert status == 2 and "Job 'small': " in messages and words in messages
 
 
 def test_volcanos_pods_are_placed_where_it_is_replaced_unless_they_start_in_order():

@@ -211,6 +211,11 @@ class SharingStatus(Model):
     """Counted shares limit nothing. Limited ones have quotas, which vCANN-RT enforces."""
     holders: tuple[ShareHolder, ...] = ()
 
+    def pods_on(self, npu: PhysicalId) -> tuple[str, ...]:
+        """Returns the namespace/name of the pod that holds each of the NPU's shares in use, in the order of slots."""
+        held = sorted((each.slot, f"{each.namespace}/{each.pod}") for each in self.holders if each.npu == npu)
+        return tuple(pod for _, pod in held)
+
 
 class BufferSizes(Model):
     """The on-chip buffers of each core, in KiB. UB here is the Unified Buffer."""

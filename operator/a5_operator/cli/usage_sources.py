@@ -1,6 +1,7 @@
 """Reads what `a5ctl usage` adds up, from the cluster or from Prometheus."""
 
 import asyncio
+import contextlib
 import datetime
 import time
 from collections import defaultdict
@@ -8,17 +9,21 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from a5_operator import documents
+from a5_operator.api.meta import Json
+from a5_operator.api.npunode import SharingStatus
 from a5_operator.cli import common
 from a5_operator.cli.prometheus import Prometheus
 from a5_operator.errors import UserError, counted, listed
-from a5_operator.kube import kinds, login
-from a5_operator.kube.client import Client, Query
+from a5_operator.kube import kinds, login, parallel
+from a5_operator.kube.client import Client, Query, ignoring
 from a5_operator.placement import occupancy
 from a5_operator.usage import history, records
 from a5_operator.usage.period import Period
 from a5_operator.usage.records import HeldTime, Holder, JobTime
 from a5_operator.usage.report import Record, Report
-from a5_operator.workloads import needs, pods
+from a5_operator.workloads import needs, pods, shares
+from a5_operator.workloads.pods import Pod
 
 _SEE = "See docs/admins/monitoring.md"
 
@@ -44,8 +49,10 @@ async def from_cluster(client: Client, namespace: str | None, server: Prometheus
     scope = f"namespace {namespace}" if namespace else "all namespaces"
     with common.listing_rank_tables(f"you may not list both RankTables and pods in {scope}"):
         tables = [occupancy.parse_table(body) for body in await client.items(Query(kinds.RANK_TABLE, namespace))]
-        holders = await _holders(client, namespace)
-    now, found, warnings = time.time(), list[Record](), []
+        holding = await _pods_with_npus(client, namespace)
+    shares_per_npu = await _shares_per_npu(client, {pod.node for pod in holding if pod.shares and pod.node})
+    holders = list(filter(None, (Holder.of(pod, shares_per_npu.get(pod.node or "")) for pod in holding)))
+    now, found, warnings = time.time(), list[Record](), _uncounted_shares(holding, shares_per_npu)
     for table in tables:
         namespace_of, name = table.body["metadata"]["namespace"], table.body["metadata"]["name"]
         if table.spec is None:
@@ -61,10 +68,37 @@ async def from_cluster(client: Client, namespace: str | None, server: Prometheus
     return Found(namespace, found, warnings + (_unmeasured(found) + _from_server(server) if server else []))
 
 
-async def _holders(client: Client, namespace: str | None) -> list[Holder]:
+async def _pods_with_npus(client: Client, namespace: str | None) -> list[Pod]:
     bound = client.pages(Query(kinds.POD, namespace, fields="spec.nodeName!="))
-    with_npus = [pods.parse(body) async for page in bound for body in page["items"] if needs.lasting_npus(body["spec"])]
-    return list(filter(None, map(Holder.of, with_npus)))
+    bodies = (body async for page in bound for body in page["items"])
+    return [
+        pods.parse(body) async for body in bodies if needs.lasting_npus(body["spec"]) or shares.lasting(body["spec"])
+    ]
+
+
+async def _shares_per_npu(client: Client, nodes: Iterable[str]) -> dict[str, int]:
+    """Leaves out a node that shares no NPU any more, and one whose NPUNode is malformed or may not be read."""
+    found = {}
+
+    async def read(node: str) -> None:
+        status: Json = {}
+        with ignoring(403):
+            status = (await client.get(kinds.NPU_NODE, node) or {}).get("status") or {}
+        with contextlib.suppress(UserError):
+            found[node] = documents.validate(SharingStatus, status.get("sharing")).shares_per_npu
+
+    await parallel.run(map(read, nodes))
+    return found
+
+
+def _uncounted_shares(holding: Iterable[Pod], shares_per_npu: Mapping[str, int]) -> list[str]:
+    names = [f"{pod.namespace}/{pod.name}" for pod in holding if pod.shares and pod.node not in shares_per_npu]
+    if not names:
+        return []
+    return [
+        f"HELD leaves out {counted(len(names), 'pod')} with a share of unknown size: {listed(names, 3)}. Either you "
+        "may not get NPUNodes, or the node shares no NPU any more. --since reads the size from Prometheus."
+    ]
 
 
 async def from_prometheus(server: Prometheus, period: Period, match: str, namespace: str | None) -> Found:
@@ -120,7 +154,7 @@ def _unmeasured(found: list[Record]) -> list[str]:
         return []
     return [
         f"BUSY covers {measured / total:.0%} of the held time. The other pods ended between two scrapes, their agents "
-        "were not scraped, or their driver measures nothing."
+        "were not scraped, their driver measures nothing, or they held a share of an NPU."
     ]
 
 

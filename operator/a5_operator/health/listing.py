@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from a5_operator import documents
 from a5_operator.api import npunode
 from a5_operator.api.meta import Json
-from a5_operator.api.npunode import NPUNode
+from a5_operator.api.npunode import NPUNode, SharingStatus
 from a5_operator.errors import listed
 from a5_operator.fabric.faults import Handling
+from a5_operator.fabric.ids import PhysicalId
 
 HEADER = ("NODE", "NPU", "HEALTH", "POD", "FAULTS")
 
@@ -27,12 +28,19 @@ def rows(body: Json) -> list[Json]:
             "npu": npu,
             "health": "Unknown" if down else "Unhealthy" if npu is None else health.get(npu, "Unhealthy"),
             "pod": None if npu is None else pods.get(npu),
+            "shares": _shares(npu, status.sharing),
             "quarantined": any(fault.level == Handling.QUARANTINE for fault in status.faults if fault.npu == npu),
             "faults": [fault.json_object() for fault in status.faults if fault.npu == npu],
             "agent_down": down and {"reason": down.reason, "message": down.message},
         }
         for npu in npus or ([None] if down else [])
     ]
+
+
+def _shares(npu: PhysicalId | None, sharing: SharingStatus | None) -> Json | None:
+    if sharing is None or npu is None or npu not in sharing.npus:
+        return None
+    return {"total": sharing.shares_per_npu, "level": sharing.level, "pods": list(sharing.pods_on(npu))}
 
 
 def agents_down(rows: Iterable[Json]) -> list[str]:
@@ -48,4 +56,12 @@ def columns(row: Json) -> tuple[object, ...]:
     faults = " ".join(f"{fault['code']} ({fault['level']}): {fault['message']}" for fault in row["faults"])
     if row["agent_down"]:
         faults = f"{row['agent_down']['reason']} {faults}".rstrip()
-    return row["node"], "-" if row["npu"] is None else row["npu"], row["health"], row["pod"] or "-", faults or "-"
+    return row["node"], "-" if row["npu"] is None else row["npu"], row["health"], _holders(row), faults or "-"
+
+
+def _holders(row: Json) -> str:
+    """An NPU that is about to be shared still has the pod that holds it whole."""
+    if row["pod"] or not (shares := row["shares"]):
+        return row["pod"] or "-"
+    in_use = f"{len(shares['pods'])} of {shares['total']} shares ({shares['level']})"
+    return f"{in_use}: {listed(shares['pods'], 2)}" if shares["pods"] else in_use

@@ -19,10 +19,12 @@ from a5_operator.workloads import (
     blocks,
     gang,
     mindcluster,
+    outline,
     podgroups,
     pods,
     runtimes,
     settings,
+    shares,
     volumes,
 )
 from a5_operator.workloads.adapters import apps, group, job
@@ -31,6 +33,10 @@ from a5_operator.workloads.info import Adapter, Owner, PodSet, WorkloadInfo, gro
 from a5_operator.workloads.manifest import Metadata, Part
 
 _MAX_OWNERS = 8  # The longest real chain, from a LeaderWorkerSet's worker, has four.
+_NO_PLAN = (
+    f"it asks for {keys.SHARED_RESOURCE}, and such pods join no gang, so Kubernetes' scheduler places them by itself. "
+    "`a5ctl npu list` shows the free shares"
+)
 
 
 class Name(NamedTuple):
@@ -124,13 +130,17 @@ def read(items: Iterable[Json], namespace: str) -> Manifest:
     """Raises UserError if the file has no workload. Services, helpers without NPUs and the like are skipped."""
     objects = [(_name(item, namespace), item) for item in opened(items)]
     chosen = _outermost(objects, [(name, item) for name, item in objects if _may_ask_for_npus(item)])
+    with_shares = _outermost(objects, [(name, item) for name, item in objects if _asks_only_for_shares(item)])
+    if not chosen and with_shares:
+        return Manifest([Unanswered(name, _problem_of_shares(item) or _NO_PLAN) for name, item in with_shares], [])
+    chosen += [(name, item) for name, item in with_shares if _problem_of_shares(item)]
     # With no NPUs anywhere, the first workload is read so that its error can be shown.
     chosen = chosen or [(name, item) for name, item in objects if _is_readable(item)][:1]
     if not chosen:
         kinds = listed([quoted(item.get("kind")) for _, item in objects]) or "nothing"
         raise UserError(f"should hold a workload that asks for {keys.RESOURCE}, such as a Job, found {kinds}")
 
-    warnings = []
+    warnings = [f"{name} is left out: {_NO_PLAN}" for name, item in with_shares if not _problem_of_shares(item)]
     applied: dict[object, _Read | Unanswered] = {}
     for position, (name, item) in enumerate(chosen):
         # Volcano's Job and the batch Job may share a name. Each object with a generateName is a new one.
@@ -151,6 +161,15 @@ def read(items: Iterable[Json], namespace: str) -> Manifest:
 
 def _may_ask_for_npus(item: Json) -> bool:
     return runtimes.lacks_runtime(item) or (not runtimes.is_runtime(item) and any(_npu_resources(item)))
+
+
+def _asks_only_for_shares(item: Json) -> bool:
+    return not _may_ask_for_npus(item) and any(each.has_shares for each in outline.Outline(item).templates)
+
+
+def _problem_of_shares(item: Json) -> str | None:
+    found = (shares.problem(each.spec, each.has_npus) for each in outline.Outline(item).templates)
+    return next((" ".join(problem).rstrip(".") for problem in found if problem), None)
 
 
 def opened(items: Iterable[Json]) -> Iterator[Json]:
@@ -227,6 +246,8 @@ def _owner(name: Name, item: Json) -> Name | None:
 
 
 def _read(name: Name, item: Json) -> _Read | Unanswered:
+    if problem := _problem_of_shares(item):
+        return Unanswered(name, problem)
     resources = set(_npu_resources(item))
     if older := sorted(filter(mindcluster.is_older_chip, resources)):
         reason = f"it asks for an older chip ({quoted(older[0])}), and a5-operator places only {keys.RESOURCE}"

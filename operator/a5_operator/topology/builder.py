@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from a5_operator import documents
 from a5_operator.api import keys, meta, npunode, ranktable
 from a5_operator.api.meta import Condition, Json, Model
-from a5_operator.api.npunode import MAX_NPUS, READY, Allocation, Fault, Place
+from a5_operator.api.npunode import MAX_NPUS, READY, Allocation, Fault, Place, SharingStatus
 from a5_operator.api.ranktable import Phase, RankTable
 from a5_operator.errors import UserError
 from a5_operator.fabric.faults import Handling
@@ -17,7 +17,18 @@ from a5_operator.placement import sources, within_node
 from a5_operator.placement.nodeinfo import NodeInfo
 from a5_operator.placement.nodes import NO_HARDWARE
 from a5_operator.placement.queue import QueueKey
-from a5_operator.topology.picture import Job, Node, Npu, Picture, Problem, ProblemKind, Use, count_racks, severity_order
+from a5_operator.topology.picture import (
+    Job,
+    Node,
+    Npu,
+    Picture,
+    Problem,
+    ProblemKind,
+    Shares,
+    Use,
+    count_racks,
+    severity_order,
+)
 from a5_operator.workloads.manifest import Metadata, Part
 
 
@@ -34,6 +45,7 @@ class _Report(Model):
     rack_id: Place | None = None
     npus: tuple[_Device, ...] = ()
     allocations: tuple[Allocation, ...] = ()
+    sharing: SharingStatus | None = None
     faults: tuple[Fault, ...] = ()
     conditions: tuple[Condition, ...] = ()
 
@@ -119,18 +131,23 @@ def _npus(info: NodeInfo, report: _Report, jobs_by_pod: Mapping[str, str]) -> It
     planned = _planned(info, jobs)
     quarantined = {fault.npu for fault in report.faults if fault.level == Handling.QUARANTINE}
     for npu, healthy in sorted(_health(info, report).items()):
-        holder = holders.get(npu)
+        holder, shares = holders.get(npu), _shares(npu, report.sharing)
         facts = {
             Use.QUARANTINED: npu in quarantined,
             Use.FAULTY: not healthy,
             Use.JOB: jobs.get(npu),
             Use.OTHER_POD: holder,
+            Use.SHARED: shares,
             Use.PLANNED: npu in planned,
             Use.UNAVAILABLE: info.node.unfit or info.hardware.unfit or _offers_nothing(info),
         }
         use = next((use for use, holds in facts.items() if holds), Use.FREE)
         pod = f"{holder.namespace}/{holder.pod}" if holder else None
-        yield Npu(npu, use, jobs.get(npu) or planned.get(npu), pod)
+        yield Npu(npu, use, jobs.get(npu) or planned.get(npu), pod, shares)
+
+
+def _shares(npu: PhysicalId, sharing: SharingStatus | None) -> Shares | None:
+    return Shares(sharing.shares_per_npu, sharing.pods_on(npu)) if sharing and npu in sharing.npus else None
 
 
 def _health(info: NodeInfo, report: _Report) -> dict[PhysicalId, bool]:

@@ -40,6 +40,7 @@ const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "
 const joined = (...parts) => parts.filter(Boolean).join(" · ");
 const mark = (kind) =>
   Object.assign(make("span", `mark ${kind}`, data.troubles[kind].mark), { title: data.troubles[kind].words });
+const podsOf = (npu) => (npu.pod === null ? (npu.shares?.pods ?? []) : [npu.pod]);
 const colour = (npu) => `${npu.use} ${shades.get(npu.job) ?? ""}`;
 
 function setTabStop(group, element) {
@@ -204,16 +205,18 @@ function describeNode(node) {
   const problems = node.problems.map(({ kind, message }) =>
     make("p", "line", mark(kind), make("span", "grow", make("b", "", `${data.troubles[kind].words} `), message)),
   );
-  const npus = runs(node.npus, (npu) => joined(npu.use, npu.job, npu.pod)).map(describeNpus);
+  const npus = runs(node.npus, (npu) => joined(npu.use, npu.job, npu.pod, npu.shares && `${npu.id}`)).map(describeNpus);
   return [make("h2", "", node.name), make("p", "muted", place), ...problems, ...npus];
 }
 
 function describeNpus(run) {
-  const { id, use, job, pod } = run[0];
+  const { id, use, job, shares } = run[0];
   const ids = make("b", "", run.length === 1 ? `npu-${id} ` : `npu-${id} to ${run.at(-1).id} `);
   const words = { job: "", other_pod: "outside any job ", planned: "planned for " }[use] ?? `${data.uses[use]} `;
   const owner = jobs.has(job) ? button("link", () => pickJob(jobs.get(job)), job) : job;
-  const text = make("span", "grow", ids, words, owner, pod && make("div", "muted", `pod ${pod}`));
+  const inUse = shares && make("div", "", `${shares.pods.length} of ${shares.total} shares in use`);
+  const pods = podsOf(run[0]).map((pod) => make("div", "muted", `pod ${pod}`));
+  const text = make("span", "grow", ids, words, owner, inUse, ...pods);
   return make("p", "line", make("span", `swatch ${colour(run[0])}`), text);
 }
 
@@ -256,6 +259,7 @@ function drawTotals() {
   const chip = (wanted, sign, count, words) =>
     Object.assign(toggle(wanted, [sign, `${number(count)} ${words}`]), { disabled: !count });
   for (const [use, count] of Object.entries(npus_by_use)) {
+    if (use === "shared" && !count) continue;
     if (count) byId("bar").appendChild(make("span", use)).style.flexGrow = count;
     const wanted = byNpu(`NPUs ${data.uses[use]}`, (npu) => npu.use === use);
     byId("uses").append(chip(wanted, make("span", `swatch ${use}`), count, data.uses[use]));
@@ -323,7 +327,7 @@ function exactMatch(text) {
     return { ...byNpu(words, (npu) => named.has(npu.job)), job: (job) => named.has(job.id), onlyJobs: true };
   }
   const node = ({ name }) => is(name) || is(labels.get(name));
-  const pod = (npu) => npu.pod !== null && (is(npu.pod) || is(withoutNamespace(npu.pod)));
+  const pod = (npu) => podsOf(npu).some((name) => is(name) || is(withoutNamespace(name)));
   return [{ words: `Node ${text}`, node }, byNpu(`Pod ${text}`, pod)].find((match) => data.nodes.some(match.node));
 }
 
@@ -333,7 +337,8 @@ function partialMatch(text) {
   const problem = ({ kind, message }) => has(data.troubles[kind].words) || message.toLowerCase().includes(code);
   const job = ({ id, phase, reason }) => has(id) || has(phase) || has(reason);
   const ids = new Set(data.jobs.filter(job).map(({ id }) => id));
-  const named = (node) => has(node.name) || node.npus.some((npu) => ids.has(npu.job) || has(npu.job) || has(npu.pod));
+  const held = (npu) => ids.has(npu.job) || has(npu.job) || podsOf(npu).some(has);
+  const named = (node) => has(node.name) || node.npus.some(held);
   const node = (node) => named(node) || node.problems.some(problem);
   return { words: `Matching “${text}”`, node, named, job, problem };
 }

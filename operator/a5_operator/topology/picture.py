@@ -13,6 +13,7 @@ class Use(StrEnum):
     FAULTY = "faulty"
     JOB = "job"
     OTHER_POD = "other_pod"
+    SHARED = "shared"
     PLANNED = "planned"
     UNAVAILABLE = "unavailable"
     FREE = "free"
@@ -36,6 +37,7 @@ USE_WORDS = {
     Use.JOB: "in jobs",
     Use.PLANNED: "planned",
     Use.OTHER_POD: "in other pods",
+    Use.SHARED: "shared",
     Use.FREE: "free",
     Use.UNAVAILABLE: "unavailable",
     Use.QUARANTINED: "quarantined",
@@ -56,6 +58,13 @@ PROBLEM_MARKS = dict(zip(ProblemKind, "?%@!xq=~*", strict=True))
 
 
 @dataclass(frozen=True, slots=True)
+class Shares:
+    total: int
+    pods: tuple[str, ...]
+    """The namespace/name of the pod that holds each share in use."""
+
+
+@dataclass(frozen=True, slots=True)
 class Npu:
     id: int
     """The physical id."""
@@ -63,6 +72,8 @@ class Npu:
     job: str | None = None
     """The job that holds it or is planned onto it, even if it has failed since."""
     pod: str | None = None
+    shares: Shares | None = None
+    """None for an NPU that is not shared."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +121,9 @@ class Picture:
         counts = Counter(npu.use for node in self.nodes for npu in node.npus)
         return {use: counts[use] for use in USE_WORDS}
 
+    def shares(self) -> list[Shares]:
+        return [npu.shares for node in self.nodes for npu in node.npus if npu.shares]
+
     def problem_counts(self) -> dict[ProblemKind, int]:
         """Counts the nodes that have each kind of problem."""
         counts = Counter(kind for node in self.nodes for kind in {problem.kind for problem in node.problems})
@@ -130,6 +144,8 @@ class Picture:
             "nodes": len(self.nodes),
             "npus": sum(len(node.npus) for node in self.nodes),
             "npus_by_use": {use.value: count for use, count in self.uses().items()},
+            "shares": sum(each.total for each in self.shares()),
+            "shares_in_use": sum(len(each.pods) for each in self.shares()),
             "nodes_by_problem": {kind.value: count for kind, count in self.problem_counts().items()},
         }
         return {"totals": totals, "jobs": self.jobs, "nodes": self.nodes}

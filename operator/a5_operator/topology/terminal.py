@@ -26,13 +26,13 @@ _MOST_ROWS = 12
 _LETTERS = "ABCDEFGHIJKLMNPRSTUVWYZ"  # O, Q and X look like other marks.
 _JOB_COLOURS = ("cyan", "green", "bright_blue")
 _MIXED = ":"
-_USE_MARKS = dict(zip(Use, "qx#o+-.", strict=True))
+_USE_MARKS = dict(zip(Use, "qx#os+-.", strict=True))
 _STYLES = {
     **dict.fromkeys("?%@!x", "bold reverse red"),
     **dict.fromkeys("q=~*", "bold reverse yellow"),
     **dict.fromkeys(".-", "dim"),
     **dict.fromkeys("#+", "cyan"),
-    "o": "magenta",
+    **dict.fromkeys("os", "magenta"),
     **dict(zip(_LETTERS, itertools.cycle(_JOB_COLOURS))),
 }
 
@@ -102,11 +102,15 @@ def _size(nodes: Sequence[Node]) -> str:
 def _totals(picture: Picture, width: int) -> Iterator[Text]:
     super_pods = len({node.super_pod for node in picture.nodes} - {None})
     yield Text((f"{counted(super_pods, 'super pod')}, " if super_pods else "") + _size(picture.nodes), "bold")
-    uses = [(count, USE_WORDS[use]) for use, count in picture.uses().items()]
+    uses = [(count, USE_WORDS[use]) for use, count in picture.uses().items() if count or use is not Use.SHARED]
     problem_counts = [(count, PROBLEM_WORDS[kind]) for kind, count in picture.problem_counts().items()]
     for lead, counts in (("  NPUs:  ", uses), ("  Nodes: ", problem_counts)):
         cells = (Text(f"{count:,} {words}", "" if count else "dim") for count, words in counts)
         yield from flow(cells, width, lead, "   ")
+    if shares := picture.shares():
+        yield Text(
+            f"  Shares: {sum(len(each.pods) for each in shares):,} of {sum(each.total for each in shares):,} in use"
+        )
 
 
 def _super_pod(
@@ -157,6 +161,7 @@ def _legend(picture: Picture, width: int, each_npu: bool) -> Iterator[Text]:
     if not picture.nodes:
         return
     entries = {"A": "a job below", "#": "another job", "+": "planned", "o": "other pod", ".": "free"}
+    entries |= {"s": "shared"} if picture.shares() else {}
     entries |= {"-": "unavailable"} if each_npu else {_MIXED: "mixed"}
     entries |= {PROBLEM_MARKS[kind]: PROBLEM_WORDS[kind] for kind, count in picture.problem_counts().items() if count}
     yield Text("A mark is an NPU, or after ] the node:" if each_npu else "A mark is a node, in rack[...]:")

@@ -27,6 +27,7 @@ from a5_operator.workloads import (
     processes,
     ray_admission,
     settings,
+    shares,
 )
 from a5_operator.workloads.adapters import apps, job, ray
 from a5_operator.workloads.info import Adapter, Owner, PodMetadata, PodSet
@@ -47,6 +48,7 @@ def admit(original: Json, workload: Json | None = None, last_good: Settings | No
 
     `last_good` are the settings that a running job goes on with, although its workload now has wrong ones.
     """
+    shares.check(original["spec"])
     if (original["metadata"].get("labels") or {}).get(keys.MANAGED) != "true" or not needs.npu_containers(
         original["spec"]
     ):
@@ -170,6 +172,8 @@ def check_workload(workload: Json) -> None:
     if adapter is None:
         return
     found = gang.of(adapter, workload)
+    for role in found.info.roles:
+        shares.check(role.template["spec"])
     roles = [role for role in found.roles if role.npus]
     if (found.roles and not roles) or any(_belongs_to_another(role, workload) for role in roles):
         return

@@ -1,17 +1,19 @@
 """The habits of manifests that were written for MindCluster."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.errors import quoted
 from a5_operator.workloads import mounts, needs
-from a5_operator.workloads.info import PodSet
+from a5_operator.workloads.info import PodSet, number
 
 VOLCANO = "volcano"
 _TABLE_VOLUME = "ranktable"
 _POLICY = "huawei.com/schedule_policy"
 _SOFT_SHARE = "huawei.com/scheduler.softShareDev."
+_SOFT_SHARE_POLICIES = ("fixed-share", "elastic", "best-effort")
+_MOST_SHARES = 32
 _OLDER_CHIPS = ("huawei.com/ascend", "huawei.com/npu-core")
 
 
@@ -63,7 +65,7 @@ def unsupported(pods: Sequence[Json], workload_metadata: Json) -> str | None:
         asked |= (metadata.get("labels") or {}) | (metadata.get("annotations") or {})
     policy = asked.get(_POLICY, "").strip().lower()
     if shared := [key for key in sorted(asked) if key.startswith(_SOFT_SHARE)] + [_POLICY] * ("softshare" in policy):
-        return f"Soft sharing of an NPU ({shared[0]}) is not supported. Remove those keys, and ask for whole NPUs."
+        return f"Soft sharing of an NPU ({shared[0]}) is not supported in MindCluster's form. {_as_share(asked)}"
     # Whoever sets our label has read what we do, and may have these keys for another tool.
     if all((pod["metadata"].get("labels") or {}).get(keys.MANAGED) == "true" for pod in pods):
         return None
@@ -82,3 +84,29 @@ def unsupported(pods: Sequence[Json], workload_metadata: Json) -> str | None:
     if any((volume.get("configMap") or {}).get("name") == "global-ranktable" for volume in volumes):
         return "MindIE's table across jobs (ConfigMap global-ranktable) is not supported: it needs ClusterD."
     return None
+
+
+def _as_share(asked: Mapping[str, str]) -> str:
+    """Says which request gives at least what the keys of soft sharing ask for."""
+    cores, memory, policy = (
+        asked.get(_SOFT_SHARE + name, "").strip() for name in ("aicoreQuota", "hbmQuota", "policy")
+    )
+    percent, mib = number(cores), number(memory)
+    if percent and percent > 50:
+        return (
+            f"No share is as large as {percent}% of an NPU, since the largest is half. Remove those keys, and ask for "
+            f"{keys.RESOURCE}: 1."
+        )
+    terms = []
+    if percent:
+        count = min(100 // percent, _MOST_SHARES)
+        terms.append(f"sharing.sharesPerNpu is {count}" + (" or less" if count > 2 else ""))
+    if policy.lower() in _SOFT_SHARE_POLICIES:
+        terms.append(f"sharing.policy is {policy.lower()}")
+    if mib:
+        terms.append(f"a share has at least {mib:,} MiB")
+    where = f" That gives as much where {', and '.join(terms)}." if terms else ""
+    return (
+        f"Remove those keys and the mounts of libvruntime.so and ld.so.preload, and ask for {keys.SHARED_RESOURCE}: 1 "
+        f"in place of {keys.RESOURCE}, in a Deployment or a Job.{where}"
+    )

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.errors import counted, listed, quoted
-from a5_operator.workloads import kueue, mindcluster, outline, podgroups, settings, spelling
+from a5_operator.workloads import kueue, mindcluster, outline, podgroups, settings, shares, spelling
 from a5_operator.workloads.outline import ANNOTATIONS, FIELDS, LABELS, Outline, Place, mapping
 from a5_operator.workloads.pods import STOCK_SCHEDULER
 from a5_operator.workloads.schedulers import STALL_SECONDS, Presence
@@ -173,6 +173,7 @@ class _Review:
         yield from self._of_values()
         yield from self._of_roles()
         yield from self._of_resources()
+        yield from self._of_shares()
         yield from self._of_schedulers()
         yield from self._of_the_controller()
 
@@ -349,16 +350,32 @@ class _Review:
         if self._found.kind is outline.TRAIN_JOB and self._is_labelled_train_job(unknown=False):
             resources = mapping(self._found.body, "spec", "trainer", "resourcesPerNode")
             asked.append(("spec.trainer.resourcesPerNode", list(dict.fromkeys(outline.asked_for(resources)))))
-        has_npus = any(keys.RESOURCE in names for _, names in asked)
+        has_npus = any(keys.RESOURCE in names or keys.SHARED_RESOURCE in names for _, names in asked)
         for path, names in asked:
             for name in names[:MAX_MISTAKES]:
+                if spelling.is_like_npu(name) and "shar" in name.lower():
+                    problem = f"{path} asks for {quoted(name)}, which no node offers."
+                    yield Mistake(problem, f"Did you mean {keys.SHARED_RESOURCE}?")
                 # Beside NPUs, another of Huawei's resources may be a NIC.
-                if spelling.is_like_npu(name) or (not has_npus and name.lower().startswith("huawei.com/")):
+                elif spelling.is_like_npu(name) or (not has_npus and name.lower().startswith("huawei.com/")):
                     problem = f"{path} asks for {quoted(name)}, and a5-operator manages only {keys.RESOURCE}."
                     yield Mistake(
                         problem,
                         f"Ask for {keys.RESOURCE}, or remove the label {keys.MANAGED} if another chip is meant.",
                     )
+
+    def _of_shares(self) -> Iterator[Mistake]:
+        for each in self._templates:
+            if not (each.is_labelled and each.has_shares):
+                continue
+            if found := shares.problem(each.spec, each.has_npus):
+                yield Mistake(*found)
+            elif keys.VARIABLES not in each.annotations:
+                yield Mistake(
+                    f"{each.path}spec asks for {keys.SHARED_RESOURCE}, and a pod with a share joins no gang and gets "
+                    "no rank table.",
+                    f"Remove the label {keys.MANAGED}, or ask for {keys.RESOURCE} if it needs a table.",
+                )
 
     def _of_schedulers(self) -> Iterator[Mistake]:
         for path, name in _schedulers(self._found):

@@ -115,6 +115,10 @@ class Place:
         return keys.RESOURCE in self.resources
 
     @property
+    def has_shares(self) -> bool:
+        return keys.SHARED_RESOURCE in self.resources
+
+    @property
     def is_labelled(self) -> bool:
         return self.labels.get(keys.MANAGED) == "true"
 

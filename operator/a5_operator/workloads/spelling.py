@@ -45,7 +45,8 @@ def is_like_npu(resource: str) -> bool:
     vendor, _, name = resource[:_MAX_LENGTH].strip().lower().rpartition("/")
     is_huawei = not vendor or _is_like(vendor, "huawei.com") or vendor.startswith(("huawei.", "ascend."))
     is_chip = "npu" in name or name.startswith("ascend") or sorted(name) == sorted("npu")
-    return resource != keys.RESOURCE and (mindcluster.is_older_chip(resource) or (is_huawei and is_chip))
+    is_ours = resource in (keys.RESOURCE, keys.SHARED_RESOURCE)
+    return not is_ours and (mindcluster.is_older_chip(resource) or (is_huawei and is_chip))
 
 
 def _is_like(text: str, right: str) -> bool:
