@@ -4,7 +4,7 @@ import pytest
 
 from a5_operator.sandbox import cluster
 from a5_operator.sandbox.launch import Launch
-from tests.support import cli, side_by_side
+from tests.support import cli, dcmi_node, side_by_side
 from tests.support import lab as labs
 
 
@@ -24,11 +24,14 @@ async def sandbox():
         def on_start(start):
             if start.container != "agent":
                 return start.launch
+            if launch := dcmi_node.agent_launch(start.launch):
+                return launch
             if start.pod["spec"]["nodeName"] in labs.QUICK_HEARTBEATS:  # SIGSTOP would not reach a fork.
                 return Launch([*start.launch.command, "--heartbeat-seconds=2"], start.launch.env)
             return Launch([*a5ctl, *start.launch.command[1:]], start.launch.env)
 
-        async with cluster.start(print, labs.VALUES, on_start) as started:
+        values = [*labs.VALUES, "sharing.enabled=true", f"sharing.library={dcmi_node.VCANN_RT}"]
+        async with cluster.start(print, values, on_start) as started:
             yield started
 
 

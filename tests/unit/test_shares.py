@@ -79,7 +79,9 @@ def test_mindclusters_labels_are_answered_with_the_equivalent_request():
     )
     assert soft_sharing(aicoreQuota=" 50 ").endswith("sharing.sharesPerNpu is 2.")
     assert soft_sharing(aicoreQuota="1").endswith("sharing.sharesPerNpu is 32 or less.")
-    assert soft_sharing(aicoreQuota="51").endswith("the largest is half. Remove those keys, and ask for huawei.com/npu: 1.")
+    assert soft_sharing(aicoreQuota="51").endswith(
+        "the largest is half. Remove those keys, and ask for huawei.com/npu: 1."
+    )
     assert soft_sharing(aicoreQuota="0", hbmQuota="lots", policy="\x1b[2J").endswith("in a Deployment or a Job.")
 
 
