@@ -117,9 +117,9 @@ def _scrapes():
                     yield now, {"instance": instance, "namespace": "a5-operator"}, list(operator.collect())
 
 
-def _open_metrics():
+def _open_metrics(scrapes):
     lines = defaultdict(list)
-    for now, target, families in _scrapes():
+    for now, target, families in scrapes:
         for sample in (sample for family in families for sample in family.samples):
             labels = {f"exported_{name}" if name in target else name: value for name, value in sample.labels.items()}
             text = ",".join(f'{name}="{value}"' for name, value in (labels | target | {"cluster": "east"}).items())
@@ -144,7 +144,7 @@ class Server(NamedTuple):
 async def server(tmp_path_factory):
     """It has TLS, basic authentication and a path prefix, and no recording rules."""
     directory = tmp_path_factory.mktemp("prometheus")
-    (directory / "samples").write_text(_open_metrics())
+    (directory / "samples").write_text(_open_metrics(_scrapes()))
     prometheus.promtool("tsdb", "create-blocks-from", "openmetrics", directory / "samples", directory / "data")
     authority = Authority(directory / "pki")
     certificate, key = map(str, authority.issue("prometheus"))
@@ -190,6 +190,26 @@ async def test_a_job_that_lived_between_two_scrapes_counts_and_is_not_called_idl
     blink = Report.of((await server.read(START + 1, END)).records).jobs["team-b", "blink"]
     assert (blink.queued * 3600, blink.running * 3600, blink.held * 3600) == pytest.approx((40, 80, 80))
     assert blink.busy_share is None
+
+
+async def test_an_hour_on_one_of_four_shares_is_a_quarter_of_an_npu_hour(tmp_path):
+    body = manifests.pod_of(manifests.job("embed", containers=[manifests.with_share()], managed=False))
+    body["metadata"] |= {"namespace": "team", "uid": "embed"}
+    agent = PodMetrics(lambda: 4)
+    agent.on_pod(None, pods.parse(body | {"status": {"phase": "Running", "startTime": stamp(START)}}))
+
+    def scrapes():
+        for now in range(START, END, INTERVAL):
+            with mock.patch("time.time", return_value=now):
+                yield now, {}, list(agent.collect({}))
+
+    (tmp_path / "samples").write_text(_open_metrics(scrapes()))
+    prometheus.promtool("tsdb", "create-blocks-from", "openmetrics", tmp_path / "samples", tmp_path / "data")
+    async with prometheus.server(tmp_path, {}) as address:
+        client = Prometheus(f"http://{address}", None, tls.client_context(b""))
+        found = await usage_sources.from_prometheus(client, Period(START + 600, START + 4200), "", None)
+    usage = Report.of(found.records).jobs["team", "job/embed"]
+    assert (usage.held, usage.running, usage.busy_share) == (0.25, None, None)
 
 
 async def test_a_period_that_is_longer_than_the_retention_says_what_is_missing(server):
