@@ -93,7 +93,7 @@ async def test_eight_pods_share_two_npus_beside_a_gang_and_a_ninth_waits(lab):
     assert sorted(files) == [(npu, slot) for npu in (0, 1) for slot in range(4)]
     for (npu, slot), found in files.items():
         assert (found["physical-npu-id"], found["virtual-npu-id"]) == (str(npu), str(slot))
-        assert (found["aicore-quota"], found["scheduling-policy"], found["memory-quota"]) == ("25", "1", found["told"])
+        assert (found["aicore-quota"], found["scheduling-policy"], found["memory-quota"]) == ("25", "2", found["told"])
         assert found["shm-id"] == files[npu, 0]["shm-id"] != files[1 - npu, 0]["shm-id"]
 
     async def ninth_waits():
