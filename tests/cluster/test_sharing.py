@@ -33,7 +33,10 @@ class SharingNode:
     async def offers(self, whole, shares):
         async def probe():
             allocatable = (await self.lab.client.get(kinds.NODE, self.kubelet.name))["status"]["allocatable"]
-            return [allocatable.get(name) for name in (keys.RESOURCE, keys.SHARED_RESOURCE)] == [str(whole), str(shares)]
+            return [allocatable.get(name) for name in (keys.RESOURCE, keys.SHARED_RESOURCE)] == [
+                str(whole),
+                str(shares),
+            ]
 
         await self.lab.until(probe, f"the Node to offer {whole} NPUs and {shares} shares")
 
@@ -164,7 +167,9 @@ async def test_a_wrong_request_is_refused_when_it_is_applied_with_or_without_the
             with pytest.raises(ApiError, match=words):
                 await apply(kinds.JOB, manifests.job(containers=containers, managed=bool(labels)))
             with pytest.raises(ApiError, match=words):
-                await apply(kinds.POD, {"metadata": {"name": "p", "labels": labels}, "spec": {"containers": containers}})
+                await apply(
+                    kinds.POD, {"metadata": {"name": "p", "labels": labels}, "spec": {"containers": containers}}
+                )
         with pytest.raises(ApiError, match=words):
             patch = {"spec": {"template": {"spec": {"containers": containers}}}}
             await lab.client.patch(DEPLOYMENT.path(lab.namespace, "embed"), patch)

@@ -105,7 +105,7 @@ class ShareManager:
             await asyncio.sleep(SETTLE_SECONDS)
             try:
                 await self._tracker.sync()
-            except UserError as error:
+            except (UserError, OSError) as error:
                 _log.debug("Shares wait for kubelet: %s", error)  # The tracker's own loop reports this.
             else:
                 await self._advance_all(chosen, obstacle, confirmed=True)
@@ -174,7 +174,7 @@ class ShareManager:
                 except DriverError as error:
                     outcome = Wait(error.reason, str(error))
                 except OSError as error:
-                    outcome = Wait(Reason.BAD_SETTING, f"The agent cannot write its files: {error}.")
+                    outcome = Wait(Reason.BAD_SETTING, f"The agent cannot make the change: {error}.")
                 if outcome is Step.CONFIRM:
                     needs_confirming = True
                     # An earlier refusal stays on show while the agent tries again.
