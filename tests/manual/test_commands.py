@@ -8,22 +8,13 @@ from tests.support import lab
 
 
 def upgrades(page):
-<<<<<<< HEAD
-    blocks = (block for block in pages.blocks(page.read_text()) if not block.marked("not run"))
-    return any("helm upgrade" in text for block in blocks for text in (block.text, *block.marked("given")))
-=======
     run = (block for block in pages.blocks(page.read_text()) if not block.marked("not run"))
     return any("helm upgrade" in text for block in run for text in (block.text, *block.marked("given")))
->>>>>>> h-share-users
 
 
 # Chart values are not taken back, so the pages that set some go last.
 PAGES = [pages.GETTING_STARTED, *sorted(pages.TASKS, key=upgrades)]
-<<<<<<< HEAD
-SLOW = ("claims", "health", "mindcluster", "network", "quotas", "repair", "validate")
-=======
-SLOW = ("health", "mindcluster", "network", "quotas", "repair", "sharing", "validate")
->>>>>>> h-share-users
+SLOW = ("claims", "health", "mindcluster", "network", "quotas", "repair", "sharing", "validate")
 
 
 @pytest.mark.parametrize(

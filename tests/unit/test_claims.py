@@ -162,6 +162,7 @@ def user(name="train", **resources):
         ({"resourceClaims": [{"name": name, "resourceClaimTemplateName": "npu-8"} for name in "ab"]}, "has 2 claims"),
         ({"containers": [user(limits={keys.RESOURCE: "1"})]}, "both with huawei.com/npu and with claim"),
         ({"containers": [user(), container(1, "other")]}, "both with huawei.com/npu and with claim"),
+        ({"containers": [user(limits={keys.SHARED_RESOURCE: "1"})]}, "cannot have both whole NPUs and"),
         ({"containers": [user(), user("other")]}, "Only one of spec.containers"),
         ({"initContainers": [user("first")]}, "Only one of spec.containers"),
         ({"initContainers": [user("first")], "containers": [container(0)]}, "Only one of spec.containers"),
@@ -178,8 +179,11 @@ def test_a_wrong_use_is_refused_on_the_pod_and_on_its_job(spec, words):
         admitted(pod_of(body), templates)
     with pytest.raises(UserError, match=words):
         admission.check_workload(body, templates)
-    unlabelled = pod_of(body) | {"metadata": {"name": "plain"}}
-    assert admitted(unlabelled, templates) == unlabelled
+
+
+def test_a_pod_without_the_label_is_neither_checked_nor_changed():
+    pod = pod_of(job(managed=False))
+    assert admitted(pod, known(template(request(adminAccess=True)))) == pod
 
 
 def test_a_job_sets_job_is_not_refused_for_a_setting_that_only_the_job_set_has():

@@ -136,17 +136,15 @@ def read(items: Iterable[Json], namespace: str, templates: Mapping[str, Known] |
     """
     known = defaultdict[str, Known](dict, templates or {})
     objects = [(_name(item, namespace), item) for item in opened(items)]
-<<<<<<< HEAD
     chosen = _outermost(
         objects, [(name, item) for name, item in objects if _may_ask_for_npus(item, known[name.namespace])]
     )
-=======
-    chosen = _outermost(objects, [(name, item) for name, item in objects if _may_ask_for_npus(item)])
-    with_shares = _outermost(objects, [(name, item) for name, item in objects if _asks_only_for_shares(item)])
+    with_shares = _outermost(
+        objects, [(name, item) for name, item in objects if _asks_only_for_shares(item, known[name.namespace])]
+    )
     if not chosen and with_shares:
         return Manifest([Unanswered(name, _problem_of_shares(item) or _NO_PLAN) for name, item in with_shares], [])
     chosen += [(name, item) for name, item in with_shares if _problem_of_shares(item)]
->>>>>>> h-share-users
     # With no NPUs anywhere, the first workload is read so that its error can be shown.
     chosen = chosen or [(name, item) for name, item in objects if _is_readable(item)][:1]
     if not chosen:
@@ -181,8 +179,8 @@ def _may_ask_for_npus(item: Json, known: Known) -> bool:
     )
 
 
-def _asks_only_for_shares(item: Json) -> bool:
-    return not _may_ask_for_npus(item) and any(each.has_shares for each in outline.Outline(item).templates)
+def _asks_only_for_shares(item: Json, known: Known) -> bool:
+    return not _may_ask_for_npus(item, known) and any(each.has_shares for each in outline.Outline(item).templates)
 
 
 def _problem_of_shares(item: Json) -> str | None:
@@ -263,13 +261,9 @@ def _owner(name: Name, item: Json) -> Name | None:
     return owner and Name(owner.kind, name.namespace, owner.name)
 
 
-<<<<<<< HEAD
 def _read(name: Name, item: Json, known: Known) -> _Read | Unanswered:
-=======
-def _read(name: Name, item: Json) -> _Read | Unanswered:
     if problem := _problem_of_shares(item):
         return Unanswered(name, problem)
->>>>>>> h-share-users
     resources = set(_npu_resources(item))
     if older := sorted(filter(mindcluster.is_older_chip, resources)):
         reason = f"it asks for an older chip ({quoted(older[0])}), and a5-operator places only {keys.RESOURCE}"

@@ -53,7 +53,6 @@ def admit(
     `last_good` are the settings that a running job goes on with, although its workload now has wrong ones.
     `known` has the templates and claims that the pod names, and `workload` is resolved already.
     """
-<<<<<<< HEAD
     original = claims.without_record(original)
     if not known:
         return _admit(original, workload, last_good)
@@ -66,13 +65,8 @@ def admit(
 
 
 def _admit(original: Json, workload: Json | None, last_good: Settings | None) -> Admitted:
-    if not claims.is_labelled(original) or not needs.npu_containers(original["spec"]):
-=======
     shares.check(original["spec"])
-    if (original["metadata"].get("labels") or {}).get(keys.MANAGED) != "true" or not needs.npu_containers(
-        original["spec"]
-    ):
->>>>>>> h-share-users
+    if not claims.is_labelled(original) or not needs.npu_containers(original["spec"]):
         return Admitted(launchers.admit_without_npus(original, workload), [])
     original, ray_warnings = ray_admission.prepared(pods.with_made_by(original), workload)
     facts = pods.parse(original)
@@ -192,13 +186,9 @@ def check_workload(workload: Json, known: Known | None = None) -> None:
     adapter = adapters.of_manifest(workload)
     if adapter is None:
         return
-<<<<<<< HEAD
     found = gang.of(adapter, claims.resolved(workload, known or {}))
-=======
-    found = gang.of(adapter, workload)
     for role in found.info.roles:
         shares.check(role.template["spec"])
->>>>>>> h-share-users
     roles = [role for role in found.roles if role.npus]
     for role in found.roles if known and not found.problem else ():
         if not _belongs_to_another(role, workload):

@@ -12,12 +12,8 @@ from typing import NamedTuple
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.errors import counted, listed, quoted
-<<<<<<< HEAD
-from a5_operator.workloads import claims, kueue, mindcluster, outline, podgroups, settings, spelling
+from a5_operator.workloads import claims, kueue, mindcluster, outline, podgroups, settings, shares, spelling
 from a5_operator.workloads.claims import Known
-=======
-from a5_operator.workloads import kueue, mindcluster, outline, podgroups, settings, shares, spelling
->>>>>>> h-share-users
 from a5_operator.workloads.outline import ANNOTATIONS, FIELDS, LABELS, Outline, Place, mapping
 from a5_operator.workloads.pods import STOCK_SCHEDULER
 from a5_operator.workloads.schedulers import STALL_SECONDS, Presence
@@ -184,11 +180,8 @@ class _Review:
         yield from self._of_values()
         yield from self._of_roles()
         yield from self._of_resources()
-<<<<<<< HEAD
         yield from self._of_claims()
-=======
         yield from self._of_shares()
->>>>>>> h-share-users
         yield from self._of_schedulers()
         yield from self._of_the_controller()
 
@@ -365,12 +358,8 @@ class _Review:
         if self._found.kind is outline.TRAIN_JOB and self._is_labelled_train_job(unknown=False):
             resources = mapping(self._found.body, "spec", "trainer", "resourcesPerNode")
             asked.append(("spec.trainer.resourcesPerNode", list(dict.fromkeys(outline.asked_for(resources)))))
-<<<<<<< HEAD
-        has_npus = any(keys.RESOURCE in names for _, names in asked)
-        has_npus |= any(each.is_labelled and bool(each.spec.get("resourceClaims")) for each in self._templates)
-=======
         has_npus = any(keys.RESOURCE in names or keys.SHARED_RESOURCE in names for _, names in asked)
->>>>>>> h-share-users
+        has_npus |= any(each.is_labelled and bool(each.spec.get("resourceClaims")) for each in self._templates)
         for path, names in asked:
             for name in names[:MAX_MISTAKES]:
                 if spelling.is_like_npu(name) and "shar" in name.lower():
@@ -384,7 +373,6 @@ class _Review:
                         f"Ask for {keys.RESOURCE}, or remove the label {keys.MANAGED} if another chip is meant.",
                     )
 
-<<<<<<< HEAD
     def _of_claims(self) -> Iterator[Mistake]:
         known = self._evidence.claim_templates
         for each in self._templates:
@@ -395,7 +383,7 @@ class _Review:
             elif known is not None and (source := claims.missing({"spec": each.spec}, known)):
                 problem = f"{each.path}spec names {source}, which does not exist, so its pods are refused for now."
                 yield Mistake(problem, "Create it in the same namespace, or correct the name.")
-=======
+
     def _of_shares(self) -> Iterator[Mistake]:
         for each in self._templates:
             if not (each.is_labelled and each.has_shares):
@@ -408,7 +396,6 @@ class _Review:
                     "no rank table.",
                     f"Remove the label {keys.MANAGED}, or ask for {keys.RESOURCE} if it needs a table.",
                 )
->>>>>>> h-share-users
 
     def _of_schedulers(self) -> Iterator[Mistake]:
         for path, name in _schedulers(self._found):
