@@ -1,22 +1,23 @@
 """Templates come and go in any order with the jobs that name them."""
 
+import base64
+
+import orjson
 import pytest
 
 from a5_operator.api import keys
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError
 from a5_operator.workloads import quota
-from tests.controller.harness.cluster import Cluster, are_gated, uids
-from tests.support import examples, manifests
+from tests.controller.harness.cluster import NAMESPACE, are_gated, uids
+from tests.controller.test_claims import start
+from tests.support import examples, manifests, trainjobs
 from tests.support.claim_templates import job, on_claims, request, template
 
 
 @pytest.fixture
 def dra(loop):
-    made = Cluster(loop)
-    made.options["dra"] = True
-    made.start_operator()
-    return made
+    return start(loop, 6)[0]
 
 
 def pod_sets(cluster, table="train"):
@@ -32,14 +33,14 @@ def test_a_job_that_comes_before_its_template_gets_its_pods_without_its_controll
     assert "ResourceClaimTemplate 'npu-8' does not exist" in event["message"]
     assert not dra.pods()
     dra.apply(template())
-    assert are_gated(dra.until_created())
+    dra.until_running()
     assert pod_sets(dra) == [(2, 8, [{"count": 8}])]
 
 
 def test_a_template_that_is_deleted_or_made_again_leaves_the_pods_that_exist_alone(dra):
     made = dra.apply(template())
     dra.apply(job(annotations={keys.RACK_BLOCK: "16"}))
-    pods = dra.until_created()
+    pods = dra.until_running()
     dra.run(5)
     before = dra.get(kinds.RANK_TABLE)["spec"], dra.condition()
     for change in (lambda: dra.api.delete(made), dra.restart_operator, lambda: dra.apply(template(request(4)))):
@@ -48,7 +49,7 @@ def test_a_template_that_is_deleted_or_made_again_leaves_the_pods_that_exist_alo
         assert (dra.get(kinds.RANK_TABLE)["spec"], dra.condition()) == before
     assert uids(dra.pods()) == uids(pods)
     dra.apply(job("next"))
-    dra.until_created("next")
+    dra.until_running("next")
     assert pod_sets(dra, "next") == [(2, 4, [{"count": 4}])]
 
 
@@ -83,11 +84,30 @@ def test_a_quota_on_the_device_class_counts_the_whole_gang(dra):
     assert f"needs 16 of {quota.CLAIMED_NPUS}" in dra.condition()["message"]
     dra.until(lambda: not dra.pods())
     dra.set_quota({quota.CLAIMED_NPUS: "16"})
-    pods = dra.until_created()
+    pods = dra.until_running()
     dra.apply(job("second"))
     dra.until_reason("WaitingForQuota", "second")
     dra.until(lambda: not dra.pods("second"))
     assert uids(dra.pods("train")) == uids(pods)
+    dra.finish()
+    dra.until_running("second")
+
+
+def test_a_train_job_on_claims_gets_a_process_for_each_npu(dra):
+    dra.apply(template())
+    job_set = dra.apply(on_claims(trainjobs.job_set(dra.apply(trainjobs.train_job()), "1")))
+    for each in examples.job_set_jobs(job_set):
+        dra.apply(each)
+    assert list(map(trainjobs.count_of, dra.until_running("train-node-0"))) == ["8", "8"]
+
+
+def test_the_launcher_of_an_mpi_job_on_claims_is_held(dra):
+    dra.apply(template())
+    launcher, *_ = examples.mpi_children(dra.apply(on_claims(examples.load("mpijob"))))
+    launcher["metadata"]["namespace"] = NAMESPACE
+    review = {"apiVersion": "v1", "kind": "AdmissionReview", "request": {"uid": "a", "object": launcher}}
+    patch = dra.loop.run_until_complete(dra.operator.hooks.answer("hold", review))["response"]["patch"]
+    assert {"op": "add", "path": "/spec/parallelism", "value": 0} in orjson.loads(base64.b64decode(patch))
 
 
 def test_the_pods_of_a_job_share_one_read_of_their_template(dra):

@@ -209,6 +209,12 @@ def test_every_kind_has_the_same_gang_on_claims(workload):
     assert claims.unresolved(claims.resolved(changed, KNOWN)) == changed == on_claims(workload)
 
 
+def test_ray_is_told_of_a_claims_npus():
+    body = pod_of(job())
+    body["metadata"]["ownerReferences"][0] |= {"apiVersion": "ray.io/v1", "kind": "RayCluster"}
+    assert {"name": "RAY_OVERRIDE_RESOURCES", "value": '{"NPU": 8}'} in admitted(body)["spec"]["containers"][0]["env"]
+
+
 def test_kueues_pod_sets_with_claims_count():
     pod_sets = [{"count": 3, "template": job()["spec"]["template"]}]
     pod_sets += [{"count": 1, "template": job(containers=[container(0)])["spec"]["template"]}]
