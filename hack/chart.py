@@ -25,6 +25,10 @@ metadata:
     # For the agent.
     pod-security.kubernetes.io/enforce: privileged
 """
+_CLAIM_TEMPLATES = """\
+# Made from the chart by `make generate`. Each template keeps each of its requests in one mesh.
+# Apply them in a job's namespace, or have the chart make them there with the value dra.templateNamespaces.
+"""
 
 
 def _number(least: float = 0, most: float | None = None, whole: bool = True) -> Schema:
@@ -110,10 +114,22 @@ def values_files() -> dict[Path, str]:
 
 
 def manifests(helm: Path) -> dict[Path, str]:
-    command = [helm, "template", "a5-operator", CHART, "--namespace=a5-operator", "--no-hooks"]
+    command: list[str | Path] = [helm, "template", "a5-operator", CHART, "--namespace=a5-operator", "--no-hooks"]
     rendered = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     kept = (line for line in rendered.splitlines(keepends=True) if "app.kubernetes.io/managed-by:" not in line)
-    return {ROOT / "deploy/install.yaml": _NAMESPACE + "".join(kept)}
+    claim_templates = _CLAIM_TEMPLATES + yaml.safe_dump_all(_claim_templates(command), sort_keys=False)
+    return {
+        ROOT / "deploy/install.yaml": _NAMESPACE + "".join(kept),
+        ROOT / "deploy/examples/claims/templates.yaml": claim_templates,
+    }
+
+
+def _claim_templates(command: list[str | Path]) -> list[dict[str, Any]]:
+    """Returns the chart's ResourceClaimTemplates, for any namespace."""
+    values = ["--set=dra.enabled=true,dra.templateNamespaces={default}", "--show-only=templates/dra.yaml"]
+    rendered = subprocess.run([*command, *values], check=True, stdout=subprocess.PIPE, text=True).stdout
+    templates = (each for each in yaml.safe_load_all(rendered) if each["kind"] == "ResourceClaimTemplate")
+    return [each | {"metadata": {"name": each["metadata"]["name"]}} for each in templates]
 
 
 def _write(files: dict[Path, str]) -> None:

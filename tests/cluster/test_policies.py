@@ -7,7 +7,7 @@ import pytest
 from a5_operator.api import keys, meta
 from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds
-from a5_operator.kube.client import ApiError, Query
+from a5_operator.kube.client import MERGE_PATCH, ApiError, Query
 from a5_operator.sandbox import cluster
 from tests.support import manifests
 from tests.support.lab import reader
@@ -72,8 +72,51 @@ async def test_an_agent_writes_only_its_own_npunode_and_keys(lab):
     await lab.kubectl("taint", "node", own.name, "team=a:NoSchedule")
     with refused("except to remove the validation taint"):
         await agent.patch(kinds.NODE.path(name=own.name), {"spec": {"taints": None}})
-    with refused("cannot patch"):
-        await agent.patch(kinds.NODE.path(None, own.name, "status"), {"status": {}})
+
+    await check_slices(lab, agent, own.name, other)
+    await check_node_status(agent, own.name, other)
+
+
+async def check_slices(lab, agent, own, other):
+    def body(node=own, pool=own, driver=keys.DRA_DRIVER):
+        spec = {"driver": driver, "pool": {"name": pool, "generation": 9, "resourceSliceCount": 1}}
+        spec |= {"nodeName": node} if node else {"allNodes": True}
+        return {"metadata": {"generateName": "forged-"}, "spec": spec}
+
+    await agent.request("POST", kinds.RESOURCE_SLICE.path(), body(), DRY)
+    for forged in (body(other, other), body(pool=other), body(node=None), body(driver="example.com")):
+        with refused("only the NPU slices of the node"):
+            await agent.request("POST", kinds.RESOURCE_SLICE.path(), forged, DRY)
+    theirs = await lab.client.create(kinds.RESOURCE_SLICE, body(other, other))
+    path = kinds.RESOURCE_SLICE.path(name=theirs["metadata"]["name"])
+    with refused("only the NPU slices of the node"):
+        await agent.update(kinds.RESOURCE_SLICE, theirs | {"spec": theirs["spec"] | {"devices": [{"name": "npu-0"}]}})
+    with refused("only the NPU slices of the node"):
+        await agent.request("DELETE", path)
+    await lab.client.request("DELETE", path)
+
+
+async def check_node_status(agent, own, other):
+    async def patch(node, body):
+        return await agent.request("PATCH", kinds.NODE.path(None, node, "status"), body, DRY, MERGE_PATCH)
+
+    removal = {"status": {part: {keys.RESOURCE: None} for part in ("capacity", "allocatable")}}
+    assert keys.RESOURCE not in (await patch(own, removal))["status"]["capacity"]
+    with refused("only the objects of the node"):
+        await patch(other, removal)
+    for body in (
+        {"status": {"allocatable": {keys.RESOURCE: "64"}}},
+        {"status": {"allocatable": {"cpu": None}}},
+        {"status": {"capacity": {"example.com/more": "1"}}},
+        {"status": {"capacity": None, "allocatable": None}},
+        {"status": {"conditions": [{"type": "Ready", "status": "False"}]}},
+        {"status": {"nodeInfo": {"containerRuntimeVersion": "containerd://9.0.0"}}},
+        {"metadata": {"labels": {"node-role.kubernetes.io/control-plane": ""}}},
+    ):
+        with refused("may only remove huawei.com/npu"):
+            await patch(
+                own, {"status": removal["status"] | body.get("status", {}), "metadata": body.get("metadata", {})}
+            )
 
 
 @side_by_side

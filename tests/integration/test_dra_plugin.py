@@ -444,34 +444,17 @@ async def test_podman_applies_the_cdi_file(rig, node, tmp_path):
     for program in ("/bin/sh", "/bin/ls"):
         shutil.copy(program, image)
 
-    def run(files):
-        """Podman reads CDI files from /run/cdi, so it gets a /run of its own. Its cgroups and network are off."""
+    def run(set_up):
+        """Podman gets its own /run, where it reads CDI files, and sees neither this machine's cgroups nor its network."""
         table = f"{keys.TABLE_DIRECTORY}/{keys.TABLE_FILE_NAME}"
-        inside = (
-            f"echo ${keys.VISIBLE_DEVICES}; /ls /dev/davinci*; (: > {table}) 2>&- || echo read-only; /probe {table}"
-        )
-        prepare = f'mount -t tmpfs none /run; mount -t tmpfs none /var/lib; mount -t tmpfs none /dev/shm; mkdir /run/cdi; {files}; exec "$@"'
-        podman = ["podman", "--storage-driver=vfs", "--cgroup-manager=cgroupfs", "--events-backend=none", "run", "--rm"]
-        podman += ["--network=none", "--cgroups=disabled", "--ulimit=host", *(f"--device={name}" for name in names)]
-        command = [
-            "unshare",
-            "--mount",
-            "--net",
-            "--pid",
-            "--kill-child",
-            "--mount-proc",
-            "sh",
-            "-ec",
-            prepare,
-            "sh",
-            *podman,
-            "--rootfs",
-            image,
-            "/sh",
-            "-c",
-            inside,
-        ]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        inside = f"echo ${keys.VISIBLE_DEVICES}; /ls /dev/davinci*; (: > {table}) || echo read-only; /probe {table}"
+        private = "for path in /run /var/lib /dev/shm /sys/fs/cgroup; do mount -t tmpfs none $path; done"
+        command = ["unshare", "--mount", "--net", "--pid", "--kill-child", "--mount-proc"]
+        command += ["sh", "-ec", f'{private}; mkdir /run/cdi; {set_up}; "$@"', "sh"]
+        command += ["podman", "--storage-driver=vfs", "--cgroup-manager=cgroupfs", "--events-backend=none", "run"]
+        command += ["--network=none", "--cgroups=disabled", "--ulimit=host", *(f"--device={name}" for name in names)]
+        command += ["--rootfs", image, "/sh", "-c", inside]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
 
     done = await asyncio.to_thread(run, "cp claim.json /run/cdi")
     devices = ["/dev/davinci3", "/dev/davinci8", "/dev/davinci_manager"]
