@@ -212,6 +212,11 @@ class SharingStatus(Model):
     """Counted shares limit nothing. Limited ones have quotas, which vCANN-RT enforces."""
     holders: tuple[ShareHolder, ...] = ()
 
+    def pods_on(self, npu: PhysicalId) -> tuple[str, ...]:
+        """Returns the namespace/name of the pod that holds each of the NPU's shares in use, in the order of slots."""
+        held = sorted((each.slot, f"{each.namespace}/{each.pod}") for each in self.holders if each.npu == npu)
+        return tuple(pod for _, pod in held)
+
 
 class BufferSizes(Model):
     """The on-chip buffers of each core, in KiB. UB here is the Unified Buffer."""
@@ -307,6 +312,14 @@ class NPUNodeStatus(Model):
     heartbeat_seconds: int | None = Field(None, ge=1, le=3600)
     """How often the agent renews its Lease. It is absent if the agent sends no heartbeat."""
     conditions: tuple[Condition, ...] = ()
+
+    @property
+    def usable_npus(self) -> int:
+        """How many NPUs are healthy and not shared."""
+        shared = self.sharing.npus if self.sharing else ()
+        return self.summary.healthy - sum(
+            npu.health is Health.HEALTHY for npu in self.npus if npu.physical_id in shared
+        )
 
     @property
     def problem(self) -> str | None:

@@ -21,10 +21,12 @@ from a5_operator.workloads import (
     claims,
     gang,
     mindcluster,
+    outline,
     podgroups,
     pods,
     runtimes,
     settings,
+    shares,
     volumes,
 )
 from a5_operator.workloads.adapters import apps, group, job
@@ -34,6 +36,10 @@ from a5_operator.workloads.info import Adapter, Owner, PodSet, WorkloadInfo, gro
 from a5_operator.workloads.manifest import Metadata, Part
 
 _MAX_OWNERS = 8  # The longest real chain, from a LeaderWorkerSet's worker, has four.
+_NO_PLAN = (
+    f"it asks for {keys.SHARED_RESOURCE}, and such pods join no gang, so Kubernetes' scheduler places them by itself. "
+    "`a5ctl npu list` shows the free shares"
+)
 
 
 class Name(NamedTuple):
@@ -130,16 +136,24 @@ def read(items: Iterable[Json], namespace: str, templates: Mapping[str, Known] |
     """
     known = defaultdict[str, Known](dict, templates or {})
     objects = [(_name(item, namespace), item) for item in opened(items)]
+<<<<<<< HEAD
     chosen = _outermost(
         objects, [(name, item) for name, item in objects if _may_ask_for_npus(item, known[name.namespace])]
     )
+=======
+    chosen = _outermost(objects, [(name, item) for name, item in objects if _may_ask_for_npus(item)])
+    with_shares = _outermost(objects, [(name, item) for name, item in objects if _asks_only_for_shares(item)])
+    if not chosen and with_shares:
+        return Manifest([Unanswered(name, _problem_of_shares(item) or _NO_PLAN) for name, item in with_shares], [])
+    chosen += [(name, item) for name, item in with_shares if _problem_of_shares(item)]
+>>>>>>> h-share-users
     # With no NPUs anywhere, the first workload is read so that its error can be shown.
     chosen = chosen or [(name, item) for name, item in objects if _is_readable(item)][:1]
     if not chosen:
         kinds = listed([quoted(item.get("kind")) for _, item in objects]) or "nothing"
         raise UserError(f"should hold a workload that asks for {keys.RESOURCE}, such as a Job, found {kinds}")
 
-    warnings = []
+    warnings = [f"{name} is left out: {_NO_PLAN}" for name, item in with_shares if not _problem_of_shares(item)]
     applied: dict[object, _Read | Unanswered] = {}
     for position, (name, item) in enumerate(chosen):
         # Volcano's Job and the batch Job may share a name. Each object with a generateName is a new one.
@@ -165,6 +179,15 @@ def _may_ask_for_npus(item: Json, known: Known) -> bool:
     return (
         runtimes.lacks_runtime(item) or any(_npu_resources(item)) or has_claim or bool(claims.missing_in(item, known))
     )
+
+
+def _asks_only_for_shares(item: Json) -> bool:
+    return not _may_ask_for_npus(item) and any(each.has_shares for each in outline.Outline(item).templates)
+
+
+def _problem_of_shares(item: Json) -> str | None:
+    found = (shares.problem(each.spec, each.has_npus) for each in outline.Outline(item).templates)
+    return next((" ".join(problem).rstrip(".") for problem in found if problem), None)
 
 
 def opened(items: Iterable[Json]) -> Iterator[Json]:
@@ -240,7 +263,13 @@ def _owner(name: Name, item: Json) -> Name | None:
     return owner and Name(owner.kind, name.namespace, owner.name)
 
 
+<<<<<<< HEAD
 def _read(name: Name, item: Json, known: Known) -> _Read | Unanswered:
+=======
+def _read(name: Name, item: Json) -> _Read | Unanswered:
+    if problem := _problem_of_shares(item):
+        return Unanswered(name, problem)
+>>>>>>> h-share-users
     resources = set(_npu_resources(item))
     if older := sorted(filter(mindcluster.is_older_chip, resources)):
         reason = f"it asks for an older chip ({quoted(older[0])}), and a5-operator places only {keys.RESOURCE}"
