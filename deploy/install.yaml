@@ -3563,7 +3563,7 @@ spec:
          'a5-operator.io/rank-count', 'a5-operator.io/pod-count', 'a5-operator.io/leader-address',
          'a5-operator.io/leader-port', 'a5-operator.io/leader-npus',
          'a5-operator.io/pinned-to', 'a5-operator.io/pinned-at', 'a5-operator.io/placed-by',
-         'a5-operator.io/ray-member',
+         'a5-operator.io/ray-member', 'a5-operator.io/claim',
          'a5-operator.io/made-by', 'a5-operator.io/restarting'].filter(key,
           object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key]) +
         ['a5-operator.io/managed'].filter(key, object.metadata.?labels[?key] != oldObject.metadata.?labels[?key])
@@ -3685,6 +3685,7 @@ spec:
     # Elsewhere the webhook is not called, so it would neither gate the pod nor take off forged stamps.
     - expression: >-
         true ||
+        !object.metadata.?annotations[?'a5-operator.io/claim'].hasValue() &&
         !(object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
           string(c.?resources.?limits[?'huawei.com/npu'].orValue('0')) != '0')
       reason: Forbidden

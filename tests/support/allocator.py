@@ -2,27 +2,19 @@
 
 import itertools
 
-from a5_operator.api import keys
+from tests.support import claim_templates
 
 
 def template(name, *requests):
     """Each request is a count, or a count and the number of its mesh constraint."""
     pairs = [request if isinstance(request, tuple) else (request, None) for request in requests]
-    devices = {
-        "requests": [
-            {"name": f"r{index}", "exactly": {"deviceClassName": keys.DRA_DRIVER, "count": count}}
-            for index, (count, _) in enumerate(pairs)
-        ],
-        "constraints": [
-            {
-                "matchAttribute": keys.MESH_ATTRIBUTE,
-                "requests": [f"r{index}" for index, (_, own) in enumerate(pairs) if own == group],
-            }
-            for group in sorted({group for _, group in pairs} - {None})
-        ],
-    }
-    body = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaimTemplate", "metadata": {"name": name}}
-    return body | {"spec": {"spec": {"devices": devices}}}
+    named = {f"r{index}": pair for index, pair in enumerate(pairs)}
+    constraints = [
+        claim_templates.in_one_mesh(*(key for key, (_, own) in named.items() if own == group))
+        for group in sorted({group for _, group in pairs} - {None})
+    ]
+    asked = (claim_templates.request(count, key) for key, (count, _) in named.items())
+    return claim_templates.template(*asked, name=name, constraints=constraints)
 
 
 def first_fit(claim_spec, free):
