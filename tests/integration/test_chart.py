@@ -207,3 +207,21 @@ def test_only_limited_shares_give_the_agent_another_host_path(helm):
     assert rendered("sharing.enabled=true", library, "sharing.reservedMemoryMiB=0") == (limited, True)
     with pytest.raises(ValueError, match="sharesPerNpu"):
         render(helm, "sharing.sharesPerNpu=33")
+
+
+def test_dra_adds_nothing_until_it_is_enabled(helm):
+    off = render(helm)
+    assert not re.search(r"resource\.k8s\.io|nodes/status|plugins.registry|/cdi|--dra", str(off))
+    assert agent_config(off).dra is None
+    with pytest.raises(ValueError, match=r"dra\.default has no effect without dra\.enabled"):
+        render(helm, "dra.default=true")
+
+    on = render(helm, "dra.enabled=true", "dra.runtimeHasCDI=true", "dra.templateNamespaces={2026}")
+    assert agent_config(on).dra.runtime_has_cdi
+    assert on["DeviceClass", keys.DRA_DRIVER]["spec"]["extendedResourceName"] == keys.RESOURCE
+    template = on["ResourceClaimTemplate", "npu-2x4"]
+    constraints = [{"requests": [name], "matchAttribute": keys.MESH_ATTRIBUTE} for name in ("mesh-0", "mesh-1")]
+    assert (template["metadata"]["namespace"], template["spec"]["spec"]["devices"]["constraints"]) == (
+        "2026",
+        constraints,
+    )
