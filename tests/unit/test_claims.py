@@ -215,6 +215,18 @@ def test_ray_is_told_of_a_claims_npus():
     assert {"name": "RAY_OVERRIDE_RESOURCES", "value": '{"NPU": 8}'} in admitted(body)["spec"]["containers"][0]["env"]
 
 
+def test_a_missing_template_counts_where_its_role_may_be_in_the_gang():
+    body = examples.load("pytorchjob")
+    master, worker = examples.templates(body)
+    master["spec"] = job()["spec"]["template"]["spec"]
+    source = claims.Source(claims.TEMPLATE, "npu-8")
+    assert claims.missing_in(body, {}) == source
+    del master["metadata"]["labels"][keys.MANAGED]
+    assert claims.missing_in(body, {}) is None
+    del worker["metadata"]["labels"][keys.MANAGED]
+    assert claims.missing_in(body, {}) == source
+
+
 def test_kueues_pod_sets_with_claims_count():
     pod_sets = [{"count": 3, "template": job()["spec"]["template"]}]
     pod_sets += [{"count": 1, "template": job(containers=[container(0)])["spec"]["template"]}]

@@ -173,10 +173,11 @@ def read(items: Iterable[Json], namespace: str, templates: Mapping[str, Known] |
 def _may_ask_for_npus(item: Json, known: Known) -> bool:
     if runtimes.is_runtime(item):
         return False
-    has_claim = any(claims.asks_for_npus(each["spec"], known) for each in claims.templates(item))
-    return (
-        runtimes.lacks_runtime(item) or any(_npu_resources(item)) or has_claim or bool(claims.missing_in(item, known))
+    has_claim = any(
+        claims.asks_for_npus(each["spec"], known) or (claims.is_labelled(each) and claims.missing(each, known))
+        for each in claims.templates(item)
     )
+    return runtimes.lacks_runtime(item) or any(_npu_resources(item)) or has_claim
 
 
 def _asks_only_for_shares(item: Json, known: Known) -> bool:

@@ -22,7 +22,7 @@ from a5_operator.errors import UserError, quoted
 from a5_operator.workloads import needs
 from a5_operator.workloads.manifest import Part, one_of
 from a5_operator.workloads.needs import RESOLVED_REQUESTS, ClaimRequest
-from a5_operator.workloads.outline import asked_for, containers_of, has_npus, mapping, maps
+from a5_operator.workloads.outline import Outline, asked_for, containers_of, has_npus, mapping, maps
 
 TEMPLATE, CLAIM = "ResourceClaimTemplate", "ResourceClaim"
 MAX_NPUS = 32
@@ -211,9 +211,13 @@ def missing(pod: Json, known: Known) -> Source | None:
 
 
 def missing_in(workload: Json, known: Known) -> Source | None:
-    """Like `missing`, for the labelled pod templates of a resolved workload. The gang's size depends on them all."""
-    labelled = (each for each in templates(workload) if is_labelled(each))
-    return next(filter(None, (missing(each, known) for each in labelled)), None)
+    """Like `missing`, for the labelled pod templates of a resolved workload. The gang's size depends on them all.
+
+    A workload with no such template has opted in as for MindCluster, which counts for all its pods.
+    """
+    found = [(is_labelled(each), source) for each in templates(workload) if (source := missing(each, known))]
+    has_labels = bool(found) and any(each.is_labelled for each in Outline(workload).templates)
+    return next((source for labelled, source in found if labelled or not has_labels), None)
 
 
 def waiting_message(source: Source, namespace: str) -> str:

@@ -15,7 +15,7 @@ from a5_operator.errors import UserError
 from a5_operator.kube import events
 from a5_operator.kube.client import ApiError, Client
 from a5_operator.kube.informer import Key
-from a5_operator.workloads import adapters, claims, pods, trainjob
+from a5_operator.workloads import adapters, claims, pods, settings, trainjob
 from a5_operator.workloads.claims import Known, Source
 from a5_operator.workloads.info import Ref
 from a5_operator.workloads.outline import Outline, has_npus
@@ -42,7 +42,9 @@ class ClaimCheck:
         except ApiError as error:
             raise UserError(f"The pod's resourceClaims cannot be read: {error}") from None
         workload = workload and claims.resolved(workload, known)
-        source = claims.missing(claims.resolved(pod, known), known) or claims.missing_in(workload or {}, known)
+        source = claims.missing(claims.resolved(pod, known), known)
+        if source is None and workload and (claims.is_labelled(pod) or settings.shares_variables([pod["metadata"]])):
+            source = claims.missing_in(workload, known)
         if source is None:
             return known, workload
         message = claims.waiting_message(source, pod["metadata"].get("namespace", ""))
