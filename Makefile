@@ -59,6 +59,7 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/diagnose.py
 	$(BIN)/python benchmarks/netfault.py
 	$(BIN)/python -m benchmarks.agent
+	$(BIN)/python -m benchmarks.agent_dra
 
 # make soak SEED=2 FAULTS=200 WITHOUT=hold
 soak: .venv/.sandbox

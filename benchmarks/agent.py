@@ -114,17 +114,20 @@ class Node:
         self._state.mkdir(parents=True)
         self._config = self.fake.write("/agent.json", json.dumps(config | {"metricsPort": self.port}))
         self._kubeconfig = kubeconfig
+        self.more_options = {}
+        self.is_offered = lambda: self.kubelet.healthy
 
     @contextlib.asynccontextmanager
     async def running(self):
         options = {"node": NODE, "config": self._config, "host-root": self.fake.root, "state": self._state}
         options |= {name: self.directory / name for name in ("device-plugins", "pod-resources")}
+        options |= self.more_options
         command = ["-c", A5CTL, "agent", *(f"--{name}={value}" for name, value in options.items())]
         env = {"KUBECONFIG": str(self._kubeconfig), "DCMI_STAND_IN": str(self.fake.description)}
         await self.kubelet.start()
         try:
             async with python(command, self.directory / "agent.log", env) as self.agent:
-                await until(lambda: self.kubelet.healthy and self.fake.beside("subscribed").exists(), "the agent")
+                await until(lambda: self.is_offered() and self.fake.beside("subscribed").exists(), "the agent")
                 yield self
         finally:
             await self.kubelet.stop()
@@ -265,9 +268,9 @@ async def deliver(node, client, data):
     assert node.fake.host.path(f"{directory}/{keys.TABLE_FILE_NAME}").read_bytes() == data
 
 
-async def install(plane, client):
+async def install(plane, client, *helm_flags):
     """Of the chart, the CRDs and the agent's rights. Returns the agent's settings."""
-    rendered = await plane.run("helm", "template", "a5-operator", cluster.CHART.resolve())
+    rendered = await plane.run("helm", "template", "a5-operator", cluster.CHART.resolve(), *helm_flags)
     found = {(body["kind"], body["metadata"]["name"]): body for body in yaml.safe_load_all(rendered) if body}
     for (kind, _), body in found.items():
         if kind == "ClusterRoleBinding" and body["roleRef"]["name"] == AGENT:
@@ -289,20 +292,25 @@ def report_requests(log):
     print(f"  requests: {dict(counts) or 'none'}", flush=True)
 
 
+async def set_up(cleanup, *helm_flags):
+    """Returns a client of a new API server, a node whose agent has not started, and the audit log."""
+    directory = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="a5-", dir="/tmp")))
+    plane = ControlPlane(directory, await programs.ensure(print), cleanup)
+    client = await cleanup.enter_async_context(Client(await login.find(plane.kubeconfig)))
+    await plane.start_api(client)
+    config, kubeconfig = await install(plane, client, *helm_flags), directory / "agent.kubeconfig"
+    identity = plane.authority.issue(AGENT, f"system:serviceaccounts:{cluster.NAMESPACE}")
+    user = {"client-certificate": str(identity.certificate), "client-key": str(identity.key)}
+    plane.write_kubeconfig(kubeconfig, user)
+    audit = cleanup.enter_context(plane.audit_log.open())
+    return client, Node(directory, config, kubeconfig), audit
+
+
 async def main(idle_seconds):
     data = largest_table()
     async with contextlib.AsyncExitStack() as cleanup:
-        directory = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="a5-", dir="/tmp")))
-        plane = ControlPlane(directory, await programs.ensure(print), cleanup)
-        client = await cleanup.enter_async_context(Client(await login.find(plane.kubeconfig)))
-        await plane.start_api(client)
-        config, kubeconfig = await install(plane, client), directory / "agent.kubeconfig"
-        identity = plane.authority.issue(AGENT, f"system:serviceaccounts:{cluster.NAMESPACE}")
-        user = {"client-certificate": str(identity.certificate), "client-key": str(identity.key)}
-        plane.write_kubeconfig(kubeconfig, user)
-        audit = cleanup.enter_context(plane.audit_log.open())
-
-        node = await cleanup.enter_async_context(Node(directory, config, kubeconfig).running())
+        client, node, audit = await set_up(cleanup)
+        await cleanup.enter_async_context(node.running())
         await start_up(node)
         report_requests(audit)
         await idle(node, idle_seconds)

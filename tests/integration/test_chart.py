@@ -211,7 +211,7 @@ def test_only_limited_shares_give_the_agent_another_host_path(helm):
 
 def test_dra_adds_nothing_until_it_is_enabled(helm):
     off = render(helm)
-    assert not re.search(r"resource\.k8s\.io|nodes/status|plugins.registry|/cdi|--dra", str(off))
+    assert not re.search(r"resource\.k8s\.io|\bnodes/status|plugins.registry|/cdi|--dra", str(off))
     assert agent_config(off).dra is None
     with pytest.raises(ValueError, match=r"dra\.default has no effect without dra\.enabled"):
         render(helm, "dra.default=true")

@@ -14,7 +14,7 @@ def upgrades(page):
 
 # Chart values are not taken back, so the pages that set some go last.
 PAGES = [pages.GETTING_STARTED, *sorted(pages.TASKS, key=upgrades)]
-SLOW = ("claims", "health", "mindcluster", "network", "quotas", "repair", "sharing", "validate")
+SLOW = ("claims", "dra", "health", "mindcluster", "network", "quotas", "repair", "sharing", "validate")
 
 
 @pytest.mark.parametrize(
