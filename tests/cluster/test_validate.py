@@ -15,7 +15,7 @@ from a5_operator.kube import kinds
 from a5_operator.kube.client import Query
 from tests.support import fake_cann, manifests
 from tests.support.fake_cann import Fault
-from tests.support.lab import reader
+from tests.support.lab import DRA, reader
 from tests.support.side_by_side import side_by_side
 
 
@@ -87,6 +87,23 @@ async def test_sixteen_nodes(lab, tmp_path, faulty):
     expected = {("npu", "slow", "node", slow_npu, 5), ("node", "slow", "rack", slow_link)}
     assert named(result) == (expected | {("node", "wrong", "node", wrong)} if faulty else set())
     assert statuses(result).count("passed") == 16 - 3 * faulty
+
+
+@pytest.mark.slow
+async def test_dra_nodes_are_validated_through_claims(lab, tmp_path):
+    site = await Site(lab, tmp_path).start(3, labels=DRA)
+    repaired = site.names[0]
+    await lab.a5ctl("npu", "quarantine", repaired, "3", "--reason", "loud fan")
+
+    async def is_withdrawn():
+        return (await lab.npu_node(repaired)).summary.healthy == 7
+
+    async def has_no_template():
+        return not await lab.client.items(Query(kinds.RESOURCE_CLAIM_TEMPLATE, lab.namespace))
+
+    await lab.until(is_withdrawn, "the quarantine")
+    assert statuses(await site.validate()) == ["passed"] * 3
+    await lab.until(has_no_template, "the templates to go with their Jobs")
 
 
 async def test_a_slow_link_is_named_and_quarantined_beside_a_repaired_node_that_passes(lab, tmp_path):

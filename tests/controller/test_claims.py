@@ -8,6 +8,7 @@ from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds
 from tests.controller.harness import dra
 from tests.controller.harness.cluster import Cluster, are_gated, nodes_of, uids
+from tests.controller.harness.kueue import admit, group_pod
 from tests.controller.test_in_place import IN_PLACE, until_attempt
 from tests.controller.test_validation import Site, statuses
 from tests.support import allocator, manifests
@@ -306,6 +307,33 @@ def test_a_new_leader_keeps_the_meshes_that_a_stored_plan_needs(loop):
     cluster.restart_operator()
     submit(cluster, pods=1, template="two")
     assert "plan" not in cluster.until_reason("WaitingForCapacity")
+
+
+@pytest.mark.parametrize("status", [403, 404])
+def test_claims_that_cannot_be_listed_stop_only_the_jobs_that_have_some(loop, status):
+    cluster, (plugin, _) = start(loop, 2)
+    cluster.set_interface(plugin, "DevicePlugin")
+    cluster.traffic.refuse(status, lambda request: request.resource == "resourceclaims")
+    cluster.restart_operator()
+    submit(cluster, pods=1)
+    cluster.submit("plain", pods=1)
+    cluster.until_running("plain", 1)
+    cluster.until_reason("WaitingForResourceClaims")
+    assert "cannot read the pods' ResourceClaims: the test refuses" in cluster.condition()["message"]
+    cluster.traffic.refusals.clear()
+    cluster.until_running(count=1, seconds=30)
+
+
+@pytest.mark.parametrize(("interface", "reason"), [("DRA", "Published"), ("DevicePlugin", "NodeNotReady")])
+def test_a_node_that_kueue_has_chosen_is_not_judged_by_its_allocatable_npus(loop, interface, reason):
+    cluster, nodes = start(loop, 2)
+    cluster.set_interface(nodes[1], interface)
+    pods = [group_pod(name, 2) for name in "ab"]
+    for pod in pods:
+        container, spec = on_claim("eight")
+        pod["spec"] |= spec | {"containers": [container]}
+    admit(cluster, list(map(cluster.apply, pods)), nodes)
+    assert cluster.until_reason(reason, "ring.podgroup")["repairs"] == 0
 
 
 def test_validation_tests_both_kinds_of_node_and_leaves_no_template(loop):

@@ -174,3 +174,11 @@ def test_only_a_device_plugin_shows_its_life_in_the_node(interface, is_suspected
     npu_node["status"]["interface"] = interface
     silence = liveness.observe(None, 0, nodes.parse_node(node), nodes.parse_npu_node(npu_node), None)
     assert (silence is not None) is is_suspected
+
+
+def test_the_lease_shows_that_the_agent_of_a_dra_node_is_down():
+    node, npu_node = dra_node()
+    npu_node["status"]["heartbeatSeconds"] = 10
+    node, npu_node = nodes.parse_node(node), nodes.parse_npu_node(npu_node)
+    assert liveness.mark(liveness.Silence("1", False, 10), node, npu_node) is None
+    assert "it is not running, is frozen" in liveness.mark(liveness.Silence("1", False, 600), node, npu_node).message

@@ -51,7 +51,7 @@ def decide(state: State, build: Builder) -> Decision:
         decided,
         status=status,
         # The stored status counts, so that the agent finds the table when kubelet calls.
-        wake=claims.given_up_on(state) if status.phase is Phase.READY else (),
+        wake=tuple(claims.given_up_on(state)) if status.phase is Phase.READY else (),
         events=(*events, *decided.events),
         requeue_at=deadlines.earliest(state, status),
     )

@@ -38,6 +38,14 @@ _SILENT = meta.condition(
     "The agent has stopped renewing its Lease, so it is frozen or cannot reach the API server. Read its log, and "
     "delete its pod to restart it.",
 )
+_SILENT_OR_GONE = meta.condition(
+    npunode.READY,
+    False,
+    Reason.AGENT_SILENT,
+    "The agent has stopped renewing its Lease, so it is not running, is frozen or cannot reach the API server. "
+    "`a5ctl doctor` names the cause.",
+)
+"""Without the device plugin, kubelet does not show whether the agent's process is there."""
 _NODE_LOST = meta.condition(
     npunode.READY,
     False,
@@ -86,8 +94,10 @@ def mark(silence: Silence | None, node: Node, npu_node: NPUNodeInfo) -> Conditio
         return None
     elif _is_disconnected(node, npu_node):
         wanted = _GONE
+    elif node.lost_since is not None:
+        wanted = _NODE_LOST
     else:
-        wanted = _SILENT if node.lost_since is None else _NODE_LOST
+        wanted = _SILENT if npu_node.hardware.interface is npunode.Interface.DEVICE_PLUGIN else _SILENT_OR_GONE
     return None if npu_node.agent_down and npu_node.agent_down.message == wanted.message else wanted
 
 
