@@ -28,6 +28,7 @@ from a5_operator.workloads import (
     processes,
     ray_admission,
     settings,
+    shares,
 )
 from a5_operator.workloads.adapters import apps, job, ray
 from a5_operator.workloads.claims import Known
@@ -64,6 +65,7 @@ def admit(
 
 
 def _admit(original: Json, workload: Json | None, last_good: Settings | None) -> Admitted:
+    shares.check(original["spec"])
     if not claims.is_labelled(original) or not needs.npu_containers(original["spec"]):
         return Admitted(launchers.admit_without_npus(original, workload), [])
     original, ray_warnings = ray_admission.prepared(pods.with_made_by(original), workload)
@@ -185,6 +187,8 @@ def check_workload(workload: Json, known: Known | None = None) -> None:
     if adapter is None:
         return
     found = gang.of(adapter, claims.resolved(workload, known or {}))
+    for role in found.info.roles:
+        shares.check(role.template["spec"])
     roles = [role for role in found.roles if role.npus]
     for role in found.roles if known and not found.problem else ():
         if not _belongs_to_another(role, workload):

@@ -127,6 +127,10 @@ class Place:
         return has_npus(self.spec)
 
     @property
+    def has_shares(self) -> bool:
+        return keys.SHARED_RESOURCE in self.resources
+
+    @property
     def is_labelled(self) -> bool:
         return self.labels.get(keys.MANAGED) == "true"
 
