@@ -1,5 +1,6 @@
 """Jobs on ResourceClaims, with the real scheduler and claim controller."""
 
+import asyncio
 import hashlib
 import json
 import signal
@@ -9,9 +10,10 @@ import pytest
 from a5_operator.api import keys
 from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds
+from a5_operator.kube.client import Query
 from a5_operator.ranktable import check
 from tests.cluster import test_in_place, test_repair
-from tests.support import nodes
+from tests.support import manifests, nodes, prometheus
 from tests.support.lab import DRA, reader
 from tests.support.side_by_side import side_by_side
 
@@ -205,8 +207,7 @@ async def test_the_slice_returns_after_a_kubelet_restart_and_an_unlabelled_pod_i
         return uids not in ([], [old["metadata"]["uid"]]) and kubelet.plugins.is_registered(keys.DRA_DRIVER)
 
     await lab.until(made_again, "a new slice")
-    plain = {"name": "train", "image": "none", "command": ["true"]}
-    await lab.submit_on_claims("plain", template=template, pods=1, containers=[plain], managed=False)
+    await lab.submit_on_claims("plain", template=template, pods=1, containers=[manifests.container()], managed=False)
     await lab.kubectl("wait", "--for=condition=Complete", "job/plain")
     assert [(found.uid, found.phase) for found in await lab.pods()] == [(pod.uid, "Running")]
 
@@ -217,12 +218,17 @@ async def test_a_table_that_comes_after_the_hold_has_given_up_does_not_wait_for_
     kubelets = await lab.nodes(Product.POD_950, 2, labels=DRA)
     for kubelet in kubelets:
         kubelet.claims.retry_seconds = 3600
+
+    async def given_up():
+        events = await lab.client.items(
+            Query(kinds.EVENT, lab.namespace, fields="reason=FailedPrepareDynamicResources")
+        )
+        return len({event["involvedObject"]["uid"] for event in events if "a5-operator holds" in event["message"]}) == 2
+
     async with lab.denying("CREATE", "ranktablechunks"):
         await lab.submit_on_claims(containers=[reader(stay=True)])
-        await lab.bound(2)
-        for pod in await lab.pods():
-            await lab.until_described("FailedPrepareDynamicResources", "pod", pod.name)
-            assert not lab.worker(pod).children
+        await lab.until(given_up, "both holds to give up after their 40 s", 120)
+        assert [lab.worker(pod).children for pod in await lab.pods()] == [{}, {}]
     await run_and_check(lab, 2)
 
 
@@ -234,3 +240,96 @@ async def test_a_gang_on_claims_gets_its_table_without_a_word_from_its_nodes(lab
     assert [list(map(int, entry.npus.split(","))) for entry in status.pods] == [
         await lab.claimed_npus(pod) for pod in await lab.pods()
     ]
+
+
+@pytest.mark.slow
+@side_by_side
+async def test_a_stream_of_pods_of_both_kinds_never_meets_on_a_node_that_keeps_switching(lab):
+    (kubelet,) = await lab.nodes(Product.POD_950, 1)
+    stream = {
+        "pods": 10_000,
+        "parallelism": 3,
+        "managed": False,
+        "backoffLimit": 100,
+        "containers": [manifests.container(2, command=["sleep", "1"])],
+    }
+    await lab.submit("device-plugin", **stream)
+    await lab.submit_on_claims("dra", template=await lab.claim_template(2), **stream)
+
+    def running():
+        workers = [worker for worker in kubelet.workers.values() if "train" in worker.children]
+        return {each.pod["metadata"]["labels"]["job-name"] for each in workers if each.children["train"].running}
+
+    for interface in ("device-plugin", "dra") * 2 + ("device-plugin",):
+        await lab.client.patch(
+            kinds.NODE.path(name=kubelet.name), {"metadata": {"labels": {keys.INTERFACE: interface}}}
+        )
+        async with asyncio.timeout(60):
+            while (jobs := running()) != {interface}:
+                assert len(jobs) < 2
+                await asyncio.sleep(0.01)
+
+
+@pytest.mark.slow
+@side_by_side
+async def test_a_container_does_not_restart_while_its_gang_lacks_a_pod(lab):
+    await lab.nodes(Product.POD_950, 2, labels=DRA)
+    await lab.submit_on_claims(pod_spec={"restartPolicy": "OnFailure"}, containers=[reader(stay=True)])
+    kept, lost = (pod for pod, _ in await run_and_check(lab, 2))
+    await lab.kubectl("cordon", lost.node)
+    await lab.kubectl("delete", "pod", lost.name, "--force")
+
+    async def file_is_gone():
+        return not list((lab.sandbox.kubelets[kept.node].host / "var/run/cdi").iterdir())
+
+    await lab.until(file_is_gone, "the agent to remove the CDI file")
+    lab.worker(kept).children["train"].send(signal.SIGKILL)
+    await lab.until_described("unresolvable CDI devices", "pod", kept.name)
+    assert lab.worker(kept).children["train"].log.read_text().count("\n") == 1
+
+    await lab.kubectl("uncordon", lost.node)
+    await lab.table(generation=2)
+    assert [pod.uid == kept.uid for pod, _ in await run_and_check(lab, 2, besides={lost.uid})] == [True, False]
+
+    async def restarted():
+        return lab.worker(kept).children["train"].log.read_text().count("\n") == 2
+
+    await lab.until(restarted, "the container to restart")
+
+
+@pytest.mark.slow
+@side_by_side
+async def test_a_node_withdraws_its_slice_under_a_runtime_that_ignores_cdi(lab):
+    (kubelet,) = await lab.nodes(Product.POD_950, 1, labels=DRA)
+
+    async def use(runtime):
+        status = {"nodeInfo": {"containerRuntimeVersion": runtime}}
+        await lab.client.patch(kinds.NODE.path(None, kubelet.name, "status"), {"status": status})
+
+    await use("containerd://1.7.27")
+    await lab.npu_node(kubelet.name, "InterfaceReady", "RuntimeWithoutCDI")
+    await until_offered(lab, kubelet.name, 0, 0)
+    await lab.submit_on_claims(pods=1)
+    await lab.table(reason="WaitingForCapacity", words=kubelet.name)
+    assert b"may ignore CDI" in (await lab.a5ctl("doctor")).stdout
+    await use("cri-o://1.34.0")
+    await lab.table(reason="Finished", words="has succeeded")
+
+
+@pytest.mark.slow
+async def test_the_picture_and_the_metrics_show_who_has_claimed_each_npu(lab):
+    (kubelet,) = await lab.nodes(Product.POD_950, 1, labels=DRA)
+    idle = [manifests.container(command=["sleep", "600"])]
+    await lab.submit_on_claims("notebook", None, idle, await lab.claim_template(2), pods=1, managed=False)
+    await lab.bound(1, "notebook")
+    await lab.submit_on_claims(template=await lab.claim_template(4), pods=1, containers=[reader(stay=True)])
+    ((pod, npus),) = await run_and_check(lab, 1)
+    await until_held(lab, kubelet.name, pod, *await lab.pods("notebook"))
+
+    found = json.loads((await lab.a5ctl("topology", "--job", "train", "-o", "json")).stdout)
+    assert [npu["id"] for npu in found["nodes"][0]["npus"] if npu["job"] == f"{lab.namespace}/train"] == npus
+    counts = {use: count for use, count in found["totals"]["npus_by_use"].items() if count}
+    assert counts == {"job": 4, "other_pod": 2, "free": 2}
+    scraped = await prometheus.scrape(kubelet.address, 9882)
+    holder = {"namespace": lab.namespace, "pod_name": pod.name, "container_name": "train"}
+    assert len(scraped.all("container_npu_utilization", **holder)) == 4

@@ -32,6 +32,13 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     assert [pod["output"] for pod in result["pods"]] == expected
 
 
+@pytest.mark.slow
+def test_the_demo_runs_on_claims():
+    result = json.loads(interrupt("stays up until Ctrl-C", signal.SIGINT, 0, "--dra", "--fault", "-o", "json"))
+    expected = [f"ranks {first}-{first + 7} of 32, {result['table']['digest']}" for first in range(0, 32, 8)]
+    assert (result["succeeded"], [pod["output"] for pod in result["pods"]]) == (True, expected)
+
+
 @pytest.mark.parametrize(
     ("moment", "number", "code"),
     [
