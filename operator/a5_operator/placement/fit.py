@@ -42,6 +42,11 @@ def filter_node(node: Node, hardware: Hardware, request: Request) -> Unfit | Non
             return Unfit("that cannot reach a volume", f"claim {volume.claim}")
     if node.name in request.avoid:
         return Unfit("on which a pod of this job could not bind, did not end, or hung")
+    return _filter_hardware(hardware, request)
+
+
+def _filter_hardware(hardware: Hardware, request: Request) -> Unfit | None:
+    needs = request.needs
     if needs.npus > hardware.npus:
         return Unfit("with fewer NPUs than a pod asks for", f"has {hardware.npus}")
     if needs.privileged and needs.npus < hardware.npus:
