@@ -191,6 +191,13 @@ async def test_only_chosen_namespaces_may_run_labelled_pods(lab):
     pod["spec"]["schedulingGates"] = [{"name": keys.GATE}]
     with pytest.raises(ApiError, match="does not serve this namespace"):
         await lab.client.request("POST", path, pod, {"dryRun": "All"})
+    # No webhook would take off a record that says how many NPUs the pod's claim has.
+    forged = {
+        "metadata": pod["metadata"] | {"annotations": {keys.CLAIM: "{}"}},
+        "spec": {"containers": [manifests.container(0)]},
+    }
+    with pytest.raises(ApiError, match="does not serve this namespace"):
+        await lab.client.request("POST", path, forged, {"dryRun": "All"})
     await lab.kubectl("label", "namespace", lab.namespace, "team=a")
     await lab.until(lambda: lab.client.request("POST", path, pod), "the namespace to be served")
 
