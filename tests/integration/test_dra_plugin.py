@@ -153,6 +153,18 @@ async def test_a_labelled_pod_is_held_until_a_table_names_it_and_its_npus(rig):
     assert rig.table_in(await call) == (b"the table", b"1")
 
 
+async def test_the_claims_of_one_job_share_a_watch_that_ends_with_the_last(rig):
+    claims = [rig.add_claim(name, [npu], labelled=True) for npu, name in enumerate("ab")]
+    calls = [asyncio.create_task(rig.prepare(claim)) for claim, _ in claims]
+    for npu, (_, pod) in enumerate(claims):
+        rig.publish(pod, [npu], generation=npu + 1)
+        await calls[npu]
+    assert rig.traffic.requests.count(("list", "ranktables", None)) == 1
+    for claim, _ in claims:
+        await rig.unprepare(claim)
+    await until(lambda: not rig.preparer.tables._watches, "the watch to end")
+
+
 async def test_the_hold_ends_as_soon_as_the_pod_is_deleted(rig):
     rig.preparer.hold_seconds = 3600
     claim, pod = rig.add_claim("a", [0], labelled=True)

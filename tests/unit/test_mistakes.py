@@ -207,7 +207,7 @@ def test_every_key_for_users_is_offered_and_every_key_in_the_source_is_known():
     # These go on Nodes, NPUNodes and NetworkFaults, and the last is in Trainer's group.
     elsewhere = {"quarantine-npu-", "release-npu-", "found-by", "role", "trainjob-ancestor-step"}
     paths = [*(ROOT / "operator").rglob("*.py"), *(ROOT / "charts/a5-operator/templates").glob("*.yaml")]
-    pattern = r"(?:GROUP}|[\s'\"{]a5-operator\.io)/([a-z-]+)(?![a-z0-9-])"
+    pattern = r"(?:GROUP}|[\s'\"{]a5-operator\.io)/([a-z-]+)(?![A-Za-z0-9-])"
     used = {f"{keys.GROUP}/{name}" for path in paths for name in set(re.findall(pattern, path.read_text())) - elsewhere}
     assert [key for key in used if spelling.meant(key) != key] == []
 

@@ -7,11 +7,13 @@ from a5_operator.agent.config import Config
 from a5_operator.agent.deviceplugin.allocations import AllocationTracker
 from a5_operator.agent.deviceplugin.registration import Registration
 from a5_operator.agent.dra.cdi import CdiDirectory
+from a5_operator.agent.dra.follower import ClaimFiles
 from a5_operator.agent.dra.plugin import DraPlugin
 from a5_operator.agent.dra.preparer import Preparer
 from a5_operator.agent.dra.registration import DraRegistration
 from a5_operator.agent.dra.slices import SlicePublisher
 from a5_operator.agent.dra.switch import Switch
+from a5_operator.agent.dra.tables import TableWatches
 from a5_operator.agent.hardware.inventory import Inventory
 from a5_operator.agent.prepare.delivery import TableDelivery
 from a5_operator.api.meta import Json
@@ -40,9 +42,9 @@ class DraDriver:
     ) -> None:
         assert config.dra is not None
         client, store = delivery.client, delivery.store
-        self.preparer = Preparer(
-            config, host, inventory, store, tracker, client, delivery, CdiDirectory(cdi_directory), sync_due
-        )
+        files = ClaimFiles(config, host, inventory, delivery, CdiDirectory(cdi_directory))
+        tables = TableWatches(inventory.node, client, delivery.changed)
+        self.preparer = Preparer(config, host, inventory, store, tracker, client, delivery, files, tables, sync_due)
         # It is registered on device plugin nodes too, because a pod cannot end until its claim is unprepared.
         self.registration = DraRegistration(plugins_registry, DraPlugin(inventory, self.preparer, changed), changed)
         self.slice_publisher = SlicePublisher(inventory.node, client, changed.notify)

@@ -1,7 +1,6 @@
 """Prepares and unprepares claims. A labelled pod is held in NodePrepareResources until its rank table is on disk."""
 
 import asyncio
-import contextlib
 import functools
 import logging
 import time
@@ -9,22 +8,21 @@ from dataclasses import dataclass, field
 
 from a5_operator.agent.config import Config
 from a5_operator.agent.deviceplugin.allocations import AllocationTracker
-from a5_operator.agent.dra import cdi, claims
-from a5_operator.agent.dra.cdi import CdiDirectory
+from a5_operator.agent.dra import claims
 from a5_operator.agent.dra.claims import Claim
+from a5_operator.agent.dra.follower import ClaimFiles, Follower
+from a5_operator.agent.dra.tables import TableWatches
 from a5_operator.agent.hardware.inventory import Inventory
 from a5_operator.agent.prepare import delivery, devices
 from a5_operator.agent.prepare.delivery import Held, TableDelivery, Wait
-from a5_operator.agent.prepare.edits import ContainerEdits
 from a5_operator.agent.prepare.store import ClaimRecord, Npus, PodRef, Store
-from a5_operator.api import keys
 from a5_operator.api.ranktable import RankTable
-from a5_operator.drivers.host import Host, device_node
+from a5_operator.drivers.host import Host
 from a5_operator.errors import UserError
 from a5_operator.fabric.ids import device_name
 from a5_operator.kube import kinds
-from a5_operator.kube.client import Client, named
-from a5_operator.kube.informer import Informer, Key
+from a5_operator.kube.client import Client
+from a5_operator.kube.informer import Key
 from a5_operator.kube.notifier import Notifier
 from a5_operator.workloads import pods
 from a5_operator.workloads.pods import Pod
@@ -41,7 +39,8 @@ class Preparer:
     tracker: AllocationTracker
     client: Client
     delivery: TableDelivery
-    cdi_files: CdiDirectory
+    files: ClaimFiles
+    tables: TableWatches
     claims_changed: Notifier
     """Fires when a claim has taken or returned its NPUs."""
     hold_seconds: float = 40
@@ -60,7 +59,7 @@ class Preparer:
         """Needs only the disk, because the claim may be gone and its pod cannot end without this. Raises OSError."""
         self._stop_following(uid)
         # The file goes first, so that it never leads to the directory of the next claim on these NPUs.
-        self.cdi_files.remove(uid)
+        self.files.cdi.remove(uid)
         self.store.remove_claim(uid)
         self.claims_changed.notify()
 
@@ -100,19 +99,19 @@ class Preparer:
     async def _attempt(self, key: Key, uid: str, wait: Wait) -> Claim:
         claim = await self._live_claim(key, uid)
         if not claim.npus:
-            self._write_cdi_file(
-                uid, devices.for_admin(claim.admin_npus, self.inventory, self.config, self.host), claim.admin_npus
-            )
+            self.files.write_for_admin(uid, claim.admin_npus)
             return claim
         pod = await self._consumer(claim)
         record = await self._take_npus(claim, pod)
         if self.store.is_validation_only(record.npus):
             devices.check_quarantine(record.npus, self.inventory, pod.labels)
-        table = await self.delivery.fetch_when_ready(record.pod, record.npus, wait) if pod.managed else None
+        table = None
+        if pod.managed:
+            table = await self.delivery.fetch_when_ready(record.pod, record.npus, wait, self.tables.watching)
         if uid not in self.store.claims:
             raise Held("the claim was unprepared while it waited")
         record = record.model_copy(update={"prepared": True, "table": table.metadata.name if table else None})
-        self._allow_start(record, table)
+        self.files.write(record, table)
         self._start_following(record, table)
         return claim
 
@@ -172,69 +171,10 @@ class Preparer:
                     f"pod {holder.namespace}/{holder.pod} still has {device_name(npu)} from the device plugin"
                 )
 
-    def _allow_start(self, record: ClaimRecord, table: RankTable | None) -> None:
-        """Writes all that a container needs. The CDI file comes last, because the runtime starts none without it."""
-        edits = devices.renew(record.npus, self.inventory, self.store, self.config, self.host)
-        self.store.save_claim(record)
-        if table is not None:
-            self.delivery.deliver(record.npus, table)
-        self._write_cdi_file(record.uid, edits, (*record.npus, *record.admin_npus))
-
-    def _write_cdi_file(self, uid: str, edits: ContainerEdits, npus: Npus) -> None:
-        numbers = self.inventory.device_numbers(npus)
-        own_nodes = {npu: device_node(n) if edits.device_nodes else None for npu, n in zip(npus, numbers, strict=True)}
-        self.cdi_files.write(uid, cdi.spec(uid, edits, own_nodes))
-
     def _start_following(self, record: ClaimRecord, table: RankTable | None) -> None:
         self._stop_following(record.uid)
-        self._followers[record.uid] = asyncio.create_task(self._follow(record, table))
+        self._followers[record.uid] = asyncio.create_task(Follower(record, self.files, self.tables, table).run())
 
     def _stop_following(self, uid: str) -> None:
         if task := self._followers.pop(uid, None):
             task.cancel()
-
-    async def _follow(self, record: ClaimRecord, delivered: RankTable | None) -> None:
-        """Keeps the CDI file in place exactly while a container of the claim may start.
-
-        Kubelet makes no call before it restarts a container. Without the file the runtime refuses, and kubelet retries.
-        """
-        changed, key = Notifier(), Key(record.pod.namespace, record.table or "")
-        query = named(kinds.RANK_TABLE, key.name, key.namespace)
-        watched = Informer(query, functools.partial(delivery.parse_trimmed, "uid", record.pod.uid), changed.notify)
-        written_for, last_warning = self.inventory.facts if self.cdi_files.has(record.uid) else None, None
-        async with asyncio.TaskGroup() as tasks:
-            if record.table:
-                tasks.create_task(watched.run(self.client))
-                await watched.has_synced.wait()
-            async for _ in changed.changes(self.config.poll_seconds):
-                table, facts = watched.get(key), self.inventory.facts
-                try:
-                    if record.table and delivery.obstacle(table, key.name, record.pod.uid, record.npus):
-                        self.cdi_files.remove(record.uid)
-                    elif facts and (facts is not written_for or self._is_behind(record, table, delivered)):
-                        await self._catch_up(record, table, delivered)
-                        written_for, delivered, last_warning = facts, table, None
-                except (UserError, OSError) as error:
-                    if last_warning != (last_warning := str(error)):
-                        _log.warning("The containers of ResourceClaim %s cannot restart: %s", record.key, error)
-                    with contextlib.suppress(OSError):
-                        self.cdi_files.remove(record.uid)
-
-    def _is_behind(self, record: ClaimRecord, table: RankTable | None, delivered: RankTable | None) -> bool:
-        has_files = self.cdi_files.has(record.uid) and self.store.table_directory(record.npus).is_dir()
-        return not has_files or _generation(table) != _generation(delivered)
-
-    async def _catch_up(self, record: ClaimRecord, table: RankTable | None, delivered: RankTable | None) -> None:
-        has_table = (self.store.table_directory(record.npus) / keys.TABLE_FILE_NAME).exists()
-        # A pod that restarts in place gets each later table from Supervision, between two attempts.
-        if table is None or (has_table and (record.supervised or _generation(table) == _generation(delivered))):
-            self._allow_start(record, None)
-            return
-        if not self.store.has_table(table.status.digest or ""):
-            self.cdi_files.remove(record.uid)
-        await self.delivery.fetch_once(table)
-        self._allow_start(record, table)
-
-
-def _generation(table: RankTable | None) -> tuple[str | None, int] | None:
-    return None if table is None else (table.status.digest, table.status.generation)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -24,6 +24,7 @@ from a5_operator.workloads import pods
 from a5_operator.workloads.pods import Pod
 
 T = TypeVar("T")
+Watch = Callable[[Key], contextlib.AbstractContextManager[Informer[Json]]]
 _RETRY_SECONDS = (0.1, 2.0)
 
 
@@ -60,13 +61,6 @@ def trim(field: str, value: str, body: Json) -> Json:
     return body | {"status": status | {"pods": kept, "plan": None}}
 
 
-def parse_trimmed(field: str, value: str, body: Json) -> RankTable | None:
-    """The parser for an informer that outlives one wait, and so may not raise."""
-    with contextlib.suppress(UserError):
-        return documents.validate(RankTable, trim(field, value, body))
-    return None
-
-
 @dataclass
 class Wait:
     """One container's wait to start."""
@@ -100,11 +94,13 @@ class TableDelivery:
     """Fires when a pod of this node changes, or a RankTable that a container waits for."""
     _fetching: dict[str, asyncio.Task[None]] = field(default_factory=dict)
 
-    async def fetch_when_ready(self, owner: PodRef, npus: Npus, wait: Wait) -> RankTable | None:
+    async def fetch_when_ready(
+        self, owner: PodRef, npus: Npus, wait: Wait, watch: Watch | None = None
+    ) -> RankTable | None:
         """Returns the RankTable once it gives the pod these NPUs and its table is on the node's disk.
 
         Returns None if the job has turned the table off. Raises Held if the pod is being deleted, and UserError or
-        OSError for a failure that is worth retrying.
+        OSError for a failure that is worth retrying. Without `watch`, the call reads the RankTable afresh.
         """
         pod = await self._live_pod(owner)
         name = pod.rank_annotations.get(keys.TABLE)
@@ -113,16 +109,14 @@ class TableDelivery:
         if not name:
             return None
         wait.reason = f"RankTable {name} cannot be read from the API server"
-        query = named(kinds.RANK_TABLE, name, pod.namespace)
-        watched = Informer(query, functools.partial(trim, "uid", pod.uid), self.changed.notify)
-        watch = asyncio.create_task(watched.run(self.client))
-        try:
+        key = Key(pod.namespace, name)
+        with watch(key) if watch else self._own_watch(key, pod.uid) as watched:
             await watched.has_synced.wait()
             seen = self.local_pods.get(Key(pod.namespace, pod.name))
             async for _ in self.changed.changes():
                 if seen != (seen := self.local_pods.get(Key(pod.namespace, pod.name))):
                     await self._live_pod(owner)
-                body = watched.get(Key(pod.namespace, name))
+                body = watched.get(key)
                 table = None if body is None else documents.validate(RankTable, body)
                 if reason := obstacle(table, name, pod.uid, npus):
                     wait.reason = reason
@@ -130,9 +124,17 @@ class TableDelivery:
                     wait.reason = f"RankTable {name} is still being fetched"
                     await self.fetch_once(table)
                     return table
-        finally:
-            watch.cancel()
         raise AssertionError("the stream of changes never ends")
+
+    @contextlib.contextmanager
+    def _own_watch(self, key: Key, uid: str) -> Iterator[Informer[Json]]:
+        query = named(kinds.RANK_TABLE, key.name, key.namespace)
+        watched = Informer(query, functools.partial(trim, "uid", uid), self.changed.notify)
+        task = asyncio.create_task(watched.run(self.client))
+        try:
+            yield watched
+        finally:
+            task.cancel()
 
     def deliver(self, npus: Npus, table: RankTable) -> None:
         """Puts a fetched table in the directory of the allocation with these NPUs."""

@@ -6,13 +6,16 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from a5_operator import documents
 from a5_operator.agent.prepare import delivery
 from a5_operator.agent.prepare.delivery import TableDelivery
 from a5_operator.agent.prepare.store import Npus, PodRef
 from a5_operator.agent.supervision.activity import Activity
 from a5_operator.agent.supervision.pod import SupervisedPod
 from a5_operator.agent.supervision.reporter import Reporter
+from a5_operator.api.meta import Json
 from a5_operator.api.ranktable import RankTable
+from a5_operator.errors import UserError
 from a5_operator.kube import kinds, parallel
 from a5_operator.kube.client import named
 from a5_operator.kube.informer import Informer, Key
@@ -111,7 +114,11 @@ class Supervision:
             self._watches.pop(key)[1].cancel()
         for key in wanted - self._watches.keys():
             query = named(kinds.RANK_TABLE, key.name, key.namespace)
-            watch = Informer(
-                query, functools.partial(delivery.parse_trimmed, "node", self.node), self.directives_due.notify
-            )
+            watch = Informer(query, functools.partial(_parse, self.node), self.directives_due.notify)
             self._watches[key] = watch, asyncio.create_task(watch.run(self.delivery.client))
+
+
+def _parse(node: str, body: Json) -> RankTable | None:
+    with contextlib.suppress(UserError):
+        return documents.validate(RankTable, delivery.trim("node", node, body))
+    return None
