@@ -21,6 +21,7 @@ from a5_operator.agent.dra.protocol import health_pb2, health_pb2_grpc
 from a5_operator.agent.dra.registration import MINDCLUSTER_SOCKET, DraRegistration
 from a5_operator.api import keys
 from a5_operator.api.npunode import INTERFACE_READY, READY
+from a5_operator.fabric import rootinfo
 from a5_operator.kube import kinds
 from a5_operator.kube.notifier import Notifier
 from a5_operator.sandbox.device_manager import DeviceError
@@ -195,6 +196,18 @@ async def test_a_container_can_restart_only_while_its_table_is_ready(rig):
 
     shutil.rmtree(rig.mounts.state / "allocations")
     await until(lambda: rig.table_in(names) == (b"another table", b"3"), "the deleted files to return")
+
+
+async def test_a_container_that_restarts_in_place_keeps_seeing_the_current_root_info(rig, node):
+    supervised = manifests.container(1) | {"command": ["python3", "-S", keys.SUPERVISOR_PATH, "--", "train"]}
+    claim, pod = rig.add_claim("a", [0], labelled=True, containers=[supervised])
+    rig.publish(pod, [0])
+    path = rig.create_container(await rig.prepare(claim)).mounts[rootinfo.PATH]
+    with path.open("rb") as mounted:  # A bind mount, too, follows the file and not its name.
+        before = mounted.read()
+        node.plug(Machine(server=1))
+        await until(lambda: path.read_bytes() != before, "the new addresses")
+        assert os.pread(mounted.fileno(), 2**20, 0) == path.read_bytes()
 
 
 async def test_after_a_reboot_the_same_names_lead_to_the_renumbered_npus(rig, node):
@@ -457,7 +470,7 @@ async def test_podman_applies_the_cdi_file(rig, node, tmp_path):
         shutil.copy(program, image)
 
     def run(set_up):
-        """Podman gets its own /run, where it reads CDI files, and sees neither this machine's cgroups nor its network."""
+        """Podman gets its own /run, where it reads CDI files, and neither this machine's cgroups nor its network."""
         table = f"{keys.TABLE_DIRECTORY}/{keys.TABLE_FILE_NAME}"
         inside = f"echo ${keys.VISIBLE_DEVICES}; /ls /dev/davinci*; (: > {table}) || echo read-only; /probe {table}"
         private = "for path in /run /var/lib /dev/shm /sys/fs/cgroup; do mount -t tmpfs none $path; done"

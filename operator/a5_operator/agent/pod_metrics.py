@@ -28,9 +28,11 @@ class PodMetrics:
         """`claimed` counts the NPUs of the pod's prepared claims, which the spec of an unlabelled pod does not tell."""
         now = time.time()
         before = self._holding.pop(old.uid, None) if old else None
-        if new and not new.npus:
+        if new and not (new.npus or new.shares):
             # Kubelet unprepares a claim before it writes the pod's last status.
-            new = dataclasses.replace(new, npus=claimed or (before.npus if before and before.uid == new.uid else 0))
+            new = dataclasses.replace(
+                new, npus=claimed or (int(before.npus) if before and before.uid == new.uid else 0)
+            )
         if before and (new is None or new.uid != before.uid):
             self._ended.add(before.uid, dataclasses.replace(before, until=now), now, now)
         if new is None or (holder := Holder.of(new, self._shares_per_npu())) is None:

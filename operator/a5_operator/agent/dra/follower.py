@@ -39,6 +39,10 @@ class ClaimFiles:
 
     def write(self, record: ClaimRecord, table: RankTable | None) -> None:
         """The CDI file comes last, because the runtime starts no container without it."""
+        if record.supervised and (facts := self.inventory.facts):
+            # Its container stays for the next attempt, and would keep the old file if that were replaced by a rename.
+            with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+                self.delivery.store.overwrite_root_info(record.npus, facts.root_info_file)
         edits = devices.renew(record.npus, self.inventory, self.delivery.store, self.config, self.host)
         self.delivery.store.save_claim(record)
         if table is not None:
