@@ -21,6 +21,7 @@ from a5_operator.agent.dra.protocol import health_pb2, health_pb2_grpc
 from a5_operator.agent.dra.registration import MINDCLUSTER_SOCKET, DraRegistration
 from a5_operator.api import keys
 from a5_operator.api.npunode import INTERFACE_READY, READY
+from a5_operator.fabric import rootinfo
 from a5_operator.kube import kinds
 from a5_operator.kube.notifier import Notifier
 from a5_operator.sandbox.device_manager import DeviceError
@@ -153,6 +154,18 @@ async def test_a_labelled_pod_is_held_until_a_table_names_it_and_its_npus(rig):
     assert rig.table_in(await call) == (b"the table", b"1")
 
 
+async def test_the_claims_of_one_job_share_a_watch_that_ends_with_the_last(rig):
+    claims = [rig.add_claim(name, [npu], labelled=True) for npu, name in enumerate("ab")]
+    calls = [asyncio.create_task(rig.prepare(claim)) for claim, _ in claims]
+    for npu, (_, pod) in enumerate(claims):
+        rig.publish(pod, [npu], generation=npu + 1)
+        await calls[npu]
+    assert rig.traffic.requests.count(("list", "ranktables", None)) == 1
+    for claim, _ in claims:
+        await rig.unprepare(claim)
+    await until(lambda: not rig.preparer.tables._watches, "the watch to end")
+
+
 async def test_the_hold_ends_as_soon_as_the_pod_is_deleted(rig):
     rig.preparer.hold_seconds = 3600
     claim, pod = rig.add_claim("a", [0], labelled=True)
@@ -183,6 +196,18 @@ async def test_a_container_can_restart_only_while_its_table_is_ready(rig):
 
     shutil.rmtree(rig.mounts.state / "allocations")
     await until(lambda: rig.table_in(names) == (b"another table", b"3"), "the deleted files to return")
+
+
+async def test_a_container_that_restarts_in_place_keeps_seeing_the_current_root_info(rig, node):
+    supervised = manifests.container(1) | {"command": ["python3", "-S", keys.SUPERVISOR_PATH, "--", "train"]}
+    claim, pod = rig.add_claim("a", [0], labelled=True, containers=[supervised])
+    rig.publish(pod, [0])
+    path = rig.create_container(await rig.prepare(claim)).mounts[rootinfo.PATH]
+    with path.open("rb") as mounted:  # A bind mount, too, follows the file and not its name.
+        before = mounted.read()
+        node.plug(Machine(server=1))
+        await until(lambda: path.read_bytes() != before, "the new addresses")
+        assert os.pread(mounted.fileno(), 2**20, 0) == path.read_bytes()
 
 
 async def test_after_a_reboot_the_same_names_lead_to_the_renumbered_npus(rig, node):
@@ -445,7 +470,7 @@ async def test_podman_applies_the_cdi_file(rig, node, tmp_path):
         shutil.copy(program, image)
 
     def run(set_up):
-        """Podman gets its own /run, where it reads CDI files, and sees neither this machine's cgroups nor its network."""
+        """Podman gets its own /run, where it reads CDI files, and neither this machine's cgroups nor its network."""
         table = f"{keys.TABLE_DIRECTORY}/{keys.TABLE_FILE_NAME}"
         inside = f"echo ${keys.VISIBLE_DEVICES}; /ls /dev/davinci*; (: > {table}) || echo read-only; /probe {table}"
         private = "for path in /run /var/lib /dev/shm /sys/fs/cgroup; do mount -t tmpfs none $path; done"
