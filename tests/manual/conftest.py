@@ -71,7 +71,8 @@ async def tidy(sandbox):
     async def state(name):
         node, npu_node = await client.get(kinds.NODE, name), await client.get(kinds.NPU_NODE, name)
         hardware = launch.below(sandbox.kubelets[name].host, simulated.PATH).read_text()
-        return node["metadata"]["labels"], npu_node.get("spec"), npu_node["status"].get("faults"), hardware
+        status = npu_node["status"]
+        return node["metadata"]["labels"], npu_node.get("spec"), status.get("faults"), status.get("sharing"), hardware
 
     async def no_jobs():
         for kind in _WORKLOADS:
