@@ -276,18 +276,16 @@ async def test_a_container_does_not_restart_while_its_gang_lacks_a_pod(lab):
     await lab.nodes(Product.POD_950, 2, labels=DRA)
     await lab.submit_on_claims(pod_spec={"restartPolicy": "OnFailure"}, containers=[reader(stay=True)])
     kept, lost = (pod for pod, _ in await run_and_check(lab, 2))
-    await lab.kubectl("cordon", lost.node)
-    await lab.kubectl("delete", "pod", lost.name, "--force")
 
     async def file_is_gone():
         return not list((lab.sandbox.kubelets[kept.node].host / "var/run/cdi").iterdir())
 
-    await lab.until(file_is_gone, "the agent to remove the CDI file")
-    lab.worker(kept).children["train"].send(signal.SIGKILL)
-    await lab.until_described("unresolvable CDI devices", "pod", kept.name)
-    assert lab.worker(kept).children["train"].log.read_text().count("\n") == 1
-
-    await lab.kubectl("uncordon", lost.node)
+    async with lab.denying("CREATE", "pods"):
+        await lab.kubectl("delete", "pod", lost.name, "--force", "--wait=false")
+        await lab.until(file_is_gone, "the agent to remove the CDI file")
+        lab.worker(kept).children["train"].send(signal.SIGKILL)
+        await lab.until_described("unresolvable CDI devices", "pod", kept.name)
+        assert lab.worker(kept).children["train"].log.read_text().count("\n") == 1
     await lab.table(generation=2)
     assert [pod.uid == kept.uid for pod, _ in await run_and_check(lab, 2, besides={lost.uid})] == [True, False]
 
@@ -330,6 +328,9 @@ async def test_the_picture_and_the_metrics_show_who_has_claimed_each_npu(lab):
     assert [npu["id"] for npu in found["nodes"][0]["npus"] if npu["job"] == f"{lab.namespace}/train"] == npus
     counts = {use: count for use, count in found["totals"]["npus_by_use"].items() if count}
     assert counts == {"job": 4, "other_pod": 2, "free": 2}
-    scraped = await prometheus.scrape(kubelet.address, 9882)
-    holder = {"namespace": lab.namespace, "pod_name": pod.name, "container_name": "train"}
-    assert len(scraped.all("container_npu_utilization", **holder)) == 4
+
+    async def attributed():
+        holder = {"namespace": lab.namespace, "pod_name": pod.name, "container_name": "train"}
+        return (await prometheus.scrape(kubelet.address, 9882)).all("container_npu_utilization", **holder)
+
+    assert len(await lab.until(attributed, "the agent to learn the container's name from kubelet")) == 4
