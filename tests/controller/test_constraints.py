@@ -27,6 +27,20 @@ def test_a_job_without_its_claim_holds_no_node_and_then_goes_to_the_volume(clust
     assert nodes_of(cluster.until_running(count=1)) == [last]
 
 
+def test_a_plan_expires_while_a_replacement_waits_for_its_volume(cluster):
+    (node,) = cluster.add_nodes(1)
+    cluster.api.create(kinds.VOLUME, storage.volume("disk", node))
+    bound = storage.claim("data", "disk")
+    bound["metadata"]["annotations"] = {"pv.kubernetes.io/bind-completed": "yes"}
+    claim = cluster.apply(bound)
+    cluster.submit(pods=1, pod_spec=storage.mounting("data"))
+    (pod,) = cluster.until_running(count=1)
+    cluster.api.delete(claim)
+    cluster.evict(pod)
+    assert "plan" in cluster.until_reason("WaitingForVolumes")
+    cluster.until(lambda: "plan" not in cluster.status(), 610)
+
+
 def test_volumes_are_not_watched_until_a_pod_has_a_claim(cluster):
     cluster.add_nodes(2)
     cluster.submit()

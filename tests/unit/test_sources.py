@@ -144,6 +144,12 @@ def test_nodes_without_a5_npus_are_left_out_and_named(tmp_path, capfd):
     ]
 
 
+def test_a_dra_node_without_its_npu_node_is_not_said_to_have_no_npus(tmp_path, capfd):
+    node, _ = snapshot.simulated(SimulatedNode(product=Product.POD_950, index=1), dra=True)
+    build_command(tmp_path, [mindcluster_node(Product.POD_950, 0), node])
+    assert "having NPUs that no NPUNode" in capfd.readouterr().err
+
+
 def test_only_older_nodes_are_an_error_that_names_them(tmp_path):
     with pytest.raises(UserError, match=f"no NPUs for an A5 rank table; {OLDER_NAMES}"):
         build_command(tmp_path, OLDER)

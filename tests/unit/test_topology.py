@@ -130,6 +130,19 @@ def test_a_plan_counts_only_until_its_pod_has_the_npus():
     assert [(job.npus, job.planned_npus) for job in picture.jobs] == [(4, 4)]
 
 
+@pytest.mark.parametrize(("constraint", "first"), [({}, 2), ({"meshGroup": 0}, 4)])
+def test_a_plan_on_a_dra_node_shows_the_schedulers_first_fit(constraint, first):
+    cluster = Snapshot(1, Product.MESHED_350_8)
+    cluster.status(0)["interface"] = "DRA"
+    del cluster.nodes[0]["status"]["allocatable"]["huawei.com/npu"]
+    cluster.hold(0, "other", range(2))
+    plan = cluster.job("train", [0], range(4), bound=False)["status"]["plan"]
+    plan["podSets"] = [{"count": 1, "needs": {"npus": 4, "claim": [{"count": 4} | constraint]}}]
+    (node,) = builder.picture(cluster.items).nodes
+    assert [npu for npu, use in enumerate(uses(node)) if use == "planned"] == list(range(first, first + 4))
+    assert node.problems == ()
+
+
 def test_finished_jobs_and_nodes_without_npus_are_left_out():
     cluster = Snapshot(1, Product.PLAIN_350_16)
     cluster.nodes.append(snapshot.bare_node("control-plane"))

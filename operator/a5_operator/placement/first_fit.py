@@ -7,9 +7,10 @@ ordered by mesh. The NPUs of a mesh are interchangeable, so a count of the free 
 import functools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from a5_operator.fabric.ids import PhysicalId
 from a5_operator.workloads.needs import ClaimRequest, Needs
 
 Free = tuple[int, ...]
@@ -39,6 +40,12 @@ class Backlog(NamedTuple):
         most = (sum(self.free) - sum(map(sum, self.demands))) // sum(demand)
         counts = range(most, 0, -1)
         return next((n for n in counts if _all_fit(self.free, _sorted(*self.demands, *[demand] * n), mesh_size)), 0)
+
+
+def choose(demands: Iterable[Demand], meshes: Sequence[frozenset[PhysicalId]]) -> list[PhysicalId]:
+    """Returns the NPUs that these claims get. `meshes` has the free ones."""
+    left = Backlog(tuple(map(len, meshes)), tuple(demands)).left()
+    return [npu for mesh, count in zip(meshes, left, strict=True) for npu in sorted(mesh)[: len(mesh) - count]]
 
 
 def demand_of(needs: Needs) -> Demand:

@@ -13,7 +13,7 @@ from a5_operator.api.ranktable import Phase, RankTable
 from a5_operator.errors import UserError
 from a5_operator.fabric.faults import Handling
 from a5_operator.fabric.ids import PhysicalId, device_name
-from a5_operator.placement import nodeinfo, sources, within_node
+from a5_operator.placement import first_fit, nodeinfo, sources, within_node
 from a5_operator.placement.nodeinfo import NodeInfo
 from a5_operator.placement.nodes import NO_HARDWARE
 from a5_operator.placement.queue import QueueKey
@@ -159,15 +159,22 @@ def _health(info: NodeInfo, report: _Report) -> dict[PhysicalId, bool]:
 
 
 def _planned(info: NodeInfo, held: Mapping[PhysicalId, str | None]) -> dict[PhysicalId, str]:
-    """Predicts which NPUs the planned pods will get, by choosing them as the agent would."""
+    """Predicts which NPUs the planned pods will get, by choosing them as the agent or the scheduler would."""
     awaited: Counter[str] = Counter()
+    demands: dict[str, list[first_fit.Demand]] = defaultdict(list)
     for pod in info.pods:
         if pod.reserved and isinstance(pod.job, QueueKey):
-            awaited[f"{pod.job.namespace}/{pod.job.name}"] += pod.needs.npus
+            job = f"{pod.job.namespace}/{pod.job.name}"
+            awaited[job] += pod.needs.npus
+            demands[job].append(first_fit.demand_of(pod.needs))
     free = set[PhysicalId]().union(*info.hardware.meshes) - held.keys()
     planned: dict[PhysicalId, str] = {}
     for job, count in sorted((awaited - Counter(filter(None, held.values()))).items()):
-        if left := free - planned.keys():
+        left = free - planned.keys()
+        if info.backlog is not None:
+            chosen = first_fit.choose(demands[job], [mesh & left for mesh in info.hardware.meshes])
+            planned |= dict.fromkeys(chosen[:count], job)
+        elif left:
             planned |= dict.fromkeys(within_node.choose(min(count, len(left)), left, (), info.hardware.meshes), job)
     return planned
 
