@@ -116,6 +116,7 @@ async def test_a_repair_moves_a_gang_on_claims_off_a_faulty_npu(lab):
     await until_offered(lab, moved.node, 0, 8)
 
 
+@pytest.mark.slow
 @side_by_side
 async def test_a_restart_in_place_keeps_the_healthy_pods_claim(lab, tmp_path):
     kubelets = {kubelet.name: kubelet for kubelet in await lab.nodes(Product.POD_950, 3, labels=DRA)}
