@@ -30,7 +30,8 @@ def test_both_drawings_say_that_they_are_filtered():
 def test_json_has_the_totals_of_what_is_selected():
     found = json.loads(topology("--job", "train", "--faulty", "-o", "json").stdout)
     assert (found["totals"]["nodes"], found["totals"]["npus_by_use"]["job"], found["jobs"][0]["npus"]) == (1, 7, 16)
-    assert found["nodes"][0]["npus"][3] == {"id": 3, "use": "faulty", "job": "team/train", "pod": "team/train-1"}
+    held = {"id": 3, "use": "faulty", "job": "team/train", "pod": "team/train-1", "shares": None}
+    assert found["nodes"][0]["npus"][3] == held
 
 
 def test_a_filter_that_matches_nothing_is_a_finding():
