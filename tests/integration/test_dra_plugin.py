@@ -275,6 +275,25 @@ async def test_admin_access_gets_a_held_npu_and_no_table(rig):
     assert (rig.table_in(names), len(list(rig.mounts.cdi.iterdir()))) == ((b"the table", b"1"), 1)
 
 
+async def test_a_labelled_pod_does_not_start_through_admin_access(rig):
+    """The webhook refuses such a template, but one may be made again between the pod and its claim."""
+    claim, _ = rig.add_claim("a", [0], admin_access=True, labelled=True)
+    with pytest.raises(Refused, match="has adminAccess, and so cannot give labelled pod a its rank table"):
+        await rig.prepare(claim)
+    assert not list(rig.mounts.cdi.iterdir())
+
+
+async def test_a_labelled_pods_claim_is_not_prepared_for_another_pod_first(rig):
+    """Kubelet would take it as prepared when the labelled pod comes, and start that pod without a call."""
+    owner = rig.add_pod("worker", labelled=True, nodeName=None)
+    claim, _ = rig.add_claim("debug", [0])
+    reference = {"apiVersion": "v1", "kind": "Pod", "name": "worker", "uid": owner["metadata"]["uid"]}
+    claim = rig.api.change(claim, {"metadata": {"ownerReferences": [reference | {"controller": True}]}})
+    with pytest.raises(Refused, match="belongs to labelled pod worker"):
+        await rig.prepare(claim)
+    assert not list(rig.mounts.cdi.iterdir())
+
+
 async def test_an_unlabelled_pods_claim_shows_in_the_metrics(rig):
     claim, pod = rig.add_claim("a", [0, 1])
     rig.api.change(pod, {"status": {"startTime": "2026-01-01T00:00:00Z"}}, "status")

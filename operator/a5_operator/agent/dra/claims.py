@@ -7,6 +7,7 @@ from a5_operator.agent.prepare.store import Npus
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.fabric.ids import PhysicalId, physical_ids
+from a5_operator.workloads.info import Owner
 
 
 class AllocatedDevice(NamedTuple):
@@ -29,6 +30,8 @@ class Claim:
     devices: tuple[AllocatedDevice, ...]
     """The NPUs of this node that the scheduler has allocated to it."""
     pods: tuple[Consumer, ...]
+    owner: Owner | None
+    """For a claim that was made from a template, its pod."""
 
     @property
     def npus(self) -> Npus:
@@ -56,7 +59,7 @@ def parse(body: Json, node: str) -> Claim:
         for each in status.get("reservedFor") or ()
         if each["resource"] == "pods" and not each.get("apiGroup")
     )
-    return Claim(metadata["namespace"], metadata["name"], metadata["uid"], devices, pods)
+    return Claim(metadata["namespace"], metadata["name"], metadata["uid"], devices, pods, Owner.of(metadata))
 
 
 def extended_resource_claim(pod: Json) -> str | None:

@@ -98,10 +98,16 @@ class Preparer:
 
     async def _attempt(self, key: Key, uid: str, wait: Wait) -> Claim:
         claim = await self._live_claim(key, uid)
+        pod = await self._consumer(claim)
+        if pod.managed and claim.admin_npus:
+            raise Held(
+                f"ResourceClaim {claim.name} has adminAccess, and so cannot give labelled pod {pod.name} its rank "
+                "table. Remove that field from the ResourceClaimTemplate, and delete the pod"
+            )
         if not claim.npus:
             self.files.write_for_admin(uid, claim.admin_npus)
             return claim
-        pod = await self._consumer(claim)
+        await self._check_owner(claim, pod)
         record = await self._take_npus(claim, pod)
         if self.store.is_validation_only(record.npus):
             devices.check_quarantine(record.npus, self.inventory, pod.labels)
@@ -139,6 +145,18 @@ class Preparer:
             # Kubelet cannot finish deleting a pod while a call for it is open.
             raise Held("the pod is being deleted")
         return max(found, key=lambda pod: pod.managed)
+
+    async def _check_owner(self, claim: Claim, consumer: Pod) -> None:
+        """Kubelet prepares a claim once, so a labelled pod that came to it second would not be held."""
+        if claim.owner is None or claim.owner.kind != "Pod" or claim.owner.uid == consumer.uid:
+            return
+        body = await self.client.get(kinds.POD, claim.owner.name, claim.namespace)
+        owner = None if body is None else pods.parse(body)
+        if owner and owner.uid == claim.owner.uid and owner.managed and owner.is_live:
+            raise Held(
+                f"ResourceClaim {claim.name} belongs to labelled pod {owner.name}, which would start without its rank "
+                f"table. Give pod {consumer.name} a claim of its own"
+            )
 
     async def _take_npus(self, claim: Claim, pod: Pod) -> ClaimRecord:
         """Records the claim as the holder of its NPUs. Raises UserError while another holder has one of them."""
