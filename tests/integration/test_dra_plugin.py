@@ -354,6 +354,8 @@ async def test_a_node_switches_both_ways_and_never_offers_both(unstarted):
     rig.api.delete(bound, gracePeriodSeconds=0)
     await rig.until_offered(0, 8)
     await until(lambda: not (rig.mounts.device_plugins / sockets.OURS).exists(), "the device plugin to stop")
+    # Kubelet writes the old capacity once more when it notices.
+    await until(lambda: rig.devices.endpoints[keys.RESOURCE]._plugin is None, "kubelet to notice")
     rig.advertise(0, 0)
     await until(lambda: keys.RESOURCE not in rig.body["status"]["capacity"], "the stale resource to go")
     assert keys.RESOURCE not in rig.body["status"]["allocatable"]
@@ -372,6 +374,19 @@ async def test_a_node_switches_both_ways_and_never_offers_both(unstarted):
     rig.api.delete(allocated, gracePeriodSeconds=0)
     await rig.until_offered(8, 0)
     assert overlaps == []
+
+
+async def test_the_device_plugin_stays_for_a_pod_that_kubelet_has_not_listed_yet(unstarted):
+    rig = unstarted
+    await rig.start("device-plugin")
+    await rig.until_offered(8, 0)
+    await rig.until_condition(INTERFACE_READY, "Serving")
+    await rig.agent._tracker.sync()
+    async with rig.agent._tracker._lock:
+        await rig.devices.admit(rig.add_pod("new", containers=[manifests.container(2)]))
+        rig.label("dra")
+        await rig.until_condition(INTERFACE_READY, "Switching")
+        assert rig.agent._registration.is_wanted()
 
 
 async def test_neither_interface_gives_out_the_others_npu(unstarted):

@@ -171,7 +171,9 @@ class Switch:
     def _needs_device_plugin(self) -> bool:
         """Its pods are held by it each time that a container restarts, so it stays until they have ended."""
         if self._wanted is Interface.DRA:
-            return bool(self.tracker.through_plugin or self._bound)
+            # Until `finish` has looked, there may be a pod that is newer than kubelet's last list.
+            may_have_pods = self._settled is not Interface.DRA and self._advertised("capacity") is not None
+            return may_have_pods or bool(self.tracker.through_plugin or self._bound)
         return self.current is not None
 
     async def _bound_pods(self, wanted: Interface) -> list[str]:
