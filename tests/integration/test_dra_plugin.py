@@ -457,13 +457,18 @@ async def test_the_socket_is_made_anew_while_kubelet_does_not_answer(rig):
 
 
 async def test_without_dra_the_agent_touches_no_claim_and_reports_the_label(rig):
-    await rig.prepare(rig.add_claim("left-behind", [0])[0])
+    claim, pod = rig.add_claim("left-behind", [0])
+    await rig.prepare(claim)
     await rig.stop_agent()
     rig.traffic.requests.clear()
     rig.config = rig.config.model_copy(update={"dra": None})
     rig.start_agent()
     await rig.until_condition(INTERFACE_READY, "BadSetting", "dra.enabled")
-    await until(lambda: rig.devices.healthy and not holders(rig), "all NPUs to be free")
+    await until(lambda: rig.devices.healthy, "the device plugin")
+    with pytest.raises(DeviceError, match="npu-0 is still prepared"):
+        await rig.devices.admit(rig.add_pod("early", containers=[manifests.container(8)]))
+    rig.api.delete(pod, gracePeriodSeconds=0)
+    await until(lambda: not holders(rig), "all NPUs to be free")
     await rig.devices.admit(rig.add_pod("plain", containers=[manifests.container(8)]))
     rig.label(None)
     await until(lambda: rig.status.interface is None, "the report to be as without DRA")

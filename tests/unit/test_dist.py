@@ -76,6 +76,6 @@ def test_sha256sum_verifies_every_file(tmp_path):
 
 def test_the_archive_the_changelog_and_the_install_pages_have_the_packages_version():
     chart = yaml.safe_load((dist.ROOT / "charts/a5-operator/Chart.yaml").read_text())
-    newest = (dist.ROOT / "CHANGELOG.md").read_text().split("\n## ")[1].split()[0]
+    newest = re.findall(r"^## (?!Unreleased)(\S+)", (dist.ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[0]
     pages = "".join((dist.ROOT / "docs/admins" / name).read_text() for name in ("install.md", "offline.md"))
     assert {chart["version"], newest, *re.findall(r"a5[-_]operator[-:](\d+\.\d+\.\d+)", pages)} == {__version__}

@@ -226,10 +226,12 @@ class Agent:
         await self._publisher.publish()
 
     def _on_sync(self, allocated: frozenset[PhysicalId]) -> None:
-        if self._dra is None:
+        if self._dra is None and self._store.claims and self._pods.has_synced.is_set():
             # DRA was turned off before these claims were unprepared, so no call will ever release them.
+            # Kubelet's list alone will not do, since it is incomplete while kubelet starts.
+            live = {pod.uid for pod in self._pods.values() if pod.is_live}
             for claim in list(self._store.claims.values()):
-                if claim.key not in self._tracker.listed_claims:
+                if claim.key not in self._tracker.listed_claims and claim.pod.uid not in live:
                     self._store.remove_claim(claim.uid)
                     self._sync_due.notify()
         for pod in self._pods.values() if self._store.claims else ():
