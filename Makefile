@@ -16,12 +16,12 @@ test: .venv/.dev
 	@$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync test-sandbox test-local
 
 test-local: lint
-	nice -n 19 $(BIN)/pytest tests/unit tests/controller tests/integration
+	nice -n 19 $(BIN)/pytest tests/unit tests/controller tests/integration -m 'not slow'
 
 test-sandbox: .venv/.dev
 	$(BIN)/pytest --ignore=tests/unit --ignore=tests/controller --ignore=tests/integration -m 'not slow' --durations=5
 
-# The sandbox tests for which `make test` has no time.
+# The tests for which `make test` has no time.
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow
 

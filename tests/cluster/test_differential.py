@@ -24,6 +24,7 @@ SEEDS = parse_seeds(os.environ.get("A5_SEEDS", "24"))
 
 
 @pytest.mark.timeout(300 + 10 * len(SEEDS))
+@pytest.mark.slow
 async def test_the_operator_agrees_with_the_scheduler(lab):
     report = compare.Report()
     try:

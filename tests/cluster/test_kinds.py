@@ -346,8 +346,11 @@ async def test_a_replica_that_cannot_bind_is_followed_by_one_on_another_node(lab
     workload = load("deployment", replicas=1)
     workload["spec"]["template"]["spec"]["resourceClaims"] = [{"name": "nic", "resourceClaimName": name}]
     await lab.apply(workload)
-    ((pod, _),) = await lab.reports(1, None)
-    assert pod.node == second
+
+    async def bound():  # The pod cannot start, since no kubelet plugin serves that driver.
+        return [pod.node for pod in await lab.pods(None) if pod.node]
+
+    assert await lab.until(bound, "a replica to bind") == [second]
     await lab.until_described(f"did not bind to {first}", "deployment", "serve")
 
 

@@ -106,6 +106,7 @@ async def test_dra_nodes_are_validated_through_claims(lab, tmp_path):
     await lab.until(has_no_template, "the templates to go with their Jobs")
 
 
+@pytest.mark.slow
 async def test_a_slow_link_is_named_and_quarantined_beside_a_repaired_node_that_passes(lab, tmp_path):
     site = await Site(lab, tmp_path).start(4)
     repaired, _, slow, busy = site.kubelets

@@ -119,6 +119,7 @@ async def test_a_write_that_was_on_its_way_fails_after_a_takeover(lab):
         await lab.client.update(kinds.RANK_TABLE, late, "status")
 
 
+@pytest.mark.slow
 async def test_usage_agrees_with_the_pods_own_times_across_a_change_of_leader(lab, tmp_path):
     leader, _ = await replicas(lab)
     await accounting.compare(lab, leader, tmp_path)

@@ -69,6 +69,7 @@ def objects(helm):
     return render(helm, *ALL, "metrics.serviceMonitor.labels.release=stack", "metrics.alerts.labels.team=npu")
 
 
+@pytest.mark.slow
 def test_each_alert_fires_when_it_should_and_only_then(objects, tmp_path):
     spec = objects["PrometheusRule", "a5-operator"]["spec"]
     rules = {rule["alert"]: rule for group in spec["groups"] for rule in group["rules"] if "alert" in rule}

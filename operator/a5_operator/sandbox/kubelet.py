@@ -62,7 +62,10 @@ class Kubelet:
         """Sets what the node's simulated driver reports from now on."""
         path = launch.below(self.host, simulated.PATH)
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.with_suffix(".new").write_text(hardware.model_dump_json())
+        # The agents of release 0.1 refuse a field that they do not know.
+        path.with_suffix(".new").write_text(
+            hardware.model_dump_json(exclude={"has_share_mode": True} if hardware.has_share_mode else None)
+        )
         path.with_suffix(".new").replace(path)
 
     def on_pod_change(self, old: Json | None, new: Json | None) -> None:
