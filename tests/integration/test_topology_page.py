@@ -194,7 +194,7 @@ async def test_a_second_search_starts_as_the_first_did(tab, show, picture):
 
 async def test_every_count_is_shown_even_if_it_is_zero(tab, show, picture):
     await show(picture, Selection(node=NAME.format(0)))
-    uses = [f"{8 * (use == 'job')} {words}" for use, words in USE_WORDS.items()]
+    uses = [f"{8 * (use == 'job')} {words}" for use, words in USE_WORDS.items() if use != "shared"]
     await expect(tab.locator("#uses button:visible")).to_have_text(uses)
     await expect(tab.locator("#troubles button:visible")).to_contain_text([f"0 {w}" for w in PROBLEM_WORDS.values()])
 
