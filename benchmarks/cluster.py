@@ -1,7 +1,8 @@
 """The operator in a whole super pod: 1,024 nodes on the real control plane, with the chart's defaults.
 
 Nodes are objects alone, so no container starts. Each job is timed beside the same job without our label. The last
-release is measured first, in a sandbox of its own. Run it as `python -m benchmarks.cluster`.
+release is measured first, in a sandbox of its own, and so is the part `claims`, whose nodes use DRA. Run it as
+`python -m benchmarks.cluster`.
 """
 
 import argparse
@@ -24,20 +25,24 @@ from a5_operator.kube.client import Query
 from a5_operator.kube.informer import Informer
 from a5_operator.kube.kinds import Kind
 from a5_operator.sandbox import cluster, waiting
-from tests.support import release
+from tests.support import allocator, release
 
 NODES = 1024
 SMALL_JOBS = 200
 UNRELATED_PODS = 20_000
 IDLE_SECONDS = 10
-PARTS = ("large", "small", "waiting", "unrelated")
+PARTS = ("large", "small", "waiting", "unrelated", "claims")
+TEMPLATE = "npus"
 ON_NPU_NODES = {cluster.ROLE: "idle"}
 
 
-def job(name, pods, labelled):
+def job(name, pods, labelled, on_claims=False):
     resources = {"requests": {"cpu": "32", "memory": "256Gi"}, "limits": {keys.RESOURCE: 8}}
     container = {"name": "train", "image": "none", "command": ["train"], "resources": resources}
     spec = {"restartPolicy": "Never", "nodeSelector": ON_NPU_NODES, "containers": [container]}
+    if on_claims:
+        container["resources"] = {"requests": resources["requests"], "claims": [{"name": "npus"}]}
+        spec["resourceClaims"] = [{"name": "npus", "resourceClaimTemplateName": TEMPLATE}]
     template = {"metadata": {"labels": {keys.MANAGED: "true"} if labelled else {}}, "spec": spec}
     sizes = {"completionMode": "Indexed", "completions": pods, "parallelism": pods}
     return {"metadata": {"namespace": "default", "name": name}, "spec": sizes | {"template": template}}
@@ -51,7 +56,7 @@ def is_ready(table):
     return table.get("status", {}).get("phase") == "Ready"
 
 
-async def run(sandbox, jobs, pods, labelled):
+async def run(sandbox, jobs, pods, labelled, on_claims=False):
     """Seconds until all pods are bound or, with the label, all tables are Ready."""
     client, seen, done = sandbox.client, set(), asyncio.Event()
     query, holds, count = Query(kinds.POD, "default", fields="spec.nodeName!="), is_bound, jobs * pods
@@ -67,8 +72,8 @@ async def run(sandbox, jobs, pods, labelled):
     follower = asyncio.create_task(informer.run(client))
     await informer.has_synced.wait()
     began = time.monotonic()
-    await parallel.run(client.create(kinds.JOB, job(f"j{number}", pods, labelled)) for number in range(jobs))
-    await asyncio.wait_for(done.wait(), 300)
+    await parallel.run(client.create(kinds.JOB, job(f"j{number}", pods, labelled, on_claims)) for number in range(jobs))
+    await asyncio.wait_for(done.wait(), 900)
     follower.cancel()
     return time.monotonic() - began
 
@@ -78,7 +83,8 @@ async def clear(sandbox):
     await client.request("DELETE", kinds.JOB.path("default"), {"propagationPolicy": "Background"})
 
     async def gone():
-        left = [await anext(client.pages(Query(kind, "default"))) for kind in (kinds.POD, kinds.RANK_TABLE)]
+        made = (kinds.POD, kinds.RANK_TABLE, kinds.RESOURCE_CLAIM)
+        left = [await anext(client.pages(Query(kind, "default"))) for kind in made]
         # No kubelet confirms the end of a pod.
         paths = {kinds.POD.path("default", pod["metadata"]["name"]): pod["metadata"]["uid"] for pod in left[0]["items"]}
         await parallel.run(client.delete(path, uid, gracePeriodSeconds=0) for path, uid in paths.items())
@@ -133,12 +139,12 @@ def peak_mib(process):
         return next(int(line.split()[1]) // 1024 for line in status if line.startswith("VmHWM"))
 
 
-async def compare(sandbox, title, jobs, pods, rounds, target):
+async def compare(sandbox, title, jobs, pods, rounds, target, on_claims=False):
     times, used = {False: [], True: []}, {}
     for _ in range(rounds):
         for labelled in times:
             requests, before = Requests(sandbox), processor_seconds_by_program()
-            times[labelled].append(await run(sandbox, jobs, pods, labelled))
+            times[labelled].append(await run(sandbox, jobs, pods, labelled, on_claims))
             used[labelled] = {name: round(n, 1) for name, n in (processor_seconds_by_program() - before).items()}
             await quiet()  # Events are written in the background.
             counted = requests.count()
@@ -207,22 +213,35 @@ async def waiting_jobs(sandbox, busy_node):
     await client.patch(kinds.NODE.path(name=busy_node), {"spec": {"unschedulable": False}})
 
 
-async def measure(sandbox, parts, rounds):
-    nodes = [SimulatedNode(product=Product.POD_950, index=index) for index in range(NODES + 1)]
-    await sandbox.add_idle_nodes(nodes)
+async def add_nodes(sandbox, pods, labels=None):
+    nodes = [SimulatedNode(product=Product.POD_950, index=index) for index in range(pods + 1)]
+    await sandbox.add_idle_nodes(nodes, labels)
     await quiet()
+    return nodes
+
+
+async def measure_claims(sandbox, pods, rounds):
+    await add_nodes(sandbox, pods, {keys.INTERFACE: "dra"})
+    template = allocator.template(TEMPLATE, (8, 0))
+    template["metadata"]["namespace"] = "default"
+    await sandbox.client.create(kinds.RESOURCE_CLAIM_TEMPLATE, template)
+    await compare(sandbox, f"One Job of {pods:,} pods on claims", 1, pods, rounds, 1.5, on_claims=True)
+
+
+async def measure(sandbox, parts, pods, rounds):
+    nodes = await add_nodes(sandbox, pods)
     if "large" in parts:
-        await compare(sandbox, f"One Job of {NODES:,} pods", 1, NODES, rounds, 1.3)
+        await compare(sandbox, f"One Job of {pods:,} pods", 1, pods, rounds, 1.3)
     if "small" in parts:
         await compare(sandbox, f"{SMALL_JOBS} Jobs of 2 pods", SMALL_JOBS, 2, rounds, 2.5)
     if "waiting" in parts:
-        await run(sandbox, 1, NODES, True)
+        await run(sandbox, 1, pods, True)
         await waiting_jobs(sandbox, nodes[0].name)
         await clear(sandbox)
     if "unrelated" in parts:
         await add_unrelated_pods(sandbox, [node.name for node in nodes])
-        await compare(sandbox, f"The large Job beside {UNRELATED_PODS:,} unrelated pods", 1, NODES, 1, 1.5)
-        await run(sandbox, 1, NODES, True)
+        await compare(sandbox, f"The large Job beside {UNRELATED_PODS:,} unrelated pods", 1, pods, 1, 1.5)
+        await run(sandbox, 1, pods, True)
         await quiet()
         print(f"Peak memory of the replicas: {sorted(map(peak_mib, operators()))} MiB (target 400)")
         print(f"Cold start, to a new pod's table: {await cold_start(sandbox):.1f} s (target 10)")
@@ -232,13 +251,21 @@ async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS)
+    parser.add_argument("--pods", type=int, default=NODES, help="of the large Job, which has a node for each")
     parser.add_argument("--without-release", action="store_true")
     options = parser.parse_args()
     sandboxes = {} if options.without_release or not release.is_available() else {release.COMMIT: release.sandbox}
-    for name, start in (sandboxes | {"this code": cluster.start}).items():
+    parts = set(options.parts) - {"claims"}
+    if "small" in parts and options.pods < 2 * SMALL_JOBS:
+        parser.error(f"the part small needs --pods {2 * SMALL_JOBS} or more")
+    for name, start in (sandboxes | {"this code": cluster.start}).items() if parts else ():
         print(f"== {name}", flush=True)
         async with start() as sandbox:
-            await measure(sandbox, options.parts, options.rounds)
+            await measure(sandbox, parts, options.pods, options.rounds)
+    if "claims" in options.parts:
+        print("== this code, with DRA", flush=True)
+        async with cluster.start(values=["dra.enabled=true"]) as sandbox:
+            await measure_claims(sandbox, options.pods, options.rounds)
 
 
 if __name__ == "__main__":

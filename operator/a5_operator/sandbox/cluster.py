@@ -43,6 +43,7 @@ async def start(
     values: Sequence[str] = (),
     on_start: OnStart | None = None,
     chart: Path = CHART,
+    feature_gates: Sequence[str] = (),
 ) -> AsyncIterator["Sandbox"]:
     """Starts a sandbox, and removes it on exit. `values` are settings for the chart, written as for `helm --set`."""
     found = await programs.ensure(say)
@@ -53,7 +54,7 @@ async def start(
             cleanup.enter_context(tempfile.TemporaryDirectory(prefix="a5-", dir=parent if fits else "/tmp"))
         )
         say("Starting etcd and the API server")
-        control_plane = ControlPlane(directory, found, cleanup)
+        control_plane = ControlPlane(directory, found, cleanup, feature_gates)
         client = await cleanup.enter_async_context(Client(await login.find(control_plane.kubeconfig)))
         await control_plane.start_api(client)
         retrying = await cleanup.enter_async_context(RetryingClient(client.login))

@@ -5,6 +5,7 @@ import ipaddress
 import os
 import random
 import socket
+from collections.abc import Sequence
 from pathlib import Path
 
 import orjson
@@ -33,7 +34,9 @@ _CLIENT_RATE = ("--kube-api-qps=1000", "--kube-api-burst=2000")
 
 
 class ControlPlane:
-    def __init__(self, directory: Path, programs: Path, cleanup: contextlib.AsyncExitStack) -> None:
+    def __init__(
+        self, directory: Path, programs: Path, cleanup: contextlib.AsyncExitStack, feature_gates: Sequence[str] = ()
+    ) -> None:
         self.authority = Authority(directory / "pki")
         self.programs = programs
         # Services and pods get loopback addresses too, so that nothing can dial beyond this machine.
@@ -41,6 +44,7 @@ class ControlPlane:
         self._services, self.pod_network = network.subnets()
         self._directory = directory
         self._cleanup = cleanup
+        self._feature_gates = [f"--feature-gates={gate}=true" for gate in feature_gates]
         self._children: dict[str, Child] = {}
         self._arguments: dict[str, tuple[str, ...]] = {}
         self._etcd_port, self._etcd_peer_port, self._port = _free_ports(3)
@@ -97,6 +101,7 @@ class ControlPlane:
             "--enable-admission-plugins=NodeRestriction",
             "--disable-admission-plugins=TaintNodesByCondition",
             "--allow-privileged",
+            *self._feature_gates,
             *(f"--audit-policy-file={self._directory / 'audit.json'}", f"--audit-log-path={self.audit_log}"),
             "--service-account-issuer=a5-operator-sandbox",
             f"--service-account-key-file={signer.key}",
@@ -127,7 +132,8 @@ class ControlPlane:
         await waiting.until(ready, "the API server")
 
     def start_controllers(self) -> None:
-        common = (f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0", *_CLIENT_RATE)
+        common = [f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0", *_CLIENT_RATE]
+        common += self._feature_gates
         # Each controller has its own account, as in a real cluster. An administrator would pass every policy of ours.
         accounts = "--use-service-account-credentials"
         self._start("kube-controller-manager", *common, accounts, f"--controllers={_CONTROLLERS}")
