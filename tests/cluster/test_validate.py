@@ -13,7 +13,8 @@ from a5_operator.api.validation import ValidationTaint, taint_patch
 from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds
 from a5_operator.kube.client import Query
-from tests.support import fake_cann, manifests
+from tests.cluster.test_sharing import SharingNode
+from tests.support import dcmi_node, fake_cann, manifests
 from tests.support.fake_cann import Fault
 from tests.support.lab import DRA, reader
 from tests.support.side_by_side import side_by_side
@@ -104,6 +105,18 @@ async def test_dra_nodes_are_validated_through_claims(lab, tmp_path):
     await lab.until(is_withdrawn, "the quarantine")
     assert statuses(await site.validate()) == ["passed"] * 3
     await lab.until(has_no_template, "the templates to go with their Jobs")
+
+
+@pytest.mark.slow
+async def test_a_node_with_shared_npus_is_left_out_and_told_why(lab, tmp_path):
+    sharing = SharingNode(lab, *await dcmi_node.add(lab))
+    await sharing.share("0")
+    await sharing.offers(whole=7, shares=4)
+    site = await Site(lab, tmp_path).start(2)
+    result = await site.validate(nodes=[sharing.kubelet.name, *site.names])
+    assert statuses(result) == ["not_tested", "passed", "passed"]
+    assert "Some of its NPUs are shared" in str(result["nodes"][0])
+    assert await site.taint(sharing.kubelet.name) is None
 
 
 @pytest.mark.slow

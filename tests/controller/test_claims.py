@@ -11,7 +11,7 @@ from tests.controller.harness.cluster import Cluster, are_gated, nodes_of, uids
 from tests.controller.harness.kueue import admit, group_pod
 from tests.controller.test_in_place import IN_PLACE, until_attempt
 from tests.controller.test_validation import Site, statuses
-from tests.support import allocator, manifests
+from tests.support import allocator, claim_templates, manifests
 
 TEMPLATES = {"one": [1], "two": [2], "four": [4], "four-in-mesh": [(4, 0)], "three-in-mesh": [(3, 0)], "eight": [8]}
 
@@ -164,16 +164,47 @@ def test_a_plan_expires_while_a_replacement_gets_no_claim(loop):
     cluster.until(lambda: "plan" not in cluster.status(), 20)
 
 
-def test_a_claim_from_a_replaced_template_is_not_released(loop):
+def with_replaced_template(loop, request, **options):
+    """The pods are admitted with one template, and their claims are made from another of its name."""
     cluster, _ = start(loop, 1)
     cluster.dra.claim_quota = 0
-    submit(cluster, template="two")
+    submit(cluster, template="one", **options)
     cluster.until_reason("WaitingForResourceClaims")
-    cluster.api.delete(cluster.get(kinds.RESOURCE_CLAIM_TEMPLATE, "two"))
-    cluster.apply(allocator.template("two", 3))
+    cluster.api.delete(cluster.get(kinds.RESOURCE_CLAIM_TEMPLATE, "one"))
+    cluster.apply(claim_templates.template(request, name="one"))
     cluster.dra.claim_quota = None
+    return cluster
+
+
+def one_npu(**fields):
+    return claim_templates.request(1, "r0", **fields)
+
+
+SELECTORS = [{"cel": {"expression": "true"}}]
+
+
+@pytest.mark.parametrize(
+    ("new", "words"),
+    [
+        (one_npu(device_class="gpu.example.com"), "asks for other NPUs"),
+        (claim_templates.request(3, "r0"), "asks for other NPUs"),
+        (claim_templates.request(1, "renamed"), "has other names for its requests"),
+        (one_npu(adminAccess=True), "has adminAccess"),
+        (one_npu(allocationMode="All"), "has allocationMode: All"),
+        (one_npu(selectors=SELECTORS), "has selectors"),
+        ({"name": "r0", "firstAvailable": [one_npu()["exactly"] | {"name": "any"}]}, "has firstAvailable"),
+    ],
+)
+def test_a_claim_from_a_replaced_template_is_not_released(loop, new, words):
+    cluster = with_replaced_template(loop, new)
     cluster.until_reason("PodsStale")
+    assert words in cluster.condition()["message"]
     assert are_gated(cluster.pods())
+
+
+@pytest.mark.parametrize(("new", "placement"), [(one_npu(), "required"), (one_npu(selectors=SELECTORS), "off")])
+def test_a_replaced_template_that_the_webhook_would_take_for_the_same_does_no_harm(loop, new, placement):
+    with_replaced_template(loop, new, annotations={keys.PLACEMENT: placement}).until_running()
 
 
 @pytest.mark.parametrize("comes_back", [True, False])

@@ -27,7 +27,8 @@ def _is_complete(probe):
 
 
 @pytest.mark.slow
-async def test_a_link_dead_from_the_start_is_found_and_avoided_until_it_recovers(monkeypatch):
+@pytest.mark.parametrize("on_claims", [False, True], ids=["device-plugin", "dra"])
+async def test_a_link_dead_from_the_start_is_found_and_avoided_until_it_recovers(monkeypatch, on_claims):
     dead = {"network": "UB", "nodes": ["node-0000"], "npu": 3, "plane": "1"}
     simulate = cluster.Kubelet.simulate
 
@@ -36,9 +37,9 @@ async def test_a_link_dead_from_the_start_is_found_and_avoided_until_it_recovers
         simulate(kubelet, hardware)
 
     monkeypatch.setattr(cluster.Kubelet, "simulate", simulate_with_fault)
-    async with cluster.start(print, VALUES) as sandbox, labs.Lab(sandbox) as lab:
+    async with cluster.start(print, [*VALUES, *["dra.enabled=true"] * on_claims]) as sandbox, labs.Lab(sandbox) as lab:
         lab.super_pod = 0
-        kubelets = await lab.nodes(Product.POD_950, 3)
+        kubelets = await lab.nodes(Product.POD_950, 3, labels=labs.DRA if on_claims else None)
         client = lab.client
 
         async def settled():
@@ -58,7 +59,7 @@ async def test_a_link_dead_from_the_start_is_found_and_avoided_until_it_recovers
             return {body["metadata"]["name"]: body["metadata"]["resourceVersion"] for body in found}
 
         before = await versions()
-        await lab.submit(pods=2)
+        await (lab.submit_on_claims if on_claims else lab.submit)(pods=2)
         assert sorted(await lab.bound(2)) == ["node-0001", "node-0002"]
         record = await asyncio.to_thread(a5ctl, "network", "record", "--kubeconfig", sandbox.control_plane.kubeconfig)
         assert json.loads(record.stdout)["NodeDeviceMap"].keys() == lab.hardware.keys()

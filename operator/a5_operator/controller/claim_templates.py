@@ -99,7 +99,7 @@ class ClaimTemplates:
             return None
         if source.kind == claims.CLAIM:
             body = await self._client.get(kinds.RESOURCE_CLAIM, source.name, namespace)
-            return _leniently(claims.parse_claim, body) if body else None
+            return claims.parse_stored_claim(body) if body else None
         if body := await self._client.get(kinds.RESOURCE_CLAIM_TEMPLATE, source.name, namespace):
             self._informer.put(body)
         return self._watched(namespace, source)
@@ -116,11 +116,7 @@ class ClaimTemplates:
 
 
 def _parse(body: Json) -> tuple[Key, Devices]:
-    return Key.of(body), _leniently(claims.parse_template, body)
-
-
-def _leniently(parse: Callable[[Json], Devices], body: Json) -> Devices:
     """A later Kubernetes may store a form of request that we cannot read, and a watch's parser must not raise."""
     with contextlib.suppress(UserError):
-        return parse(body)
-    return claims.unreadable(body)
+        return Key.of(body), claims.parse_template(body)
+    return Key.of(body), claims.unreadable(body)

@@ -8,6 +8,7 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
@@ -18,17 +19,23 @@ from a5_operator.kube.informer import Informer, Key
 from a5_operator.lifecycle.state import Claims
 from a5_operator.placement import resource_claims
 from a5_operator.placement.resource_claims import ResourceClaim
+from a5_operator.workloads.claims import Devices, parse_stored_claim
 from a5_operator.workloads.pods import Pod
 
 _OUR_SLICES = Query(kinds.RESOURCE_SLICE, fields=f"spec.driver={keys.DRA_DRIVER}")
 _DISABLED = "DRA is off. Set the chart value dra.enabled."
 
 
+class _Watched(NamedTuple):
+    claim: ResourceClaim
+    devices: Devices
+
+
 class ResourceClaims:
     def __init__(self, cache: Cache, is_enabled: bool) -> None:
         self._cache = cache
         self._is_enabled = is_enabled
-        self._claims = Informer(Query(kinds.RESOURCE_CLAIM), resource_claims.parse, self._on_claim)
+        self._claims = Informer(Query(kinds.RESOURCE_CLAIM), _parse, self._on_claim)
         self._slices = Informer(_OUR_SLICES, _node_of_slice, self._on_slice)
         self._allocated_on: dict[str, dict[str, ResourceClaim]] = defaultdict(dict)
         self._slice_counts: dict[str, int] = defaultdict(int)
@@ -82,7 +89,9 @@ class ResourceClaims:
             self._gated.add(key)
             names = (name for name in planned_nodes if name not in self._slice_counts)
             without_slice = {name: self._slice_deleted_at.get(name, 0) for name in names}
-        return Claims({pod.uid: claim for pod in pods if (claim := self._claim_of(pod))}, without_slice)
+        by_pod = {pod.uid: claim for pod in pods if (claim := self._claim_of(pod))}
+        devices = {pod.uid: found.devices for pod in pods if pod.gated and (found := self._named_by(pod))}
+        return Claims(by_pod, without_slice, devices=devices)
 
     def forget(self, key: Key) -> None:
         self._gated.discard(key)
@@ -90,13 +99,17 @@ class ResourceClaims:
             if self._job_of.get(uid) == key:
                 del self._job_of[uid]
 
+    def _named_by(self, pod: Pod) -> _Watched | None:
+        return self._claims.get(Key(pod.namespace, pod.resource_claim)) if pod.resource_claim else None
+
     def _claim_of(self, pod: Pod) -> ResourceClaim | None:
         if pod.resource_claim:
-            return self._claims.get(Key(pod.namespace, pod.resource_claim))
+            return found.claim if (found := self._named_by(pod)) else None
         # The scheduler itself makes a claim for huawei.com/npu, if someone else sends such a pod to a DRA node.
         return next((claim for claim in self.allocated_on(pod.node or "") if claim.belongs_to(pod.uid)), None)
 
-    def _on_claim(self, old: ResourceClaim | None, new: ResourceClaim | None) -> None:
+    def _on_claim(self, before: _Watched | None, after: _Watched | None) -> None:
+        old, new = (each.claim if each else None for each in (before, after))
         if old and old.node:
             del self._allocated_on[old.node][old.uid]
             if not self._allocated_on[old.node]:
@@ -121,6 +134,10 @@ class ResourceClaims:
     def _enqueue(self, jobs: Iterable[Key]) -> None:
         for key in jobs:
             self._cache.enqueue(key)
+
+
+def _parse(body: Json) -> _Watched:
+    return _Watched(resource_claims.parse(body), parse_stored_claim(body))
 
 
 def _node_of_slice(body: Json) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from a5_operator.api import meta
 from a5_operator.api.reasons import Reason
+from a5_operator.api.settings import Placement
 from a5_operator.errors import counted
 from a5_operator.fabric.ids import PhysicalId
 from a5_operator.lifecycle.state import State
@@ -20,14 +21,29 @@ def obstacle(state: State, pods: Iterable[Pod]) -> Refused | None:
     """Says why a gated pod's claim would not be allocated as planned. The other pods would hold NPUs in vain."""
     found = [(pod, _own_claim(state, pod)) for pod in pods if pod.gated and pod.needs.claim]
     for pod, claim in found:
-        if claim and claim.requests != pod.needs.claim:
+        if claim and (change := _change(state, pod)):
             return Refused(
                 Reason.PODS_STALE,
                 f"The ResourceClaimTemplate was replaced after pod {pod.name} was admitted, so its ResourceClaim "
-                f"{claim.name} asks for other NPUs. Delete the {state.gang.kind} and create it again.",
+                f"{claim.name} {change}. Delete the {state.gang.kind} and create it again.",
             )
     lacking = [pod for pod, claim in found if claim is None]
     return Refused(Reason.WAITING_FOR_CLAIMS, _describe_missing(state, lacking)) if lacking else None
+
+
+def _change(state: State, pod: Pod) -> str | None:
+    """Says how the pod's claim differs from one with which the webhook would have admitted the same pod."""
+    devices = state.claims.devices[pod.uid]
+    if devices.problem:
+        return devices.problem
+    if devices.requests != pod.needs.claim:
+        return "asks for other NPUs"
+    if devices.unpredictable and state.gang.settings.placement is not Placement.OFF:
+        return f"has {devices.unpredictable}, and a5-operator cannot tell on which nodes it fits"
+    # A container that names a request which is gone would start with neither NPUs nor table.
+    if pod.claim_record and pod.claim_record.names not in ((), devices.names):
+        return "has other names for its requests"
+    return None
 
 
 def _describe_missing(state: State, lacking: list[Pod]) -> str:

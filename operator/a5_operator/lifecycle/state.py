@@ -19,6 +19,7 @@ from a5_operator.placement.queue import PendingGang
 from a5_operator.placement.request import Plan, Refusal
 from a5_operator.placement.resource_claims import ResourceClaim
 from a5_operator.ranktable.build import Table
+from a5_operator.workloads.claims import Devices
 from a5_operator.workloads.gang import Gang
 from a5_operator.workloads.pods import Pod
 from a5_operator.workloads.volumes import Resolved
@@ -75,6 +76,8 @@ class Claims:
     """While pods on claims are gated, the planned nodes that have no ResourceSlice, and when each lost it, or 0."""
     problem: str | None = None
     """Why claims cannot be read."""
+    devices: Mapping[str, Devices] = field(default_factory=dict)
+    """By the UID of a gated pod, all that its claim asks for."""
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ _NO_MESH_FOR_CLAIM = Unfit("on which no mesh has the free NPUs that the claim's 
 _CLAIM_SPLIT = Unfit("on which the scheduler would split the claim between meshes", "give the claim a mesh constraint")
 _OTHER_INTERFACE = {
     Interface.DEVICE_PLUGIN: Unfit(f"offering NPUs as {keys.RESOURCE} and not to claims"),
-    Interface.DRA: Unfit(f"offering NPUs to claims and not as {keys.RESOURCE}"),
+    Interface.DRA: Unfit(f"offering NPUs to claims and not as {keys.RESOURCE}", "ask for them with a claim"),
     Interface.NONE: Unfit("offering NPUs to no new pod", "see its NPUNode's condition InterfaceReady"),
 }
 # Looking up an enum member is slow, and these are used for every node.

@@ -43,7 +43,7 @@ class DRAManager:
     async def prepare(self, pod: Json) -> None:
         """Raises PluginError."""
         # Nothing is remembered before all claims have passed, so that a pod without its driver can be deleted.
-        bodies = [await self._read(pod, entry) for entry in pod["spec"].get("resourceClaims", ())]
+        bodies = [await self._read(pod, entry) for entry in claims_of(pod)]
         unprepared = [claim for claim in (self._remember(pod, body) for body in bodies) if not claim.prepared]
         for driver, claims in _by_driver(unprepared):
             results = await self._call(driver, "NodePrepareResources", claims)
@@ -95,6 +95,10 @@ class DRAManager:
         for used in container.get("resources", {}).get("claims", ()):
             if claim := self._claims.get(Key(pod["metadata"]["namespace"], _claim_name(pod, entries[used["name"]]))):
                 yield claim, used.get("request", "")
+        mapped = _extended_resource_claim(pod)
+        if claim := self._claims.get(Key(pod["metadata"]["namespace"], mapped.get("resourceClaimName", ""))):
+            own = (each for each in mapped["requestMappings"] if each["containerName"] == container["name"])
+            yield from ((claim, each["requestName"]) for each in own)
 
     async def _read(self, pod: Json, entry: Json) -> Json:
         name, metadata = _claim_name(pod, entry), pod["metadata"]
@@ -134,6 +138,16 @@ class DRAManager:
         if len(results) < len(names):
             raise PluginError(f"{method} skipped {len(names) - len(results)} ResourceClaims")
         return results
+
+
+def claims_of(pod: Json) -> list[Json]:
+    """Returns the pod's `resourceClaims`, and an entry for the claim that the scheduler made for its resources."""
+    mapped = _extended_resource_claim(pod)
+    return [*pod["spec"].get("resourceClaims", ()), *([mapped] if mapped else ())]
+
+
+def _extended_resource_claim(pod: Json) -> Json:
+    return pod.get("status", {}).get("extendedResourceClaimStatus") or {}
 
 
 def _claim_name(pod: Json, entry: Json) -> str:

@@ -18,7 +18,7 @@ from a5_operator.kube.client import STRATEGIC_PATCH, ApiError, Client, ignoring,
 from a5_operator.sandbox import cdi, launch
 from a5_operator.sandbox.control_plane import ControlPlane
 from a5_operator.sandbox.device_manager import DeviceError, DeviceManager, Grant
-from a5_operator.sandbox.dra_manager import DRAManager
+from a5_operator.sandbox.dra_manager import DRAManager, claims_of
 from a5_operator.sandbox.plugin_watcher import PluginError
 from a5_operator.sandbox.processes import Child, Container
 
@@ -73,7 +73,7 @@ class PodWorker:
         """What the runtime added to each container when it last created it."""
         self._runtime = runtime
         self._claims = claims
-        self._has_sandbox = not pod["spec"].get("resourceClaims")
+        self._has_sandbox = not claims_of(pod)
         self._changed = asyncio.Event()
         self._host = host
         self._devices = devices

@@ -135,6 +135,21 @@ def parse_claim(body: Json) -> Devices:
     return _devices(documents.validate(_Claim, body).spec.devices)
 
 
+def parse_stored_claim(body: Json) -> Devices:
+    """Never raises, as a watch's parser must not."""
+    return _parse_stored_spec(orjson.dumps(body.get("spec")))
+
+
+@functools.lru_cache(maxsize=256)
+def _parse_stored_spec(encoded: bytes) -> Devices:
+    """The claims of a job's pods are alike, so they share one parsed value."""
+    body = {"spec": orjson.loads(encoded)}
+    try:
+        return parse_claim(body)
+    except UserError:
+        return unreadable(body)
+
+
 def unreadable(body: Json) -> Devices:
     """Stands for a stored object that cannot be parsed. If it may be for NPUs, its labelled pods are refused."""
     if keys.DRA_DRIVER.encode() not in orjson.dumps(body.get("spec")):
