@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
+
 from a5_operator.fabric.products import Product
+from a5_operator.kube import kinds
 from tests.support.side_by_side import side_by_side
 
 
@@ -33,3 +36,17 @@ async def test_a_fault_and_a_quarantine_show_on_the_npunode_and_at_kubelet(lab):
     await shows(*((npu, "Quarantined", False) for npu in (0, 2, 3, 4, 5)))
     await lab.a5ctl("npu", "release", kubelet.name, "all")
     await shows()
+
+
+@pytest.mark.slow
+async def test_kubectl_get_shows_a_wholly_quarantined_node_and_the_scope_of_an_admins_fault(lab):
+    (kubelet,) = await lab.nodes(Product.POD_950, 1)
+    await lab.a5ctl("npu", "quarantine", kubelet.name, "0-7")
+    await lab.npu_node(kubelet.name, "HasHealthyNPUs", "NoHealthyNPUs")
+    assert "NoHealthyNPUs" in await lab.kubectl("get", "npunode", kubelet.name)
+
+    fault = {"metadata": {"name": lab.namespace}, "spec": {"network": "UB", "nodes": [kubelet.name]}}
+    await lab.client.create(kinds.NETWORK_FAULT, fault)
+    row = await lab.kubectl("get", "networkfault", lab.namespace, "--no-headers")
+    await lab.kubectl("delete", "networkfault", lab.namespace)
+    assert row.split()[1:3] == ["UB", "Node"]

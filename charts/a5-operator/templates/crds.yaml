@@ -2143,6 +2143,7 @@ spec:
                 - SuperPod
                 type: string
                 description: The kind of part that is suspected, from one port up to a super pod.
+                default: Node
               suspect:
                 description: 'A description of the part, such as: plane 0 of npu-3 of node-7.'
                 type: string

@@ -87,7 +87,7 @@ class Publisher:
         if facts is not None:
             label = labels.get(keys.PRODUCT)
             conditions += [describe.product_matches(status, label), describe.addresses_complete(status)]
-            conditions.append(self._configuration())
+            conditions += [self._configuration(), *describe.without_healthy_npus(status)]
             if offering := self.current_offer() or offer.without_dra(labels):
                 interface = offering.interface
                 conditions.append(offering.condition)

@@ -4,7 +4,7 @@ import yaml
 
 from a5_operator.api import keys
 from a5_operator.api.meta import Json, Model
-from a5_operator.api.network import NetworkFault, NPUProbe
+from a5_operator.api.network import NetworkFault, NetworkFaultSpec, NPUProbe
 from a5_operator.api.npunode import NPUNode
 from a5_operator.api.ranktable import RankTable, RankTableChunk
 from a5_operator.api.supervisors import SupervisorReport
@@ -100,13 +100,21 @@ def _definition(model: type[Model], scope: str, columns: list[Json]) -> Json:
     }
 
 
+def _network_fault() -> Json:
+    """A printer column shows only what is stored, so the API server fills in the scope that an admin leaves out."""
+    definition = _definition(NetworkFault, "Cluster", _FAULT_COLUMNS)
+    spec = definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
+    spec["properties"]["scope"]["default"] = str(NetworkFaultSpec.model_fields["scope"].default)
+    return definition
+
+
 def render() -> str:
     definitions = [
         _definition(NPUNode, "Cluster", _NPU_NODE_COLUMNS),
         _definition(RankTable, "Namespaced", _RANK_TABLE_COLUMNS),
         _definition(RankTableChunk, "Namespaced", [dict(_AGE)]),
         _definition(NPUProbe, "Cluster", _PROBE_COLUMNS),
-        _definition(NetworkFault, "Cluster", _FAULT_COLUMNS),
+        _network_fault(),
         _definition(SupervisorReport, "Cluster", [dict(_AGE)]),
     ]
     header = "# Written by `make generate` from the models in a5_operator.api. Do not edit.\n"

@@ -67,6 +67,14 @@ def serving(found: NPUNodeStatus) -> Condition:
     return meta.condition(npunode.READY, True, Reason.SERVING, message)
 
 
+def without_healthy_npus(found: NPUNodeStatus) -> list[Condition]:
+    """Such a node is still Ready, so only this condition gives it a PROBLEM in `kubectl get npunodes`."""
+    if found.summary.healthy or not found.summary.npus:
+        return []
+    message = "Every NPU is faulty or quarantined. `a5ctl npu list` shows why."
+    return [meta.condition(npunode.HAS_HEALTHY_NPUS, False, Reason.NO_HEALTHY_NPUS, message)]
+
+
 def addresses_complete(found: NPUNodeStatus) -> Condition:
     lacking = [(npu, level) for npu in found.npus for level in npu.levels if level.missing]
     if not lacking:

@@ -20,6 +20,7 @@ READY = "Ready"
 PRODUCT_MATCHES = "ProductMatches"
 ADDRESSES_COMPLETE = "AddressesComplete"
 CONFIGURATION_VALID = "ConfigurationValid"
+HAS_HEALTHY_NPUS = "HasHealthyNPUs"
 SHARING_READY = "SharingReady"
 INTERFACE_READY = "InterfaceReady"
 

@@ -25,6 +25,7 @@ class Reason(StrEnum):
     PODS_STALE = "PodsStale"
     BLOCKS_BROKEN = "BlocksBroken"
     NODE_NOT_READY = "NodeNotReady"
+    NO_HEALTHY_NPUS = "NoHealthyNPUs"
     MISSING_ADDRESS = "MissingAddress"
     UNLINKED_RANKS = "UnlinkedRanks"
     MIXED_TOPOLOGIES = "MixedTopologies"

@@ -119,6 +119,8 @@ def conditions(facts: Facts) -> Iterator[Symptom]:
             yield Symptom(Severity.ERROR, "The agent has not reported.", logs, node.name)
     for node, status in facts.reports:
         for failed in (condition for condition in status.conditions if not condition.holds):
+            if failed.type == npunode.HAS_HEALTHY_NPUS:
+                continue  # The check `faults` names each NPU.
             if failed.reason in npunode.AGENT_DOWN:
                 yield from _agent_down(facts, node, failed, served.get(node.name))
                 continue

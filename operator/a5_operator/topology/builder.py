@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from a5_operator import documents
 from a5_operator.api import keys, meta, npunode, ranktable
 from a5_operator.api.meta import Condition, Json, Model
-from a5_operator.api.npunode import MAX_NPUS, READY, Allocation, Fault, Place, SharingStatus
+from a5_operator.api.npunode import HAS_HEALTHY_NPUS, MAX_NPUS, READY, Allocation, Fault, Place, SharingStatus
 from a5_operator.api.ranktable import Phase, RankTable
 from a5_operator.errors import UserError
 from a5_operator.fabric.faults import Handling
@@ -202,7 +202,7 @@ def _node_problems(info: NodeInfo, report: _Report) -> Iterator[Problem]:
     for network, why in info.hardware.suspects.items():
         yield Problem(ProblemKind.SUSPECT, f"{network}: {why}")
     for condition in report.conditions:
-        if not condition.holds and condition.type != READY:
+        if not condition.holds and condition.type not in (READY, HAS_HEALTHY_NPUS):
             yield Problem(ProblemKind.WARNING, f"{condition.reason}: {condition.message}")
 
 
