@@ -31,6 +31,7 @@ async def sandbox():
             return Launch([*a5ctl, *start.launch.command[1:]], start.launch.env)
 
         values = [*labs.VALUES, "sharing.enabled=true", f"sharing.library={dcmi_node.VCANN_RT}"]
+        values.append("dra.templateNamespaces={default}")
         async with cluster.start(print, values, on_start) as started:
             yield started
 

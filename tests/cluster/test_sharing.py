@@ -173,3 +173,20 @@ async def test_a_wrong_request_is_refused_when_it_is_applied_with_or_without_the
         with pytest.raises(ApiError, match=words):
             patch = {"spec": {"template": {"spec": {"containers": containers}}}}
             await lab.client.patch(DEPLOYMENT.path(lab.namespace, "embed"), patch)
+
+
+@pytest.mark.slow
+@side_by_side
+async def test_a_share_beside_a_claim_is_refused_with_the_label_or_with_a_template_of_the_chart(lab):
+    async def apply(namespace, template, managed):
+        spec = {"resourceClaims": [{"name": "npus", "resourceClaimTemplateName": template}]}
+        whole = manifests.container(0) | {"name": "whole", "resources": {"claims": [{"name": "npus"}]}}
+        job = manifests.job(containers=[SERVER, whole], pod_spec=spec, managed=managed)
+        await lab.client.request("POST", kinds.JOB.path(namespace), job, {"dryRun": "All"})
+
+    with pytest.raises(ApiError, match="cannot have both a claim"):
+        await apply("default", "npu-2x4", managed=False)
+    with pytest.raises(ApiError, match="cannot have both"):
+        await apply(lab.namespace, await lab.claim_template(2), managed=True)
+    await apply("default", "rdma", managed=False)
+    await apply(lab.namespace, "npu-2x4", managed=False)

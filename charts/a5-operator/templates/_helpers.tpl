@@ -189,3 +189,11 @@ spec:
 {{- define "a5.isFrom" -}}
 request.userInfo.username == 'system:serviceaccount:{{ .root.Release.Namespace }}:{{ .account }}'
 {{- end }}
+
+{{- /*
+  The ResourceClaimTemplates, each with the NPUs that it takes of each mesh: one request for more NPUs than a mesh has
+  would never fit. npu-8 is a whole mesh of a server, and npu-2x4 is two meshes of 4P cards.
+*/}}
+{{- define "a5.claimTemplates" -}}
+{npu-1: [1], npu-2: [2], npu-4: [4], npu-8: [8], npu-2x4: [4, 4], npu-4x4: [4, 4, 4, 4]}
+{{- end }}

@@ -14,11 +14,7 @@ spec:
     - cel: {expression: device.driver == "npu.huawei.com"}
   # The API server drops this field where the feature gate DRAExtendedResource is off.
   extendedResourceName: huawei.com/npu
-{{- /*
-  Each template has a request and a constraint for each mesh that it takes, since a request for more NPUs than a mesh
-  has would never fit. npu-8 is a whole mesh of a server, and npu-2x4 is two meshes of 4P cards.
-*/}}
-{{- $templates := dict "npu-1" (list 1) "npu-2" (list 2) "npu-4" (list 4) "npu-8" (list 8) "npu-2x4" (list 4 4) "npu-4x4" (list 4 4 4 4) }}
+{{- $templates := include "a5.claimTemplates" . | fromYaml }}
 {{- range $namespace := .Values.dra.templateNamespaces }}
 {{- range $name, $counts := $templates }}
 ---

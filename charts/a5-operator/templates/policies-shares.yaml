@@ -27,6 +27,16 @@ to refuse a wrong request, and a Deployment would go on replacing its failed pod
       message: >-
         a pod cannot have both whole NPUs and huawei.com/npu.shared. Ask for whole NPUs only, or move the share to a
         pod of its own
+    {{- if .Values.dra.enabled }}
+    # A policy cannot read the template that a pod names, so it knows only the chart's own, by their names.
+    - expression: >-
+        size(variables.sharing) == 0 || !(request.namespace in {{ toJson .Values.dra.templateNamespaces }}) ||
+        variables.spec.?resourceClaims.orValue([]).all(claim, !(claim.?resourceClaimTemplateName.orValue('') in
+          {{ include "a5.claimTemplates" . | fromYaml | keys | sortAlpha | toJson }}))
+      message: >-
+        a pod cannot have both a claim for whole NPUs and huawei.com/npu.shared. Remove the claim, or move the share to
+        a pod of its own
+    {{- end }}
     - expression: variables.sharing.all(c, string(c.resources.limits['huawei.com/npu.shared']) == '1')
       message: >-
         a container can have only one share, since several could lie on different NPUs. Ask for 1 of
