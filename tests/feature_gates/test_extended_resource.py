@@ -8,7 +8,6 @@ import pytest
 from a5_operator.api import keys
 from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds
-from a5_operator.kube.client import Query
 from a5_operator.sandbox import cluster
 from tests.support import lab as labs
 from tests.support import manifests

@@ -135,13 +135,36 @@ def test_every_example_fits_on_one_rack(ask, path):
     assert all("the answer is for one of them" in line for line in messages.splitlines())
 
 
-def test_a_workload_with_shares_gets_no_plan_and_is_told_why(ask):
+def test_shares_are_answered_for_beside_a_gang(ask):
     (embed,) = examples.load_all(examples.DIRECTORY / "sharing/embed.yaml")
-    status, _, messages = ask(embed)
-    assert status == 2 and "Deployment 'embed': it asks for huawei.com/npu.shared, and such pods join no" in messages
-    status, answer, messages = ask(embed, job())
-    assert (status, len(answer["pods"])) == (0, 2)
-    assert messages.startswith("warning: Deployment 'embed' is left out: it asks for huawei.com/npu.shared")
+    status, answer, _ = ask(embed, job())
+    assert (status, answer["fits"]) == (1, False)
+    assert summary(answer) == [("Job", "train", True, 2), ("Deployment", "embed", False, 0)]
+    status, text, _ = ask(embed, output=Format.TEXT, pods=5)
+    assert (status, text.strip()) == (
+        1,
+        "Deployment 'embed' does not fit. There is room for 0 of 5 pods with huawei.com/npu.shared. The cluster has 0 "
+        "free shares.",
+    )
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "words"),
+    [
+        ("count:", "cuont:", "'cuont' should be spelt count"),
+        ("constraints:", "constraint:", "'constraint' should be spelt constraints"),
+        ("matchAttribute:", "matchAtribute:", "should be spelt matchAttribute"),
+        ("requests:", "request:", "should be spelt requests"),
+        ("devices:", "device:", "should be spelt devices"),
+        ("npu.huawei.com", "npu.huawei.con", "none of its claims asks for NPUs"),
+        ("resourceClaims:", "resourceClaim:", "none of its claims asks for NPUs"),
+        ("resourceClaimTemplateName:", "resourceClaimTemplate:", "none of its claims asks for NPUs"),
+    ],
+)
+@pytest.mark.parametrize("others", [(), (job("other"),)], ids=["alone", "beside a gang"])
+def test_a_misspelt_claim_is_named(ask, right, wrong, words, others):
+    text = (examples.DIRECTORY / "claims/job.yaml").read_text().replace(right, wrong)
+    assert words in ask(*yaml.safe_load_all(text), *others)[2]
 
 
 @pytest.mark.parametrize("others", [(), (job(),)], ids=["alone", "beside a gang"])

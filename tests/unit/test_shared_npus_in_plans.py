@@ -4,7 +4,8 @@ import pytest
 
 from a5_operator.api import keys
 from a5_operator.lifecycle import liveness
-from a5_operator.placement import nodes, planner, sources
+from a5_operator.placement import manifests as plan_manifests
+from a5_operator.placement import nodes, planner, shares, sources
 from a5_operator.placement.capacity import IdleCluster
 from a5_operator.validation import selection
 from tests.support import manifests
@@ -12,12 +13,12 @@ from tests.support.manifests import container
 from tests.support.situations import objects
 
 
-def sharing(*npus, shares=None):
+def sharing(*npus, offered=None):
     node, npu_node = objects(0)
     npu_node["status"]["sharing"] = {"npus": list(npus), "sharesPerNpu": 4, "level": "Counted"}
     node["status"]["allocatable"] |= {
         keys.RESOURCE: str(8 - len(npus)),
-        keys.SHARED_RESOURCE: str(4 * len(npus) if shares is None else shares),
+        keys.SHARED_RESOURCE: str(4 * len(npus) if offered is None else offered),
     }
     return node, npu_node
 
@@ -48,9 +49,9 @@ def test_a_privileged_pod_cannot_take_the_node(npus):
     assert answer(sharing(0, 1), npus, pods=1, securityContext={"privileged": True}).best_fit == 0
 
 
-@pytest.mark.parametrize(("shares", "is_suspected"), [(32, False), (0, True)])
-def test_the_shares_show_that_the_agent_of_a_fully_shared_node_lives(shares, is_suspected):
-    node, npu_node = sharing(*range(8), shares=shares)
+@pytest.mark.parametrize(("offered", "is_suspected"), [(32, False), (0, True)])
+def test_the_shares_show_that_the_agent_of_a_fully_shared_node_lives(offered, is_suspected):
+    node, npu_node = sharing(*range(8), offered=offered)
     silence = liveness.observe(None, 0, nodes.parse_node(node), nodes.parse_npu_node(npu_node), None)
     assert (silence is not None) is is_suspected
 
@@ -59,3 +60,30 @@ def test_validation_says_why_it_leaves_the_node_out():
     [info] = sources.cluster(sharing(7)).node_infos
     assert selection.is_healthy(info)
     assert selection.obstacle(info) == "Some of its NPUs are shared, and validation needs all of them whole."
+
+
+def rooms(items, *jobs):
+    cluster = sources.cluster(items)
+    return list(shares.place(cluster.node_infos, cluster.shares_in_use, plan_manifests.read(jobs, "default").sharing))
+
+
+def on_shares(name, pods, **options):
+    return manifests.job(name, pods, [manifests.with_share()], managed=False, **options)
+
+
+def test_workloads_take_the_shares_that_nobody_holds_in_the_files_order():
+    node, npu_node = sharing(0, 1)
+    holder = {"npu": 0, "slot": 0, "podUid": "u", "namespace": "default", "pod": "old"}
+    npu_node["status"]["sharing"]["holders"] = [holder]
+    found = rooms([node, npu_node], on_shares("a", 5), on_shares("b", 3))
+    assert [(each.fits, each.pods, each.free_shares) for each in found] == [(True, 5, 7), (False, 2, 2)]
+
+
+@pytest.mark.parametrize(
+    ("spec", "pods"), [({"nodeSelector": {"pool": "other"}}, 0), ({"overhead": {"example.com/nic": "1"}}, 2)]
+)
+def test_a_free_share_is_of_no_use_on_a_node_that_cannot_take_the_pod(spec, pods):
+    node, npu_node = sharing(0, 1)
+    node["status"]["allocatable"]["example.com/nic"] = "2"
+    (room,) = rooms([node, npu_node], on_shares("a", 3, pod_spec=spec))
+    assert room.pods == pods and "8 free shares, but their nodes are closed" in str(room)

@@ -16,10 +16,11 @@ from a5_operator.errors import UserError, counted, listed
 if TYPE_CHECKING:
     from a5_operator.api.meta import Json
     from a5_operator.placement.cluster import Cluster
-    from a5_operator.placement.manifests import Unanswered, Workload
+    from a5_operator.placement.manifests import SharingWorkload, Unanswered, Workload
     from a5_operator.placement.nodeinfo import NodeInfo
     from a5_operator.placement.rehearsal import Outcome
     from a5_operator.placement.request import Plan, Refusal, Request
+    from a5_operator.placement.shares import Room
     from a5_operator.workloads.claims import Known
     from a5_operator.workloads.needs import Needs
 
@@ -63,6 +64,12 @@ class _Flags(NamedTuple):
         blocks.check([each.role for each in found.sets], found.settings)
         return found
 
+    def override_pods(self, workload: "SharingWorkload") -> "SharingWorkload":
+        """The other flags are about whole NPUs."""
+        if not (self.pods and workload.roles):
+            return workload
+        return workload._replace(roles=((self.pods, max(workload.roles, key=lambda role: role[0])[1]),))
+
     def _resized(self, needs: "Needs") -> "Needs":
         if self.npus_per_pod is None or self.npus_per_pod == needs.npus:
             return needs
@@ -103,7 +110,7 @@ def plan(
 ) -> None:
     """Say whether and where a job would fit now. Nothing is changed."""
     from a5_operator.cli import claim_templates, runtimes
-    from a5_operator.placement import rehearsal, sources
+    from a5_operator.placement import rehearsal, shares, sources
     from a5_operator.placement.request import Request
     from a5_operator.workloads.needs import Needs
 
@@ -120,15 +127,17 @@ def plan(
         objects = runtimes.attached(objects, namespace or "default", saved, kubeconfig, context)
         known = claim_templates.find(objects, namespace or "default", saved, kubeconfig, context)
         with _about_all(files):
-            workloads, unanswered = _workloads(objects, namespace or "default", known, flags, live)
+            workloads, sharing, unanswered = _workloads(objects, namespace or "default", known, flags, live)
             others = list(sources.others(objects, namespace or "default"))
         found = _cluster(cluster, saved, kubeconfig, context).with_objects(others)
         workloads = [_with_volumes(workload, found) for workload in workloads]
-        for name in sorted(found.with_quota.intersection(workload.name.namespace for workload in workloads)):
+        for name in sorted(found.with_quota.intersection(each.name.namespace for each in (*workloads, *sharing))):
             common.say(f"warning: the answer is about nodes, and leaves out the ResourceQuota of namespace {name}")
-        if workloads[1:] or unanswered:
+        if workloads[1:] or sharing or unanswered:
             with _about_all(files):
-                _answer_for_several(list(rehearsal.place(found.snapshot, workloads, spare_nodes)), unanswered, output)
+                outcomes = list(rehearsal.place(found.snapshot, workloads, spare_nodes))
+                rooms = list(shares.place(found.node_infos, found.shares_in_use, sharing))
+                _answer_for_several(outcomes, rooms, unanswered, output)
             return
         request = workloads[0].request
         if (gangs := workloads[0].gangs) > 1:
@@ -177,12 +186,12 @@ def _about_all(files: list[str]) -> AbstractContextManager[None]:
 
 def _workloads(
     objects: "list[Json]", namespace: str, known: "dict[str, Known]", flags: _Flags, live: _Live
-) -> "tuple[list[Workload], list[Unanswered]]":
+) -> "tuple[list[Workload], list[SharingWorkload], list[Unanswered]]":
     """Reads the workloads. Raises UserError unless at least one of them can be planned."""
     from a5_operator.placement import manifests
     from a5_operator.placement.manifests import Unanswered
 
-    found, warnings = manifests.read(objects, namespace, known)
+    found, warnings, sharing = manifests.read(objects, namespace, known)
     differ = (each.unplaced != each.unplaced_without_volcano for each in found if not isinstance(each, Unanswered))
     replaces_volcano = False
     if live and any(differ):
@@ -205,9 +214,9 @@ def _workloads(
             warnings.append(f"the operator would not place {which} as it stands. {unplaced}")
     for warning in warnings:
         common.say(f"warning: {warning}")
-    if not workloads:
+    if not (workloads or sharing):
         raise UserError("\n".join(map(str, unanswered)))
-    return workloads, unanswered
+    return workloads, list(map(flags.override_pods, sharing)), unanswered
 
 
 def _with_volumes(workload: "Workload", cluster: "Cluster") -> "Workload":
@@ -262,37 +271,49 @@ def _answer_for_one(
         raise typer.Exit(common.FINDING)
 
 
-def _answer_for_several(outcomes: list["Outcome"], unanswered: list["Unanswered"], output: common.Format) -> None:
-    refused = [outcome for outcome in outcomes if outcome.refusal]
-    total = len(outcomes) + len(unanswered)
-    summary = f"There is room for {len(outcomes) - len(refused):,} of {total:,} workloads, placed in the file's order."
+def _answer_for_several(
+    outcomes: list["Outcome"], rooms: list["Room"], unanswered: list["Unanswered"], output: common.Format
+) -> None:
+    refused = [str(each.workload.name) for each in outcomes if each.refusal]
+    refused += [str(each.workload.name) for each in rooms if not each.fits]
+    answered = len(outcomes) + len(rooms)
+    total = answered + len(unanswered)
+    summary = f"There is room for {answered - len(refused):,} of {total:,} workloads, placed in the file's order."
     if refused:
-        summary += f" There is none for {listed([str(outcome.workload.name) for outcome in refused])}."
+        summary += f" There is none for {listed(refused)}."
     if unanswered:
         summary += f" There is no answer for {listed([str(each.name) for each in unanswered])}."
     if output is common.Format.JSON:
-        common.show_json(_json_for_several(outcomes, unanswered) | {"reason": summary})
+        reason = str(rooms[0]) if total == 1 else summary
+        common.show_json(_json_for_several(outcomes, rooms, unanswered) | {"reason": reason})
     else:
-        common.show("\n\n".join([*map(_described, outcomes), summary]))
+        of_shares = (f"{each.workload.name} {'fits:' if each.fits else 'does not fit.'} {each}" for each in rooms)
+        common.show("\n\n".join([*map(_described, outcomes), *of_shares, *[summary] * (total > 1)]))
     if unanswered:
         raise UserError("\n".join(map(str, unanswered)))
     if refused:
         raise typer.Exit(common.FINDING)
 
 
-def _json_for_several(outcomes: list["Outcome"], unanswered: list["Unanswered"]) -> dict[str, object]:
+def _json_for_several(
+    outcomes: list["Outcome"], rooms: list["Room"], unanswered: list["Unanswered"]
+) -> dict[str, object]:
     """The top-level keys describe the whole file, so a program that reads only `fits` still gets the right answer."""
     from a5_operator.placement.rehearsal import joined
 
     refusal = next((outcome.refusal for outcome in outcomes if outcome.refusal), None)
     whole = _json_object(refusal or joined([plan for outcome in outcomes for plan in outcome.plans]))
-    if unanswered and not refusal:
+    if not refusal and (unanswered or not all(each.fits for each in rooms)):
         whole = {"fits": False, "reason": "", "pods": []}
     entries = [
         outcome.workload.name._asdict()
         | _json_object(outcome.refusal or joined(outcome.plans))
         | {"reason": str(outcome), "gangs": outcome.workload.gangs, "gangs_that_fit": len(outcome.plans)}
         for outcome in outcomes
+    ]
+    entries += [
+        each.workload.name._asdict() | {"fits": each.fits, "reason": str(each), "pods": [], "pods_that_fit": each.pods}
+        for each in rooms
     ]
     entries += [each.name._asdict() | {"fits": None, "reason": each.reason, "pods": []} for each in unanswered]
     return whole | {"workloads": entries}

@@ -29,6 +29,8 @@ class Cluster(NamedTuple):
     storage: Storage = Storage()
     with_quota: frozenset[str] = frozenset()
     """The namespaces that have a ResourceQuota."""
+    shares_in_use: Mapping[str, int] = MappingProxyType({})
+    """By node, as its NPUNode lists them."""
 
     @property
     def snapshot(self) -> Snapshot:
@@ -69,7 +71,8 @@ def of(
 ) -> Cluster:
     by_name = with_suspects({npu_node.fabric.name: npu_node for npu_node in npu_nodes}, faults)
     found = node_infos(nodes, by_name, pods, [table.reservation for table in tables if table.reservation], claims)
-    return Cluster(found, sum(table.status.has_reason(Reason.WAITING_FOR_CAPACITY) for table in tables))
+    queued = sum(table.status.has_reason(Reason.WAITING_FOR_CAPACITY) for table in tables)
+    return Cluster(found, queued, shares_in_use={name: each.shares_in_use for name, each in by_name.items()})
 
 
 def node_infos(

@@ -34,11 +34,12 @@ from a5_operator.workloads.blocks import BlockSizes
 from a5_operator.workloads.claims import Known
 from a5_operator.workloads.info import Adapter, Owner, PodSet, WorkloadInfo, group_of, number
 from a5_operator.workloads.manifest import Metadata, Part
+from a5_operator.workloads.needs import Needs
 
 _MAX_OWNERS = 8  # The longest real chain, from a LeaderWorkerSet's worker, has four.
-_NO_PLAN = (
-    f"it asks for {keys.SHARED_RESOURCE}, and such pods join no gang, so Kubernetes' scheduler places them by itself. "
-    "`a5ctl npu list` shows the free shares"
+_NO_CLAIMED_NPUS = (
+    "none of its claims asks for NPUs. Each needs an entry in spec.resourceClaims whose resourceClaimTemplateName "
+    f"names a template with deviceClassName: {keys.DRA_DRIVER}"
 )
 
 
@@ -77,6 +78,18 @@ class Workload:
         return replace(self, request=with_volumes), problem
 
 
+class SharingWorkload(NamedTuple):
+    """A workload whose pods ask for shares, and none for whole NPUs."""
+
+    name: Name
+    roles: tuple[tuple[int, Needs], ...]
+    """The number of pods of each role that has shares, and what each of them needs."""
+
+    @property
+    def pods(self) -> int:
+        return sum(count for count, _ in self.roles)
+
+
 class Unanswered(NamedTuple):
     """A workload that asks for NPUs, and that cannot be planned."""
 
@@ -89,8 +102,9 @@ class Unanswered(NamedTuple):
 
 class Manifest(NamedTuple):
     workloads: list[Workload | Unanswered]
-    """The workloads in the file's order. There is at least one."""
+    """The workloads in the file's order. There is at least one, here or in `sharing`."""
     warnings: list[str]
+    sharing: Sequence[SharingWorkload] = ()
 
 
 class _Named(Part):
@@ -142,16 +156,23 @@ def read(items: Iterable[Json], namespace: str, templates: Mapping[str, Known] |
     with_shares = _outermost(
         objects, [(name, item) for name, item in objects if _asks_only_for_shares(item, known[name.namespace])]
     )
+    of_shares = {name: _sharing(name, _read(name, item, known[name.namespace])) for name, item in with_shares}
+    sharing = [each for each in of_shares.values() if isinstance(each, SharingWorkload)]
+    unanswered = [each for each in of_shares.values() if isinstance(each, Unanswered)]
+    asking = {name for name, _ in (*chosen, *with_shares)}
+    warnings = [
+        f"{name} is left out: {_NO_CLAIMED_NPUS}"
+        for name, item in _outermost(objects, objects)
+        if asking and name not in asking and _is_readable(item) and _has_labelled_claims(item)
+    ]
     if not chosen and with_shares:
-        return Manifest([Unanswered(name, _problem_of_shares(item) or _NO_PLAN) for name, item in with_shares], [])
-    chosen += [(name, item) for name, item in with_shares if _problem_of_shares(item)]
+        return Manifest([*unanswered], warnings, sharing)
     # With no NPUs anywhere, the first workload is read so that its error can be shown.
     chosen = chosen or [(name, item) for name, item in objects if _is_readable(item)][:1]
     if not chosen:
         kinds = listed([quoted(item.get("kind")) for _, item in objects]) or "nothing"
         raise UserError(f"should hold a workload that asks for {keys.RESOURCE}, such as a Job, found {kinds}")
 
-    warnings = [f"{name} is left out: {_NO_PLAN}" for name, item in with_shares if not _problem_of_shares(item)]
     applied: dict[object, _Read | Unanswered] = {}
     for position, (name, item) in enumerate(chosen):
         # Volcano's Job and the batch Job may share a name. Each object with a generateName is a new one.
@@ -167,7 +188,27 @@ def read(items: Iterable[Json], namespace: str, templates: Mapping[str, Known] |
         name: podgroups.min_member(item) or 0 for name, item in objects if documents.kind_of(item) == "podgroup"
     }
     found = [each if isinstance(each, Unanswered) else _with_pod_group(each, minimums) for each in found]
-    return Manifest([each if isinstance(each, Unanswered) else _workload(each) for each in _grouped(found)], warnings)
+    gangs = [each if isinstance(each, Unanswered) else _workload(each) for each in _grouped(found)]
+    return Manifest([*gangs, *unanswered], warnings, sharing)
+
+
+def _sharing(name: Name, found: _Read | Unanswered) -> SharingWorkload | Unanswered:
+    if isinstance(found, Unanswered):
+        return found
+    infos = [info for _, info in found.info.parts] or [found.info]
+    samples = (
+        (role.pods * info.gangs, _sample(role, name.namespace, found.metadata)) for info in infos for role in info.roles
+    )
+    return SharingWorkload(name, tuple((count, pod.needs) for count, pod in samples if pod.shares or pod.init_shares))
+
+
+def _has_labelled_claims(item: Json) -> bool:
+    return any(each.is_labelled and _mentions_claims(each.spec) for each in outline.Outline(item).templates)
+
+
+def _mentions_claims(spec: Json) -> bool:
+    in_containers = (outline.mapping(each, "resources").get("claims") for each in outline.containers_of(spec))
+    return bool(spec.get("resourceClaims")) or any(in_containers)
 
 
 def _may_ask_for_npus(item: Json, known: Known) -> bool:
@@ -367,6 +408,8 @@ def _workload(members: Sequence[_Read]) -> Workload | Unanswered:
     name, size, gangs = first.name, sum(role.pods for role in roles), first.info.gangs
     metadatas = [*(role.template["metadata"] for role in roles), *(member.metadata for member in members)]
     try:
+        if not roles and any(_mentions_claims(each.template["spec"]) and not each.npus for each in first.info.roles):
+            raise UserError(_NO_CLAIMED_NPUS)
         if not roles:
             raise UserError(f"no container has {keys.RESOURCE} in resources.limits, or there are no replicas")
         if roles[1:] and size > MAX_PODS:

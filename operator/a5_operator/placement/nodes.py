@@ -42,6 +42,7 @@ class NPUNodeInfo:
     faults: tuple[npunode.Fault, ...] = ()
     heartbeat_seconds: int | None = None
     agent_down: Condition | None = None
+    shares_in_use: int = 0
 
 
 def parse_npu_node(body: Json) -> NPUNodeInfo:
@@ -62,6 +63,7 @@ def parse_npu_node(body: Json) -> NPUNodeInfo:
         status.faults,
         status.heartbeat_seconds,
         npunode.agent_down(status.conditions),
+        len(status.sharing.holders) if status.sharing else 0,
     )
 
 

@@ -5,6 +5,7 @@ in memory, where `needs.npus_of` finds them. The webhook records them in an anno
 does the same for a stored pod without a request.
 """
 
+import difflib
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -29,6 +30,7 @@ MAX_NPUS = 32
 """Kubernetes allocates at most this many devices to one claim."""
 IGNORED = "has resourceClaims, which a5-operator ignores while DRA is off, so NPUs from a claim get no gang or table."
 TURN_ON = f"Set the chart value dra.enabled, or ask for {keys.RESOURCE}."
+_MAX_KEY = 64
 _MAX_DEPTH = 12
 _WITHOUT_TEMPLATES = frozenset(("metadata", "status", "containers", "initContainers", "volumes", "affinity"))
 """These fields are most of an object, and the webhook searches each pod and its workload."""
@@ -74,7 +76,20 @@ class Record(Model):
         return {Source(TEMPLATE, self.template): Devices(requests, self.names)}
 
 
-class _Exactly(Part):
+class _Strict(Part):
+    """A misspelt count or constraint would silently give another answer. Unlike fields may be a later Kubernetes'."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _has_no_misspelt_key(cls, value: object) -> object:
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in value if isinstance(value, dict) else ():
+            if key not in known and (close := difflib.get_close_matches(str(key)[:_MAX_KEY], known, 1, 0.75)):
+                raise ValueError(f"the key {quoted(key)} should be spelt {close[0]}")
+        return value
+
+
+class _Exactly(_Strict):
     device_class_name: str
     allocation_mode: Annotated[str, one_of("ExactCount", "All")] = "ExactCount"
     count: int = pydantic.Field(1, ge=0, lt=2**63)
@@ -87,7 +102,7 @@ class _Exactly(Part):
         return self.device_class_name.strip().casefold() == keys.DRA_DRIVER
 
 
-class _Request(Part):
+class _Request(_Strict):
     name: str
     exactly: _Exactly | None = None
     first_available: tuple[_Exactly, ...] = ()
@@ -103,17 +118,17 @@ class _Request(Part):
         return (self.exactly,) if self.exactly else self.first_available
 
 
-class _Constraint(Part):
+class _Constraint(_Strict):
     requests: tuple[str, ...] = ()
     match_attribute: str = ""
 
 
-class _DeviceClaim(Part):
+class _DeviceClaim(_Strict):
     requests: tuple[_Request, ...] = ()
     constraints: tuple[_Constraint, ...] = ()
 
 
-class _ClaimSpec(Part):
+class _ClaimSpec(_Strict):
     devices: _DeviceClaim = _DeviceClaim()
 
 
@@ -132,18 +147,20 @@ def parse_template(body: Json) -> Devices:
 
 def parse_claim(body: Json) -> Devices:
     """Raises UserError for a malformed one, which only a file can hold."""
-    return _devices(documents.validate(_Claim, body).spec.devices)
+    try:
+        return _parse_spec(orjson.dumps(body.get("spec")))
+    except orjson.JSONEncodeError as error:
+        raise UserError(f"spec: {error}") from None
+
+
+@functools.lru_cache(maxsize=256)
+def _parse_spec(encoded: bytes) -> Devices:
+    """The claims of a job's pods are alike, so they share one parsed value."""
+    return _devices(documents.validate(_Claim, {"spec": orjson.loads(encoded)}).spec.devices)
 
 
 def parse_stored_claim(body: Json) -> Devices:
     """Never raises, as a watch's parser must not."""
-    return _parse_stored_spec(orjson.dumps(body.get("spec")))
-
-
-@functools.lru_cache(maxsize=256)
-def _parse_stored_spec(encoded: bytes) -> Devices:
-    """The claims of a job's pods are alike, so they share one parsed value."""
-    body = {"spec": orjson.loads(encoded)}
     try:
         return parse_claim(body)
     except UserError:
