@@ -8,7 +8,7 @@ import pytest
 
 from a5_operator.api import keys
 from a5_operator.errors import UserError
-from a5_operator.workloads import adapters, admission, claims, gang, kueue, mistakes, pods
+from a5_operator.workloads import adapters, admission, claims, gang, kueue, mistakes, pod_claims, pods
 from a5_operator.workloads.mistakes import Evidence
 from tests.support import examples, manifests, trainjobs
 from tests.support.claim_templates import in_one_mesh, job, known, on_claims, rdma, request, template
@@ -205,8 +205,8 @@ def test_every_kind_has_the_same_gang_on_claims(workload):
 
     changed = on_claims(workload)
     assert changed != workload
-    assert described(claims.resolved(changed, KNOWN)) == described(workload)
-    assert claims.unresolved(claims.resolved(changed, KNOWN)) == changed == on_claims(workload)
+    assert described(pod_claims.resolved(changed, KNOWN)) == described(workload)
+    assert pod_claims.unresolved(pod_claims.resolved(changed, KNOWN)) == changed == on_claims(workload)
 
 
 def test_ray_is_told_of_a_claims_npus():
@@ -220,17 +220,17 @@ def test_a_missing_template_counts_where_its_role_may_be_in_the_gang():
     master, worker = examples.templates(body)
     master["spec"] = job()["spec"]["template"]["spec"]
     source = claims.Source(claims.TEMPLATE, "npu-8")
-    assert claims.missing_in(body, {}) == source
+    assert pod_claims.missing_in(body, {}) == source
     del master["metadata"]["labels"][keys.MANAGED]
-    assert claims.missing_in(body, {}) is None
+    assert pod_claims.missing_in(body, {}) is None
     del worker["metadata"]["labels"][keys.MANAGED]
-    assert claims.missing_in(body, {}) == source
+    assert pod_claims.missing_in(body, {}) == source
 
 
 def test_kueues_pod_sets_with_claims_count():
     pod_sets = [{"count": 3, "template": job()["spec"]["template"]}]
     pod_sets += [{"count": 1, "template": job(containers=[container(0)])["spec"]["template"]}]
-    assert kueue.pods_with_npus(claims.resolved({"spec": {"podSets": pod_sets}}, KNOWN)) == 3
+    assert kueue.pods_with_npus(pod_claims.resolved({"spec": {"podSets": pod_sets}}, KNOWN)) == 3
 
 
 def test_warnings_say_that_dra_is_off_or_that_a_template_is_missing():
@@ -251,7 +251,7 @@ def test_a_malformed_custom_resource_is_walked_without_an_error(junk):
     for spec in specs:
         body = job()
         body["spec"]["template"]["spec"] |= spec
-        assert claims.missing_in(claims.resolved(body, KNOWN), KNOWN) is None
+        assert pod_claims.missing_in(pod_claims.resolved(body, KNOWN), KNOWN) is None
         assert mistakes.warnings(body, Evidence(claim_templates=KNOWN)) == []
 
 

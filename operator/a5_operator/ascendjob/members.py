@@ -8,7 +8,7 @@ from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.ascendjob import names
 from a5_operator.ascendjob.model import whole_number
-from a5_operator.workloads import claims, failure, needs, retries
+from a5_operator.workloads import failure, needs, pod_claims, retries
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class Member:
     cause: str
     ended_at: int | None = None
     """When a container failed, in Unix seconds."""
-    claim_record: claims.Record | None = None
+    claim_record: pod_claims.Record | None = None
 
     @property
     def job_size(self) -> int:
@@ -58,7 +58,7 @@ def parse(body: Json) -> Member:
         role=labels.get(names.ROLE, "").capitalize(),
         attempt=whole_number(labels.get(names.ATTEMPT, "")) or 0,
         shape=(metadata.get("annotations") or {}).get(names.SHAPE),
-        has_npus=needs.lasting_npus(claims.as_recorded(body)["spec"]) > 0,
+        has_npus=needs.lasting_npus(pod_claims.as_recorded(body)["spec"]) > 0,
         managed=labels.get(keys.MANAGED) == "true",
         phase=status.get("phase", "Pending"),
         deleting=bool(metadata.get("deletionTimestamp")),
@@ -66,7 +66,7 @@ def parse(body: Json) -> Member:
         exit_code=code,
         cause=", ".join(filter(None, words)) or f"not in container {names.CONTAINER}",
         ended_at=found.ended_at if (found := failure.latest(status, names.CONTAINER)) else None,
-        claim_record=claims.record_of(body),
+        claim_record=pod_claims.record_of(body),
     )
 
 

@@ -7,7 +7,7 @@ from a5_operator.api.meta import Json
 from a5_operator.ascendjob import names, variables
 from a5_operator.ascendjob.model import Job, Role, Slot
 from a5_operator.ascendjob.variables import Address
-from a5_operator.workloads import claims, mindcluster, needs
+from a5_operator.workloads import mindcluster, needs, pod_claims
 
 
 def service(job: Job, leader: Role) -> Json:
@@ -45,7 +45,7 @@ def pod(job: Job, slot: Slot, attempt: int, leader: Address | None) -> Json:
     metadata = {"labels": own.get("labels", {}) | labels, "annotations": own.get("annotations", {}) | annotations}
     spec = mindcluster.with_table_volume(_pod_spec(job, slot, leader), job.name)
     body = {"apiVersion": "v1", "kind": "Pod", "metadata": _metadata(job, slot.name) | metadata, "spec": spec}
-    return claims.unresolved(body)
+    return pod_claims.unresolved(body)
 
 
 def _pod_spec(job: Job, slot: Slot, leader: Address | None) -> Json:

@@ -11,7 +11,7 @@ from a5_operator.api.meta import Json
 from a5_operator.cli import common
 from a5_operator.errors import UserError
 from a5_operator.placement import manifests
-from a5_operator.workloads import claims, outline
+from a5_operator.workloads import claims, outline, pod_claims
 from a5_operator.workloads.claims import Devices, Known, Source
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def find(
 ) -> dict[str, Known]:
     """By namespace. Without a snapshot the live cluster is asked, and only for those that the files lack."""
     objects = list(manifests.opened(objects))
-    wanted = {(_namespace(item, namespace), source) for item in objects for source in claims.sources(item)}
+    wanted = {(_namespace(item, namespace), source) for item in objects for source in pod_claims.sources(item)}
     found = _among(objects, namespace, wanted)
     if (missing := wanted - found.keys()) and snapshot:
         found |= _among(snapshot(), namespace, missing)

@@ -131,7 +131,8 @@ def plan(
             others = list(sources.others(objects, namespace or "default"))
         found = _cluster(cluster, saved, kubeconfig, context).with_objects(others)
         workloads = [_with_volumes(workload, found) for workload in workloads]
-        for name in sorted(found.with_quota.intersection(each.name.namespace for each in (*workloads, *sharing))):
+        namespaces = {each.name.namespace for each in workloads} | {each.name.namespace for each in sharing}
+        for name in sorted(found.with_quota & namespaces):
             common.say(f"warning: the answer is about nodes, and leaves out the ResourceQuota of namespace {name}")
         if workloads[1:] or sharing or unanswered:
             with _about_all(files):

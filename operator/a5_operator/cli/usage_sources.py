@@ -22,7 +22,7 @@ from a5_operator.usage import history, records
 from a5_operator.usage.period import Period
 from a5_operator.usage.records import HeldTime, Holder, JobTime
 from a5_operator.usage.report import Record, Report
-from a5_operator.workloads import claims, needs, pods, shares
+from a5_operator.workloads import needs, pod_claims, pods, shares
 from a5_operator.workloads.pods import Pod
 
 _SEE = "See docs/admins/monitoring.md"
@@ -74,7 +74,7 @@ async def _pods_with_npus(client: Client, namespace: str | None) -> list[Pod]:
     return [
         pods.parse(body)
         async for body in bodies
-        if needs.lasting_npus(claims.as_recorded(body)["spec"]) or shares.lasting(body["spec"])
+        if needs.lasting_npus(pod_claims.as_recorded(body)["spec"]) or shares.lasting(body["spec"])
     ]
 
 

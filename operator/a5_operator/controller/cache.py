@@ -25,7 +25,7 @@ from a5_operator.placement import nodes, occupancy
 from a5_operator.placement.nodeinfo import Node
 from a5_operator.placement.nodes import NPUNodeInfo
 from a5_operator.placement.occupancy import RankTableInfo
-from a5_operator.workloads import adapters, claims, pods
+from a5_operator.workloads import adapters, pod_claims, pods
 from a5_operator.workloads.adapters import ray
 from a5_operator.workloads.info import Ref
 from a5_operator.workloads.pods import Pod
@@ -219,7 +219,7 @@ def _parse_pod(body: Json) -> Pod:
     pod = pods.parse(body)
     if not pod.member.ref.is_pods:
         return pod
-    return dataclasses.replace(pod, manifest=workloads.pack(claims.as_recorded(body) | {"status": {}}))
+    return dataclasses.replace(pod, manifest=workloads.pack(pod_claims.as_recorded(body) | {"status": {}}))
 
 
 def _parse_report(body: Json) -> dict[str, PodReport]:

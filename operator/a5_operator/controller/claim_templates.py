@@ -11,7 +11,7 @@ from a5_operator.errors import UserError
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError, Client, Query
 from a5_operator.kube.informer import Informer, Key
-from a5_operator.workloads import claims
+from a5_operator.workloads import claims, pod_claims
 from a5_operator.workloads.claims import Devices, Known, Source
 from a5_operator.workloads.pods import Pod
 
@@ -50,35 +50,35 @@ class ClaimTemplates:
         # A new object that has no owner shares its read with no other.
         owner = next((each.get("uid") for each in metadata.get("ownerReferences") or ()), metadata.get("uid"))
         found = {}
-        for source in sorted(claims.sources(body))[:_MAX_SOURCES]:
+        for source in sorted(pod_claims.sources(body))[:_MAX_SOURCES]:
             devices = await (self._read_once if owner else self._read)(namespace, source, owner)
             found[source] = self._watched(namespace, source) if source.kind == claims.TEMPLATE else devices
         return {source: devices for source, devices in found.items() if devices is not None}
 
     async def resolved(self, body: Json) -> Json:
-        return claims.resolved(body, await self.read(body))
+        return pod_claims.resolved(body, await self.read(body))
 
     async def for_job(self, job: Key, workload: Json, pods: Iterable[Pod] = ()) -> Json:
         """Resolves a job's workload. A template that is deleted or made again must not disturb pods that exist.
 
         So what the pods were admitted with counts first, then the template, and then what it last said.
         """
-        if not self.enabled or not (sources := claims.sources(workload)):
+        if not self.enabled or not (sources := pod_claims.sources(workload)):
             return workload
         self._named_by[job] = sources
         namespace, known = job.namespace or "", dict(self._last_known.get(job, {}))
         known |= {each: devices for each in sources if (devices := self._watched(namespace, each)) is not None}
         live = sorted((pod for pod in pods if pod.is_live), key=lambda pod: pod.created)
-        known |= claims.admitted_with(pod.claim_record for pod in live)
+        known |= pod_claims.admitted_with(pod.claim_record for pod in live)
         if not sources <= known.keys():
             with contextlib.suppress(ApiError):  # A job that runs must still be repaired, and the watch tries again.
                 known = {**await self.read(workload), **known}
         self._last_known[job] = {source: known[source] for source in sources & known.keys()}
-        return claims.resolved(workload, known)
+        return pod_claims.resolved(workload, known)
 
     def missing(self, job: Key, workload: Json) -> Source | None:
         """Takes what `for_job` has returned."""
-        return claims.missing_in(workload, self._last_known[job]) if job in self._last_known else None
+        return pod_claims.missing_in(workload, self._last_known[job]) if job in self._last_known else None
 
     def forget(self, job: Key) -> None:
         self._last_known.pop(job, None)

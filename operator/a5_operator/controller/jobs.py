@@ -27,7 +27,7 @@ from a5_operator.kube.informer import Key
 from a5_operator.lifecycle import planning, quota_queue, spec
 from a5_operator.lifecycle.state import Limits, degraded, finished, not_ready
 from a5_operator.placement.occupancy import RankTableInfo
-from a5_operator.workloads import adapters, claims
+from a5_operator.workloads import adapters, pod_claims
 from a5_operator.workloads.adapters.group import POD_GROUP
 from a5_operator.workloads.gang import Gang
 from a5_operator.workloads.info import Adapter, Ref
@@ -154,7 +154,7 @@ class Jobs:
             # Without a role's template the gang would start without that role. One that has started goes on.
             has_started = table is not None and spec.last_good_settings(table) is not None
             if not has_started and (source := self.workloads.claim_templates.missing(key, workload)):
-                gang = dataclasses.replace(gang, problem=f"{claims.waiting_message(source, gang.namespace)}.")
+                gang = dataclasses.replace(gang, problem=f"{pod_claims.waiting_message(source, gang.namespace)}.")
             return gang, pods
         group = await self._groups.resolve(key, ref.name, workload, pods, table)
         gang = spec.gang_of(adapter, _with_size(workload, group.size), ref, key.name, group.pods, table)

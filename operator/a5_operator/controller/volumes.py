@@ -33,10 +33,10 @@ class Volumes:
     async def of(self, key: Key, pods: Sequence[Pod]) -> volumes.Resolved:
         """Raises ApiError while the objects cannot be listed."""
         self.forget(key)
-        if not any(pod.claims for pod in pods):
+        if not any(pod.volume_claims for pod in pods):
             return {}
         await self._wait_for_lists()
-        if any(pod.claims and pod.node is None for pod in pods):
+        if any(pod.volume_claims and pod.node is None for pod in pods):
             self._waiting.add(key)
         return volumes.resolve(pods, self._storage)
 

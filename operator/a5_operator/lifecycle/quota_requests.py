@@ -17,7 +17,17 @@ from a5_operator.placement import request
 from a5_operator.placement.occupancy import RankTableInfo
 from a5_operator.placement.queue import QueueKey
 from a5_operator.placement.request import PodSetRequest, Request
-from a5_operator.workloads import adapters, blocks, claims, kueue, lifetime, needs, pods, podsets, quota
+from a5_operator.workloads import (
+    adapters,
+    blocks,
+    kueue,
+    lifetime,
+    needs,
+    pod_claims,
+    pods,
+    podsets,
+    quota,
+)
 from a5_operator.workloads.adapters.group import POD_GROUP
 from a5_operator.workloads.blocks import BlockSizes
 from a5_operator.workloads.gang import Gang
@@ -79,7 +89,7 @@ def is_removable(owner: Owner | None, labels: Mapping[str, str]) -> bool:
 
 
 def parse_pod(body: Json) -> CountedPod:
-    metadata, spec = body["metadata"], claims.as_recorded(body)["spec"]
+    metadata, spec = body["metadata"], pod_claims.as_recorded(body)["spec"]
     phase = (body.get("status") or {}).get("phase", "")
     own, gone_at = pods.metadata_of(metadata), None
     if deadline := metadata.get("deletionTimestamp"):

@@ -18,10 +18,11 @@ from a5_operator.workloads import (
     admission,
     affinity,
     blocks,
-    claims,
+    claim_rules,
     gang,
     mindcluster,
     outline,
+    pod_claims,
     podgroups,
     pods,
     runtimes,
@@ -215,8 +216,9 @@ def _may_ask_for_npus(item: Json, known: Known) -> bool:
     if runtimes.is_runtime(item):
         return False
     has_claim = any(
-        claims.asks_for_npus(each["spec"], known) or (claims.is_labelled(each) and claims.missing(each, known))
-        for each in claims.templates(item)
+        pod_claims.asks_for_npus(each["spec"], known)
+        or (pod_claims.is_labelled(each) and pod_claims.missing(each, known))
+        for each in pod_claims.templates(item)
     )
     return runtimes.lacks_runtime(item) or any(_npu_resources(item)) or has_claim
 
@@ -321,15 +323,17 @@ def _read(name: Name, item: Json, known: Known) -> _Read | Unanswered:
         if (adapter := adapters.of_manifest(body)) is None:
             raise UserError("it asks for NPUs, but a5ctl cannot read this kind. Ask for it with --pods in place of -f")
         metadata = documents.validate(_Named, body).metadata.json_object()
-        info = adapter.info(body := claims.resolved(body, known), None)
-        if source := next(filter(None, (claims.missing(role.template, known) for role in info.roles)), None):
+        info = adapter.info(body := pod_claims.resolved(body, known), None)
+        if source := next(filter(None, (pod_claims.missing(role.template, known) for role in info.roles)), None):
             raise UserError(
                 f"{source} is not in the files, the snapshot or the cluster, in namespace {quoted(name.namespace)}. "
                 "Add its file with another -f"
             )
         for role in info.roles:
-            if claims.asks_for_npus(role.template["spec"], known):
-                claims.check(role.template["spec"], known, settings.of([role.template["metadata"], metadata]).placement)
+            if pod_claims.asks_for_npus(role.template["spec"], known):
+                claim_rules.check(
+                    role.template["spec"], known, settings.of([role.template["metadata"], metadata]).placement
+                )
         in_group = adapter.info(body, "").problem if adapter is apps.STATEFUL_SET else None
         return _Read(name, adapter, metadata, info, bool(body["spec"].get("volumeClaimTemplates")), "", in_group)
     except UserError as error:

@@ -14,7 +14,7 @@ from a5_operator.fabric.ids import MAX_DEVICE_ID
 from a5_operator.workloads import (
     adapters,
     affinity,
-    claims,
+    claim_rules,
     commands,
     environment,
     gang,
@@ -23,6 +23,7 @@ from a5_operator.workloads import (
     mindcluster,
     mounts,
     needs,
+    pod_claims,
     podgroups,
     pods,
     processes,
@@ -53,20 +54,22 @@ def admit(
     `last_good` are the settings that a running job goes on with, although its workload now has wrong ones.
     `known` has the templates and claims that the pod names, and `workload` is resolved already.
     """
-    original = claims.without_record(original)
+    original = pod_claims.without_record(original)
     if not known:
         return _admit(original, workload, last_good)
-    if claims.is_labelled(original) and claims.asks_for_npus(original["spec"], known):
+    if pod_claims.is_labelled(original) and pod_claims.asks_for_npus(original["spec"], known):
         above = workload["metadata"] if workload else {}
         job_settings = last_good or settings.of([original["metadata"], above])
-        claims.check(original["spec"], known, job_settings.placement)
-    pod, warnings = _admit(claims.resolved(original, known), workload, last_good)
-    return Admitted(claims.with_record(pod, known) if claims.is_labelled(pod) else claims.unresolved(pod), warnings)
+        claim_rules.check(original["spec"], known, job_settings.placement)
+    pod, warnings = _admit(pod_claims.resolved(original, known), workload, last_good)
+    return Admitted(
+        pod_claims.with_record(pod, known) if pod_claims.is_labelled(pod) else pod_claims.unresolved(pod), warnings
+    )
 
 
 def _admit(original: Json, workload: Json | None, last_good: Settings | None) -> Admitted:
     shares.check(original["spec"])
-    if not claims.is_labelled(original) or not needs.npu_containers(original["spec"]):
+    if not pod_claims.is_labelled(original) or not needs.npu_containers(original["spec"]):
         return Admitted(launchers.admit_without_npus(original, workload), [])
     original, ray_warnings = ray_admission.prepared(pods.with_made_by(original), workload)
     facts = pods.parse(original)
@@ -186,13 +189,13 @@ def check_workload(workload: Json, known: Known | None = None) -> None:
     adapter = adapters.of_manifest(workload)
     if adapter is None:
         return
-    found = gang.of(adapter, claims.resolved(workload, known or {}))
+    found = gang.of(adapter, pod_claims.resolved(workload, known or {}))
     for role in found.info.roles:
         shares.check(role.template["spec"])
     roles = [role for role in found.roles if role.npus]
     for role in found.roles if known and not found.problem else ():
         if not _belongs_to_another(role, workload):
-            claims.check(role.template["spec"], known or {}, found.settings.placement)
+            claim_rules.check(role.template["spec"], known or {}, found.settings.placement)
     if (found.roles and not roles) or any(_belongs_to_another(role, workload) for role in roles):
         return
     _refuse(found.problem)

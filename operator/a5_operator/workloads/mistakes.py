@@ -12,7 +12,16 @@ from typing import NamedTuple
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.errors import counted, listed, quoted
-from a5_operator.workloads import claims, kueue, mindcluster, outline, podgroups, settings, shares, spelling
+from a5_operator.workloads import (
+    kueue,
+    mindcluster,
+    outline,
+    pod_claims,
+    podgroups,
+    settings,
+    shares,
+    spelling,
+)
 from a5_operator.workloads.claims import Known
 from a5_operator.workloads.outline import ANNOTATIONS, FIELDS, LABELS, Outline, Place, mapping
 from a5_operator.workloads.pods import STOCK_SCHEDULER
@@ -58,7 +67,7 @@ class Evidence:
 def find(body: Json, evidence: Evidence) -> list[Mistake]:
     if outline.is_copy(body):
         return []
-    review = _Review(Outline(claims.resolved(body, evidence.claim_templates or {})), evidence)
+    review = _Review(Outline(pod_claims.resolved(body, evidence.claim_templates or {})), evidence)
     return list(dict.fromkeys(itertools.islice(review.mistakes(), MAX_MISTAKES)))
 
 
@@ -379,8 +388,8 @@ class _Review:
             if not each.is_labelled or not each.spec.get("resourceClaims"):
                 continue
             if not self._evidence.dra and not self._with_npus:
-                yield Mistake(f"{each.path}spec {claims.IGNORED}", claims.TURN_ON)
-            elif known is not None and (source := claims.missing({"spec": each.spec}, known)):
+                yield Mistake(f"{each.path}spec {pod_claims.IGNORED}", pod_claims.TURN_ON)
+            elif known is not None and (source := pod_claims.missing({"spec": each.spec}, known)):
                 problem = f"{each.path}spec names {source}, which does not exist, so its pods are refused for now."
                 yield Mistake(problem, "Create it in the same namespace, or correct the name.")
 

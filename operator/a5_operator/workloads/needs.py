@@ -23,7 +23,7 @@ _SCALES |= {f"{prefix}i": Decimal(1024**power) for power, prefix in enumerate("K
 _SPEC_FIELDS = ("nodeSelector", "tolerations", "overhead", "resources", "hostNetwork", "topologySpreadConstraints")
 _CONTAINER_FIELDS = ("resources", "ports", "restartPolicy", "securityContext")
 RESOLVED_REQUESTS = "npuRequests"
-"""`claims.resolved` adds this field to an entry of a container's `resources.claims`. It exists only in memory."""
+"""`pod_claims.resolved` adds this field to an entry of a container's `resources.claims`. It exists only in memory."""
 
 
 class Taint(NamedTuple):

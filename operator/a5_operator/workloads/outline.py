@@ -93,7 +93,7 @@ def containers_of(spec: Json) -> list[Json]:
 
 
 def has_npus(spec: Json) -> bool:
-    """A claim counts only once `claims.resolved` has found NPUs in it."""
+    """A claim counts only once `pod_claims.resolved` has found NPUs in it."""
     asked = [mapping(container, "resources") for container in containers_of(spec)]
     is_claimed = any(use.get(RESOLVED_REQUESTS) for each in asked for use in maps(each.get("claims")))
     return is_claimed or any(keys.RESOURCE in asked_for(each) for each in asked)

@@ -1,19 +1,22 @@
 """What we need to know of a pod, read once from its JSON."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import orjson
 
 from a5_operator.api import keys, meta
 from a5_operator.api.meta import Json
 from a5_operator.workloads import (
     adapters,
-    claims,
     commands,
     environment,
     failure,
     kueue,
     needs,
+    pod_claims,
     podgroups,
     processes,
     retries,
@@ -21,11 +24,11 @@ from a5_operator.workloads import (
     shares,
 )
 from a5_operator.workloads.adapters import job, ray
-from a5_operator.workloads.claims import Record
 from a5_operator.workloads.failure import Failure
 from a5_operator.workloads.info import Membership, Owner, PodMetadata, Ref, number
 from a5_operator.workloads.kueue import PodInfo
 from a5_operator.workloads.needs import Needs
+from a5_operator.workloads.pod_claims import Record
 
 STOCK_SCHEDULER = "default-scheduler"
 RANK_ANNOTATIONS = (keys.POD_RANK, keys.FIRST_RANK, keys.RANK_COUNT)
@@ -112,7 +115,7 @@ class Pod:
     """Kubelet says that it is not ready."""
     attempt: int | None = None
     """In a job that restarts in place, the attempt whose output is of interest. None stands for the latest."""
-    claims: tuple[str, ...] = ()
+    volume_claims: tuple[str, ...] = ()
     """The names of its PersistentVolumeClaims."""
     resource_claim: str | None = None
     """The name of the ResourceClaim that has its NPUs, once Kubernetes has made that from the template."""
@@ -196,7 +199,7 @@ def metadata_of(metadata: Json) -> PodMetadata:
     return PodMetadata(metadata.get("name", ""), metadata.get("uid", ""), _controller(metadata), labels, annotations)
 
 
-def _claims(spec: Json, pod: str) -> tuple[str, ...]:
+def _volume_claims(spec: Json, pod: str) -> tuple[str, ...]:
     """A template has no name yet, and so neither have the claims of its ephemeral volumes."""
     volumes = spec.get("volumes") or ()
     named = [
@@ -217,10 +220,70 @@ def _finished_at(status: Json) -> int | None:
     return max((0, *map(meta.unix_time, ends))) or None
 
 
+class _Containers(NamedTuple):
+    """What follows from a pod's containers. Most fields are those of `Pod`."""
+
+    resolved: Json
+    """The containers with their claims' requests, as fields of a pod's spec."""
+    use: pod_claims.Use | None
+    main: str
+    npus: int
+    shares: int
+    init_npus: int
+    init_shares: int
+    supervised: bool
+    process_warning: str | None
+    rendezvous_port: int | None
+    master_port: int
+    ports: tuple[tuple[int, str], ...]
+    msrun_lacks_address: bool
+
+
+def _containers(spec: Json, labels: Mapping[str, str], record: Record | None) -> _Containers:
+    """A job's pods share one result over all their events. Only their mounts differ, by the name of the token's."""
+    relevant = {
+        group: [{key: value for key, value in each.items() if key != "volumeMounts"} for each in spec.get(group) or ()]
+        for group in ("initContainers", "containers")
+    }
+    relevant["resourceClaims"] = spec.get("resourceClaims") or []
+    own_labels = {key: labels[key] for key in processes.LABELS if key in labels}
+    try:
+        return _decode_containers(orjson.dumps([relevant, own_labels]), record)
+    except orjson.JSONEncodeError:  # A file may hold what JSON cannot.
+        return _read_containers(relevant, own_labels, record)
+
+
+@functools.lru_cache(maxsize=32)
+def _decode_containers(encoded: bytes, record: Record | None) -> _Containers:
+    spec, labels = orjson.loads(encoded)
+    return _read_containers(spec, labels, record)
+
+
+def _read_containers(spec: Json, labels: Mapping[str, str], record: Record | None) -> _Containers:
+    spec = pod_claims.resolved({"spec": spec}, record.known if record else {})["spec"]
+    return _Containers(
+        resolved=spec,
+        use=pod_claims.use_of(spec),
+        main=next((found.get("name", "") for found in spec["containers"] if needs.npus_of(found)), ""),
+        npus=needs.lasting_npus(spec),
+        shares=shares.lasting(spec),
+        init_npus=max(map(needs.npus_of, spec["initContainers"]), default=0),
+        init_shares=max(map(shares.of_container, spec["initContainers"]), default=0),
+        supervised=commands.is_supervised(spec),
+        process_warning=processes.warning(spec, labels),
+        rendezvous_port=environment.rendezvous_port(spec),
+        master_port=environment.master_port(spec),
+        ports=environment.served_ports(spec),
+        msrun_lacks_address=environment.runs_msrun_without_own_ip(spec),
+    )
+
+
 def parse(body: Json) -> Pod:
-    metadata, spec, status = body["metadata"], claims.as_recorded(body)["spec"], body.get("status") or {}
-    own, use = metadata_of(metadata), claims.use_of(spec)
+    metadata, status = body["metadata"], body.get("status") or {}
+    own, record = metadata_of(metadata), pod_claims.record_of(body)
     labels, annotations = own.labels, own.annotations
+    containers = _containers(body["spec"], labels, record)
+    spec = body["spec"] | containers.resolved
     refusals = [
         condition.get("message", "")
         for condition in status.get("conditions") or ()
@@ -229,7 +292,6 @@ def parse(body: Json) -> Pod:
     gates = frozenset(gate.get("name", "") for gate in spec.get("schedulingGates") or ())
     pinned_to = annotations.get(keys.PINNED_TO)
     scheduler = spec.get("schedulerName") or STOCK_SCHEDULER
-    container = next((found.get("name", "") for found in spec.get("containers") or () if needs.npus_of(found)), "")
     mark, queued = Mark.of(own), kueue.of_pod(own, spec, gates)
     return Pod(
         namespace=metadata.get("namespace", ""),
@@ -239,7 +301,7 @@ def parse(body: Json) -> Pod:
         owner=own.owner,
         member=adapters.membership(own),
         orphan_of=_former_gang(own),
-        npus=needs.lasting_npus(spec),
+        npus=containers.npus,
         managed=labels.get(keys.MANAGED) == "true",
         needs=needs.of(spec, metadata.get("namespace", ""), pinned_to, labels),
         labels=labels,
@@ -251,17 +313,17 @@ def parse(body: Json) -> Pod:
         node_affinity=(spec.get("affinity") or {}).get("nodeAffinity") or {},
         pin=Pin(pinned_to, number(annotations.get(keys.PINNED_AT, "")) or 0) if pinned_to else None,
         rank_annotations={key: annotations[key] for key in _TABLE_ANNOTATIONS if key in annotations},
-        rendezvous_port=environment.rendezvous_port(spec),
+        rendezvous_port=containers.rendezvous_port,
         leader_address=annotations.get(keys.LEADER_ADDRESS, ""),
         node=spec.get("nodeName") or None,
         phase=status.get("phase", "Pending"),
-        container=container,
-        failure=failure.latest(status, container),
+        container=containers.main,
+        failure=failure.latest(status, containers.main),
         deleting=bool(metadata.get("deletionTimestamp") or mark),
         always_restarts=spec.get("restartPolicy", "Always") == "Always",
         grace_seconds=spec.get("terminationGracePeriodSeconds", _DEFAULT_GRACE_SECONDS),
         deadline=meta.unix_time(metadata["deletionTimestamp"]) if metadata.get("deletionTimestamp") else None,
-        supervised=commands.is_supervised(spec),
+        supervised=containers.supervised,
         disrupted=retries.is_disrupted(status) and mark is None,
         rejected=retries.is_rejected(status),
         tracked=job.TRACKING_FINALIZER in (metadata.get("finalizers") or ()),
@@ -269,23 +331,23 @@ def parse(body: Json) -> Pod:
         mark=mark,
         active_seconds=spec.get("activeDeadlineSeconds"),
         preempts=spec.get("preemptionPolicy") != "Never" and keys.VALIDATION not in labels,
-        claims=_claims(spec, own.name),
-        resource_claim=claims.generated_name(status, use) if use else None,
-        claim_record=claims.record_of(body),
+        volume_claims=_volume_claims(spec, own.name),
+        resource_claim=pod_claims.generated_name(status, containers.use) if containers.use else None,
+        claim_record=record,
         kueue=queued,
-        process_warning=processes.warning(spec, labels),
-        master_port=environment.master_port(spec),
-        ports=environment.served_ports(spec),
-        msrun_lacks_address=environment.runs_msrun_without_own_ip(spec),
+        process_warning=containers.process_warning,
+        master_port=containers.master_port,
+        ports=containers.ports,
+        msrun_lacks_address=containers.msrun_lacks_address,
         follower_annotations={
-            key: annotations[key] for key in FOLLOWER_ANNOTATIONS if not container and key in annotations
+            key: annotations[key] for key in FOLLOWER_ANNOTATIONS if not containers.main and key in annotations
         },
         volcano=podgroups.names(metadata),
         started_at=meta.unix_time(status["startTime"]) if status.get("startTime") else None,
         finished_at=_finished_at(status),
-        shares=shares.lasting(spec),
-        init_npus=max(map(needs.npus_of, spec.get("initContainers") or ()), default=0),
-        init_shares=max(map(shares.of_container, spec.get("initContainers") or ()), default=0),
+        shares=containers.shares,
+        init_npus=containers.init_npus,
+        init_shares=containers.init_shares,
         interrupted=retries.is_interrupted(status),
         unready=any(each["type"] == "Ready" and each["status"] == "False" for each in status.get("conditions") or ()),
     )

@@ -18,6 +18,9 @@ _FLAG = re.compile(r"""(--(?:nproc[-_]per[-_]node|local_worker_num))[=\s]+["']?(
 _COMMENT = re.compile(r"(?m)^[ \t]*#.*$")
 _REFERENCE = re.compile(r"\$[({]?(\w+)[)}]?")
 _JOB_SET_NAME = "jobset.sigs.k8s.io/jobset-name"
+_KUBEFLOW_OPERATOR = "training.kubeflow.org/operator-name"
+LABELS = (_JOB_SET_NAME, _KUBEFLOW_OPERATOR)
+"""The labels that `warning` reads."""
 _REPLICATED_JOB = "jobset.sigs.k8s.io/replicatedjob-name"
 _IN_TRAIN_JOB = "spec.trainer.numProcPerNode of the TrainJob"
 
@@ -64,7 +67,7 @@ def warning(spec: Json, labels: Mapping[str, str]) -> str | None:
     field = source
     if not counts and _is_from_trainer(container, labels):
         field = _IN_TRAIN_JOB
-    elif not counts and labels.get("training.kubeflow.org/operator-name") == "pytorchjob-controller":
+    elif not counts and labels.get(_KUBEFLOW_OPERATOR) == "pytorchjob-controller":
         field = "spec.nprocPerNode of the PyTorchJob"
     has = f"Container {quoted(container.get('name'))} has {counted(npus, 'NPU')}"
     if field == _IN_TRAIN_JOB and _tunes_alone(container):

@@ -123,14 +123,16 @@ def _demand(body: Json, size: object) -> Demand:
 
 def resolve(pods: Sequence[Pod], storage: Storage) -> Resolved:
     """The pods are of one namespace."""
-    users = Counter(name for pod in pods if not pod.deleting and not pod.finished for name in pod.claims)
+    users = Counter(name for pod in pods if not pod.deleting and not pod.finished for name in pod.volume_claims)
     resolver = _Resolver(storage, pods[0].namespace if pods else "")
-    return {name: resolver.claim(name, users[name] > 1) for name in {name for pod in pods for name in pod.claims}}
+    return {
+        name: resolver.claim(name, users[name] > 1) for name in {name for pod in pods for name in pod.volume_claims}
+    }
 
 
 def problem(pods: Iterable[Pod], resolved: Resolved) -> str | None:
     """Returns why one of the pods could not be bound to any node."""
-    found = ((pod, name, resolved.get(name)) for pod in pods for name in pod.claims)
+    found = ((pod, name, resolved.get(name)) for pod in pods for name in pod.volume_claims)
     return next(
         (
             f"Pod {pod.name or 'template'} needs the PersistentVolumeClaim {quoted(name)}, which {answer}"
@@ -157,7 +159,7 @@ def problem_of_claims(names: Iterable[str], namespace: str, storage: Storage) ->
 
 
 def needs_of(pod: Pod, resolved: Resolved) -> Needs:
-    answers = (resolved.get(name, ()) for name in dict.fromkeys(pod.claims))
+    answers = (resolved.get(name, ()) for name in dict.fromkeys(pod.volume_claims))
     found = tuple(each for answer in answers if not isinstance(answer, str) for each in answer)
     return dataclasses.replace(pod.needs, volumes=found) if found else pod.needs
 

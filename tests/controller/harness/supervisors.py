@@ -9,7 +9,7 @@ from a5_operator.agent.supervision import messages
 from a5_operator.api import keys
 from a5_operator.api.ranktable import RankTable
 from a5_operator.kube import kinds
-from a5_operator.workloads import claims, commands
+from a5_operator.workloads import commands, pod_claims
 from a5_operator.workloads.pods import parse
 from tests.controller.harness.nodes import is_ready
 
@@ -53,7 +53,7 @@ class Supervisors:
         pods = {
             pod["metadata"]["uid"]: pod
             for pod in self._api.items(kinds.POD)
-            if pod["status"]["phase"] == "Running" and commands.is_supervised(claims.as_recorded(pod)["spec"])
+            if pod["status"]["phase"] == "Running" and commands.is_supervised(pod_claims.as_recorded(pod)["spec"])
         }
         reachable = {node["metadata"]["name"] for node in self._api.items(kinds.NODE) if is_ready(node)}
         for uid in self.by_uid.keys() - pods.keys():

@@ -23,7 +23,7 @@ from a5_operator.kube.events import Recorder
 from a5_operator.kube.informer import Informer, Key
 from a5_operator.kube.kinds import Kind
 from a5_operator.placement.occupancy import RankTableInfo
-from a5_operator.workloads import adapters, claims
+from a5_operator.workloads import adapters, pod_claims
 from a5_operator.workloads.info import Ref
 
 ASCEND_JOB = Kind(names.API_VERSION, "ascendjobs")
@@ -118,17 +118,17 @@ class _Controller:
 
     async def _with_claims(self, key: Key, job: Job) -> Job | None:
         """Counts the NPUs of the roles' claims. None while a template is missing and the job has no pods."""
-        if not self.templates.enabled or job.status.end or not claims.sources(job.body):
+        if not self.templates.enabled or job.status.end or not pod_claims.sources(job.body):
             return job
         pods = sorted(
             (pod for pod in self._pods_of.get(key, {}).values() if pod.job_uid == job.uid), key=lambda pod: pod.created
         )
         # A template that is deleted or made again must not change the shape of a job that has its pods.
-        known = {**await self.templates.read(job.body), **claims.admitted_with(pod.claim_record for pod in pods)}
-        body = claims.resolved(job.body, known)
-        source = next(filter(None, (claims.missing(each, known) for each in claims.templates(body))), None)
+        known = {**await self.templates.read(job.body), **pod_claims.admitted_with(pod.claim_record for pod in pods)}
+        body = pod_claims.resolved(job.body, known)
+        source = next(filter(None, (pod_claims.missing(each, known) for each in pod_claims.templates(body))), None)
         if source and not pods:
-            message = f"{claims.waiting_message(source, key.namespace or '')}."
+            message = f"{pod_claims.waiting_message(source, key.namespace or '')}."
             self._warn(job, EventReason.MISSING_CLAIM_TEMPLATE, message)
             return None
         return dataclasses.replace(validation.read(body), body=job.body)

@@ -15,7 +15,7 @@ from a5_operator.errors import UserError
 from a5_operator.kube import events
 from a5_operator.kube.client import ApiError, Client
 from a5_operator.kube.informer import Key
-from a5_operator.workloads import adapters, claims, pods, settings, trainjob
+from a5_operator.workloads import adapters, pod_claims, pods, settings, trainjob
 from a5_operator.workloads.claims import Known, Source
 from a5_operator.workloads.info import Ref
 from a5_operator.workloads.outline import Outline, has_npus
@@ -41,13 +41,17 @@ class ClaimCheck:
             known = {**(await self._templates.read(workload) if workload else {}), **await self._templates.read(pod)}
         except ApiError as error:
             raise UserError(f"The pod's resourceClaims cannot be read: {error}") from None
-        workload = workload and claims.resolved(workload, known)
-        source = claims.missing(claims.resolved(pod, known), known)
-        if source is None and workload and (claims.is_labelled(pod) or settings.shares_variables([pod["metadata"]])):
-            source = claims.missing_in(workload, known)
+        workload = workload and pod_claims.resolved(workload, known)
+        source = pod_claims.missing(pod_claims.resolved(pod, known), known)
+        if (
+            source is None
+            and workload
+            and (pod_claims.is_labelled(pod) or settings.shares_variables([pod["metadata"]]))
+        ):
+            source = pod_claims.missing_in(workload, known)
         if source is None:
             return known, workload
-        message = claims.waiting_message(source, pod["metadata"].get("namespace", ""))
+        message = pod_claims.waiting_message(source, pod["metadata"].get("namespace", ""))
         if workload and not dry_run:
             self._remember(source, pod, workload)
             # The refusal itself shows only on the pod's own controller, such as a Deployment's ReplicaSet.
@@ -60,7 +64,7 @@ class ClaimCheck:
         if self._templates.enabled or dry_run or workload is None or not pod["spec"].get("resourceClaims"):
             return
         if not has_npus(pod["spec"]) and not any(each.has_npus for each in Outline(workload).templates):
-            message = f"Its pod template {claims.IGNORED} {claims.TURN_ON}"
+            message = f"Its pod template {pod_claims.IGNORED} {pod_claims.TURN_ON}"
             await events.warn_once(self._client, trainjob.event_object(workload), Reason.SETTINGS_IGNORED, message)
 
     def _remember(self, source: Source, pod: Json, workload: Json) -> None:

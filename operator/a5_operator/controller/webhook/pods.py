@@ -28,7 +28,7 @@ from a5_operator.kube import events, kinds
 from a5_operator.kube.client import Client, now
 from a5_operator.lifecycle import spec
 from a5_operator.placement import occupancy
-from a5_operator.workloads import adapters, admission, claims, pods, retries, shields, trainjob
+from a5_operator.workloads import adapters, admission, pod_claims, pods, retries, shields, trainjob
 from a5_operator.workloads.admission import Admitted
 from a5_operator.workloads.claims import Known
 from a5_operator.workloads.podgroups import Sharing
@@ -84,10 +84,10 @@ class PodHooks:
         workload = await self.workloads.of_new_pod(pod)
         known, workload = await self._claims.resolve(pod, workload, dry_run)
         if path == "adopt":
-            pod = claims.resolved(claims.without_record(pod), known)
+            pod = pod_claims.resolved(pod_claims.without_record(pod), known)
             sharing = await groups.sharing(self.client, pod, workload) if self.replace_volcano else Sharing.NONE
             adopted = admission.adopt(pod, workload, self.replace_volcano, sharing)
-            return Admitted(claims.unresolved(adopted) if known else adopted, [])
+            return Admitted(pod_claims.unresolved(adopted) if known else adopted, [])
         try:
             admitted = await self._gated(await groups.with_workloads_settings(self.workloads, pod), workload, known)
         except UserError as error:
