@@ -30,8 +30,7 @@ async def test_pods_that_ask_for_the_resource_in_a_cluster_of_dra_nodes():
 
         # The planner does not rely on the mapping. The job says so with the fix, and keeps no NPU from other jobs.
         await lab.submit("planned", pods=1)
-        status = await lab.table("planned", "WaitingForCapacity", words="ask for them with a claim")
-        print(status.ready_message)
+        await lab.table("planned", "WaitingForCapacity", words="ask for them with a claim")
         assert b"a labelled pod that asks for huawei.com/npu waits" in b" ".join(
             (await lab.a5ctl("doctor")).stdout.split()
         )

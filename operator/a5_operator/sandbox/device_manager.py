@@ -179,10 +179,13 @@ class DeviceManager:
         metadata = pod["metadata"]
         admitted = self._pods[metadata["uid"]] = _PodDevices(metadata["namespace"], metadata["name"])
         lasting = [container["name"] for container in needs.lasting_containers(pod["spec"])]
+        # With the feature gate DRAExtendedResource, the scheduler may have made a claim for a resource.
+        mappings = pod.get("status", {}).get("extendedResourceClaimStatus", {}).get("requestMappings", ())
+        mapped = {(each["containerName"], each["resourceName"]) for each in mappings}
         for resource, endpoint in self.endpoints.items():
             reusable: list[str] = []
             for container in needs.containers(pod["spec"]):
-                if not (count := needs.requests_of(container)[resource]):
+                if not (count := needs.requests_of(container)[resource]) or (container["name"], resource) in mapped:
                     continue
                 ids = await self._pick(endpoint, count, reusable)
                 response = await endpoint.call("Allocate", pb.AllocateRequest(containers=[pb.DeviceIds(ids=ids)]))
