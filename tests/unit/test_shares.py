@@ -1,5 +1,7 @@
 """What users are told about shares of an NPU, and how the commands show them."""
 
+import time
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -138,16 +140,16 @@ def test_a_share_counts_as_its_fraction_of_an_npu():
 
 
 class _Client:
-    """It has one pod with a share. An NPUNode is a body, or the HTTP status with which it is refused."""
+    """It has one pod, by default with a share. An NPUNode is a body, or the HTTP status with which it is refused."""
 
-    def __init__(self, npu_node):
-        self._npu_node = npu_node
+    def __init__(self, npu_node, pod=None):
+        self._npu_node, self._pod = npu_node, pod or running("node", with_share())
 
     async def items(self, query):
         return []
 
     async def pages(self, query):
-        yield {"items": [running("node", with_share())]}
+        yield {"items": [self._pod]}
 
     async def get(self, kind, name):
         assert (kind, name) == (kinds.NPU_NODE, "node")
@@ -165,3 +167,17 @@ async def test_usage_says_which_shares_it_could_not_count(npu_node):
 async def test_usage_does_not_take_a_failing_server_for_a_node_without_shares():
     with pytest.raises(UserError, match="refused"):
         await usage_sources.from_cluster(_Client(500), "team", None, "")
+
+
+async def test_usage_counts_an_unlabelled_pod_on_a_claim_by_its_npunode_or_says_why_not():
+    pod = running("node", {"name": "train", "resources": {"claims": [{"name": "npus"}]}})
+    pod["metadata"]["labels"].pop(keys.MANAGED, None)
+    pod["spec"]["resourceClaims"] = [{"name": "npus", "resourceClaimTemplateName": "npu-2"}]
+    held = {"podUid": pod["metadata"]["uid"], "namespace": "team", "pod": "embed-0", "npus": [2, 3]}
+    found = await usage_sources.from_cluster(_Client({"status": {"allocations": [held]}}, pod), "team", None, "")
+    (record,) = found.records
+    assert record.held == pytest.approx(2 * (time.time() - pods.parse(pod).started_at), abs=600)
+
+    assert await usage_sources.from_cluster(_Client(None, pod), "team", None, "") == ("team", [], [])
+    found = await usage_sources.from_cluster(_Client(403, pod), "team", None, "")
+    assert found.records == [] and "1 pod with a claim that may be for NPUs: team/embed-0" in found.warnings[0]

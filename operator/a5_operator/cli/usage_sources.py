@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import datetime
 import time
 from collections import defaultdict
@@ -10,8 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from a5_operator import documents
-from a5_operator.api.meta import Json
-from a5_operator.api.npunode import SharingStatus
+from a5_operator.api.npunode import NPUNodeStatus
 from a5_operator.cli import common
 from a5_operator.cli.prometheus import Prometheus
 from a5_operator.errors import UserError, counted, listed
@@ -49,10 +49,13 @@ async def from_cluster(client: Client, namespace: str | None, server: Prometheus
     scope = f"namespace {namespace}" if namespace else "all namespaces"
     with common.listing_rank_tables(f"you may not list both RankTables and pods in {scope}"):
         tables = [occupancy.parse_table(body) for body in await client.items(Query(kinds.RANK_TABLE, namespace))]
-        holding = await _pods_with_npus(client, namespace)
-    shares_per_npu = await _shares_per_npu(client, {pod.node for pod in holding if pod.shares and pod.node})
+        holding, on_claims = await _pods_with_npus(client, namespace)
+    reports = await _reports(client, {pod.node or "" for pod in (*holding, *on_claims) if pod.shares or not pod.npus})
+    shares_per_npu = {node: each.sharing.shares_per_npu for node, each in reports.items() if each and each.sharing}
+    holding += [_with_claimed_npus(pod, reports[pod.node or ""]) for pod in on_claims]
     holders = list(filter(None, (Holder.of(pod, shares_per_npu.get(pod.node or "")) for pod in holding)))
     now, found, warnings = time.time(), list[Record](), _uncounted_shares(holding, shares_per_npu)
+    warnings += _uncounted_claims(on_claims, reports)
     for table in tables:
         namespace_of, name = table.body["metadata"]["namespace"], table.body["metadata"]["name"]
         if table.spec is None:
@@ -68,29 +71,46 @@ async def from_cluster(client: Client, namespace: str | None, server: Prometheus
     return Found(namespace, found, warnings + (_unmeasured(found) + _from_server(server) if server else []))
 
 
-async def _pods_with_npus(client: Client, namespace: str | None) -> list[Pod]:
-    bound = client.pages(Query(kinds.POD, namespace, fields="spec.nodeName!="))
-    bodies = (body async for page in bound for body in page["items"])
-    return [
-        pods.parse(body)
-        async for body in bodies
-        if needs.lasting_npus(pod_claims.as_recorded(body)["spec"]) or shares.lasting(body["spec"])
-    ]
+async def _pods_with_npus(client: Client, namespace: str | None) -> tuple[list[Pod], list[Pod]]:
+    """Returns the pods that say how many NPUs or shares they have, and the other live ones that have a claim."""
+    counted_pods, on_claims = [], []
+    async for page in client.pages(Query(kinds.POD, namespace, fields="spec.nodeName!=")):
+        for body in page["items"]:
+            if needs.lasting_npus(pod_claims.as_recorded(body)["spec"]) or shares.lasting(body["spec"]):
+                counted_pods.append(pods.parse(body))
+            elif body["spec"].get("resourceClaims") and not (pod := pods.parse(body)).finished:
+                on_claims.append(pod)
+    return counted_pods, on_claims
 
 
-async def _shares_per_npu(client: Client, nodes: Iterable[str]) -> dict[str, int]:
-    """Leaves out a node that shares no NPU any more, and one whose NPUNode is malformed or may not be read."""
-    found = {}
+async def _reports(client: Client, nodes: Iterable[str]) -> dict[str, NPUNodeStatus | None]:
+    """Has None for an NPUNode that is malformed or may not be read, and an empty report for a node without one."""
+    found: dict[str, NPUNodeStatus | None] = dict.fromkeys(nodes)
 
     async def read(node: str) -> None:
-        status: Json = {}
         with ignoring(403):
             status = (await client.get(kinds.NPU_NODE, node) or {}).get("status") or {}
-        with contextlib.suppress(UserError):
-            found[node] = documents.validate(SharingStatus, status.get("sharing")).shares_per_npu
+            with contextlib.suppress(UserError):
+                found[node] = documents.validate(NPUNodeStatus, status)
 
-    await parallel.run(map(read, nodes))
+    await parallel.run(map(read, list(found)))
     return found
+
+
+def _with_claimed_npus(pod: Pod, report: NPUNodeStatus | None) -> Pod:
+    """Only a labelled pod has a record of what its claim asks for."""
+    held = (each.npus for each in (report.allocations if report else ()) if each.pod_uid == pod.uid)
+    return dataclasses.replace(pod, npus=sum(map(len, held)))
+
+
+def _uncounted_claims(on_claims: Iterable[Pod], reports: Mapping[str, NPUNodeStatus | None]) -> list[str]:
+    names = [f"{pod.namespace}/{pod.name}" for pod in on_claims if reports[pod.node or ""] is None]
+    if not names:
+        return []
+    return [
+        f"HELD leaves out {counted(len(names), 'pod')} with a claim that may be for NPUs: {listed(names, 3)}. That "
+        "needs the right to get NPUNodes, or --since."
+    ]
 
 
 def _uncounted_shares(holding: Iterable[Pod], shares_per_npu: Mapping[str, int]) -> list[str]:

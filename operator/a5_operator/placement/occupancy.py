@@ -195,7 +195,10 @@ def reserves_enough(plan: StoredPlan, request: Request) -> bool:
         return False
     sets = [(podsets.needs_of(each.needs), each.count) for each in plan.pod_sets or ()]
     if len(sets) <= 1:
-        return request.needs.claim == (sets[0][0].claim if sets else ()) or bool(request.pod_sets)
+        if request.pod_sets:
+            return True  # The plan reserves the needs of the largest pod for each of them.
+        planned_claim = next((each.claim for each, _ in sets), ())
+        return request.needs.claim == planned_claim
     planned = [(each.npus, each.resources, each.claim) for each, count in sets for _ in range(count)]
     return planned == [(e.needs.npus, e.needs.resources, e.needs.claim) for e in request.sets for _ in range(e.pods)]
 

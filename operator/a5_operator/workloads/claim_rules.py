@@ -1,7 +1,5 @@
 """The rules for a labelled pod that asks for NPUs through a ResourceClaim."""
 
-
-
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.api.settings import Placement
