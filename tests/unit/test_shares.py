@@ -171,7 +171,7 @@ async def test_usage_does_not_take_a_failing_server_for_a_node_without_shares():
 
 async def test_usage_counts_an_unlabelled_pod_on_a_claim_by_its_npunode_or_says_why_not():
     pod = running("node", {"name": "train", "resources": {"claims": [{"name": "npus"}]}})
-    pod["metadata"]["labels"].pop(keys.MANAGED, None)
+    pod["metadata"] |= {"uid": "u", "labels": {}}
     pod["spec"]["resourceClaims"] = [{"name": "npus", "resourceClaimTemplateName": "npu-2"}]
     held = {"podUid": pod["metadata"]["uid"], "namespace": "team", "pod": "embed-0", "npus": [2, 3]}
     found = await usage_sources.from_cluster(_Client({"status": {"allocations": [held]}}, pod), "team", None, "")
