@@ -127,5 +127,5 @@ def test_a_pytorch_job_is_told_its_own_field():
     ],
 )
 def test_a_script_that_ends_up_with_the_right_count_gets_no_warning(script, count):
-    main = manifests.container(8, command=["sh", "-c", script], env=[{"name": processes.VARIABLE, "value": count}])
+    main = manifests.container(8, command=["sh", "-c", script], env=[{"name": "PET_NPROC_PER_NODE", "value": count}])
     assert processes.warning({"containers": [main]}, {}) is None

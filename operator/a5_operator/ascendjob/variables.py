@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from a5_operator.api.meta import Json
 from a5_operator.ascendjob.model import Job, Slot
+from a5_operator.workloads import torchrun
 
 _CLUSTERD = "clusterd-grpc-svc.mindx-dl.svc.cluster.local"
 _OWN_IP = {"fieldRef": {"fieldPath": "status.podIP"}}
@@ -34,7 +35,7 @@ def for_torchrun(job: Job, leader: Address | None) -> list[Json]:
     """
     if leader is None or not job.roles[0].npus:
         return []
-    return _listed({"PET_MASTER_ADDR": leader.ip, "PET_MASTER_PORT": leader.port})
+    return _listed({torchrun.ADDRESS: leader.ip, torchrun.PORT: leader.port})
 
 
 def _of_framework(job: Job, slot: Slot, leader: Address) -> Json:

@@ -39,9 +39,7 @@ class Followers:
                 return
         message = f"The pod has {keys.VARIABLES}, and waits for {ref.kind} {ref.name} to have its pods with NPUs."
         for pod in waiting[:_MAX_TOLD_PODS]:
-            metadata = {"namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
-            body = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}
-            self.jobs.events.record(body, Reason.WAITING_FOR_PODS, message)
+            self.jobs.events.record(pod.event_object, Reason.WAITING_FOR_PODS, message)
 
     async def step(self, job: Job, state: State, address: str | None) -> None:
         """`address` is that of the Service, if the gang's own pods have needed it in this run."""

@@ -270,9 +270,7 @@ class Jobs:
         for pod in [pod for pod in pods if pod.gated][:_MAX_WARNED_PODS]:
             if pod.uid not in reported:
                 reported.add(pod.uid)
-                metadata = {"namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
-                body = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}
-                self.events.record(body, Reason.NO_WORKLOAD, message, warning=True)
+                self.events.record(pod.event_object, Reason.NO_WORKLOAD, message, warning=True)
 
     def _forget(self, key: Key) -> None:
         self.workloads.forget(key)

@@ -7,13 +7,10 @@ from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.api.settings import Restart, Settings
 from a5_operator.errors import quoted
-from a5_operator.workloads import needs
+from a5_operator.workloads import needs, torchrun
 from a5_operator.workloads.info import number
 from a5_operator.workloads.ports import RENDEZVOUS_PORT
 
-_ADDRESS = "PET_MASTER_ADDR"
-_PORT = "PET_MASTER_PORT"
-_PROCESSES = "PET_NPROC_PER_NODE"
 _LEADER = "A5_LEADER_ADDR"
 """Like PET_MASTER_ADDR, but in pod rank 0 it is the pod's own IP, on which a program can listen."""
 _LOG_TO_STDOUT = ("ASCEND_LOG_PRINT_TO_STDOUT", "ASCEND_SLOG_PRINT_TO_STDOUT")
@@ -23,16 +20,16 @@ _FROM_ANNOTATIONS = {
     "A5_POD_RANK": keys.POD_RANK,
     "A5_FIRST_RANK": keys.FIRST_RANK,
     "A5_RANK_COUNT": keys.RANK_COUNT,
-    "PET_NNODES": keys.POD_COUNT,
-    "PET_NODE_RANK": keys.POD_RANK,
-    _ADDRESS: keys.LEADER_ADDRESS,
+    torchrun.NODES: keys.POD_COUNT,
+    torchrun.NODE_RANK: keys.POD_RANK,
+    torchrun.ADDRESS: keys.LEADER_ADDRESS,
 }
 _WITHOUT_RANK = {
     "A5_RANK_COUNT": keys.RANK_COUNT,
-    "PET_NNODES": keys.POD_COUNT,
-    _ADDRESS: keys.LEADER_ADDRESS,
-    _PORT: keys.LEADER_PORT,
-    _PROCESSES: keys.LEADER_NPUS,
+    torchrun.NODES: keys.POD_COUNT,
+    torchrun.ADDRESS: keys.LEADER_ADDRESS,
+    torchrun.PORT: keys.LEADER_PORT,
+    torchrun.PROCESSES: keys.LEADER_NPUS,
     _LEADER: keys.LEADER_ADDRESS,
 }
 _SHARED = frozenset((*_FROM_ANNOTATIONS, *_WITHOUT_RANK))
@@ -61,9 +58,9 @@ def add_variables(container: Json, job_settings: Settings, host_network: bool, l
     if job_settings.rank_table:
         ours.append({"name": keys.TABLE_PATH_VARIABLE, "value": keys.TABLE_PATH})
     ours += (addresses.get(name) or _from_annotation(name, key) for name, key in _FROM_ANNOTATIONS.items())
-    ours.append({"name": _PORT, "value": str(RENDEZVOUS_PORT)})
-    ours.append({"name": _PROCESSES, "value": str(needs.npus_of(container))})
-    if taken.get(_ADDRESS, addresses[_ADDRESS]) in (addresses[_ADDRESS], _SERVICE_ADDRESS):
+    ours.append({"name": torchrun.PORT, "value": str(RENDEZVOUS_PORT)})
+    ours.append({"name": torchrun.PROCESSES, "value": str(needs.npus_of(container))})
+    if taken.get(torchrun.ADDRESS, addresses[torchrun.ADDRESS]) in (addresses[torchrun.ADDRESS], _SERVICE_ADDRESS):
         ours.append(addresses[_LEADER])
     if job_settings.restart is Restart.IN_PLACE:
         ours.append({"name": keys.SOCKET_VARIABLE, "value": keys.SOCKET_PATH})
@@ -74,10 +71,10 @@ def add_variables(container: Json, job_settings: Settings, host_network: bool, l
         ours.append(_from_field("HCCL_IF_IP", "status.hostIP"))
     if job_settings.rank_table and taken.get(keys.TABLE_VARIABLE, table) != table:
         warnings.append(f"kept its own {keys.TABLE_VARIABLE}; the checked table is at {keys.TABLE_PATH}")
-    if _PORT in taken and _ADDRESS not in taken and not _port(taken[_PORT].get("value", "")):
+    if torchrun.PORT in taken and torchrun.ADDRESS not in taken and not _port(taken[torchrun.PORT].get("value", "")):
         warnings.append(
-            f"{_PORT} is not a plain port number, so {_ADDRESS} leads to port {RENDEZVOUS_PORT} and the declared "
-            "ports alone"
+            f"{torchrun.PORT} is not a plain port number, so {torchrun.ADDRESS} leads to port {RENDEZVOUS_PORT} and "
+            "the declared ports alone"
         )
     container["env"] = own
     _prepend(container, ours)
@@ -114,7 +111,7 @@ def rendezvous_port(spec: Json) -> int | None:
 
 
 def master_port(spec: Json) -> int:
-    values = [each.get("value", "") for each in _main(spec).get("env") or () if each.get("name") == _PORT]
+    values = [each.get("value", "") for each in _main(spec).get("env") or () if each.get("name") == torchrun.PORT]
     return (values and _port(values[-1])) or RENDEZVOUS_PORT
 
 
@@ -151,7 +148,7 @@ def runs_msrun_without_own_ip(spec: Json) -> bool:
 
 def _addresses(leads: bool, runs_msrun: bool) -> dict[str, Json]:
     """msrun starts its scheduler only where the address is local. Other programs may expect one value in all pods."""
-    local = {_LEADER: leads, _ADDRESS: leads and runs_msrun}
+    local = {_LEADER: leads, torchrun.ADDRESS: leads and runs_msrun}
     return {
         name: _from_field(name, _OWN_IP) if is_local else _from_annotation(name, keys.LEADER_ADDRESS)
         for name, is_local in local.items()
@@ -191,6 +188,6 @@ def _from_field(variable: str, path: str) -> Json:
     return {"name": variable, "valueFrom": {"fieldRef": {"apiVersion": "v1", "fieldPath": path}}}
 
 
-_SERVICE_ADDRESS = _from_annotation(_ADDRESS, keys.LEADER_ADDRESS)
+_SERVICE_ADDRESS = _from_annotation(torchrun.ADDRESS, keys.LEADER_ADDRESS)
 _OWN_LEADER = _from_field(_LEADER, _OWN_IP)
 _ADDRESS_FORMS = [*_addresses(False, False).values(), *_addresses(True, True).values()]

@@ -166,6 +166,12 @@ class Pod:
     def finished(self) -> bool:
         return self.phase in _FINISHED
 
+    @property
+    def event_object(self) -> Json:
+        """As much of the pod as an Event about it needs."""
+        metadata = {"namespace": self.namespace, "name": self.name, "uid": self.uid}
+        return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}
+
 
 def with_made_by(body: Json) -> Json:
     """Notes the controller of a pod that is being created, in place of any that its annotation claims."""

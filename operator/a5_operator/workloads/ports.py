@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from a5_operator.api.meta import Json
+from a5_operator.workloads import torchrun
 
 RENDEZVOUS_PORT = 29500
 _HCCL_BASE_PORT = 60000
@@ -31,7 +32,7 @@ def undeclared(container: Json) -> list[PortRange]:
         found = (_PORT_OR_RANGE.fullmatch(part.strip()) for part in variables.get(name, "").split(","))
         return [(int(match[1]), int(match[2] or match[1])) for match in found if match]
 
-    launcher = ranges("PET_MASTER_PORT") or [(RENDEZVOUS_PORT, RENDEZVOUS_PORT)]
+    launcher = ranges(torchrun.PORT) or [(RENDEZVOUS_PORT, RENDEZVOUS_PORT)]
     hccl = ranges("HCCL_HOST_SOCKET_PORT_RANGE")
     if not hccl and variables.get("HCCL_HOST_SOCKET_PORT_RANGE", "").strip() != "auto":
         base = next((first for first, _ in ranges("HCCL_IF_BASE_PORT")), _HCCL_BASE_PORT)

@@ -6,13 +6,11 @@ from collections.abc import Mapping
 from a5_operator import documents
 from a5_operator.api.meta import Json
 from a5_operator.errors import UserError, counted, quoted
-from a5_operator.workloads import needs, trainjob
+from a5_operator.workloads import needs, torchrun, trainjob
 from a5_operator.workloads.adapters.jobset import JOB_SET
 from a5_operator.workloads.info import number
 from a5_operator.workloads.manifest import Part, Resources
 
-VARIABLE = "PET_NPROC_PER_NODE"
-ADDRESS = "PET_MASTER_ADDR"
 _FLAG = re.compile(r"""(--(?:nproc[-_]per[-_]node|local_worker_num))[=\s]+["']?([^\s"';\\]+)""")
 """torchrun's and msrun's."""
 _COMMENT = re.compile(r"(?m)^[ \t]*#.*$")
@@ -40,7 +38,7 @@ def adjust(pod: Json, workload: Json | None) -> list[str]:
         written = (each for each in needs.containers(spec) if _is_from_trainer(each, labels) and not _tunes_alone(each))
         for container in written:
             for variable in container.get("env") or ():
-                if (variable.get("name"), variable.get("value")) == (VARIABLE, default):
+                if (variable.get("name"), variable.get("value")) == (torchrun.PROCESSES, default):
                     variable["value"] = str(needs.lasting_npus(spec))
     return [found] if (found := warning(spec, labels)) else []
 
@@ -55,12 +53,12 @@ def warning(spec: Json, labels: Mapping[str, str]) -> str | None:
     script = " ".join(_COMMENT.sub("", word) for word in words)
     # A flag wins over the variable. A script may have several, as when one process prepares the data.
     counts = [(flag, _expanded(text, values, script)) for flag, text in _FLAG.findall(script)]
-    by_variable = [(VARIABLE, _expanded(f"${VARIABLE}", values, script))]
+    by_variable = [(torchrun.PROCESSES, _expanded(f"${torchrun.PROCESSES}", values, script))]
     used = counts + by_variable * (not counts or script.count("torchrun") > len(counts))
     effects = [_effect(text, npus, values) for _, text in used]
     if not all(effects):
         return None
-    source, text = counts[-1] if counts else (VARIABLE, values[VARIABLE])
+    source, text = counts[-1] if counts else (torchrun.PROCESSES, values[torchrun.PROCESSES])
     field = source
     if not counts and _is_from_trainer(container, labels):
         field = _IN_TRAIN_JOB
@@ -102,7 +100,7 @@ def _is_from_trainer(container: Json, labels: Mapping[str, str]) -> bool:
     if (name := labels.get(_JOB_SET_NAME)) is None:
         return False
     is_tune = {"tune", "run", "--config"} <= set(map(str, container.get("command") or ()))
-    return is_tune or _values(container).get(ADDRESS) == trainers_address(name)
+    return is_tune or _values(container).get(torchrun.ADDRESS) == trainers_address(name)
 
 
 def _tunes_alone(container: Json) -> bool:
@@ -118,7 +116,7 @@ def _trainers_default(job_set: Json, replicated_job: str | None) -> str | None:
         trainer, roles = documents.validate(_TrainJobSpec, spec).trainer, JOB_SET.info(job_set, None).roles
     except UserError:
         return None
-    if trainer.num_proc_per_node is not None or any(each.get("name") == VARIABLE for each in trainer.env):
+    if trainer.num_proc_per_node is not None or any(each.get("name") == torchrun.PROCESSES for each in trainer.env):
         return None
     # The pod's own resources will not do, since a LimitRange may have added to them.
     template: Json = next((role.template["spec"] for role in roles if role.set_name == replicated_job), {})

@@ -8,7 +8,7 @@ import pydantic
 from a5_operator import documents
 from a5_operator.api.meta import Json
 from a5_operator.errors import UserError, quoted
-from a5_operator.workloads import processes, trainjob
+from a5_operator.workloads import processes, torchrun, trainjob
 from a5_operator.workloads.info import group_of
 from a5_operator.workloads.manifest import Count, Metadata, Part, Pod, Resources, one_of
 from a5_operator.workloads.trainjob import RuntimeRef
@@ -184,8 +184,8 @@ def _changes(job: _Replicated, policy: _Policy | None, train_job: _TrainJob) -> 
     if policy and trainer.resources_per_node and (is_trainer or (has_nodes and with_launcher)):
         container["resources"] = trainer.resources_per_node.json_object()
     if is_trainer and policy and policy.torch is not None and trainer.num_proc_per_node is not None:
-        variables = {processes.VARIABLE: str(trainer.num_proc_per_node)}
-        variables[processes.ADDRESS] = processes.trainers_address(train_job.metadata.name)
+        variables = {torchrun.PROCESSES: str(trainer.num_proc_per_node)}
+        variables[torchrun.ADDRESS] = processes.trainers_address(train_job.metadata.name)
         container["env"] = [{"name": name, "value": value} for name, value in variables.items()]
     spec: Json = {"parallelism": pods, "completions": pods}
     if any(each.name == _NODE for each in job.template.spec.template.spec.containers):
