@@ -15,12 +15,13 @@ from pathlib import Path
 import pytest
 
 from a5_operator.agent import main
-from a5_operator.agent.config import DraConfig
+from a5_operator.agent.config import DraConfig, SharingConfig
 from a5_operator.agent.deviceplugin import sockets
 from a5_operator.agent.dra.protocol import health_pb2, health_pb2_grpc
 from a5_operator.agent.dra.registration import MINDCLUSTER_SOCKET, DraRegistration
+from a5_operator.agent.sharing import manager
 from a5_operator.api import keys
-from a5_operator.api.npunode import INTERFACE_READY, READY
+from a5_operator.api.npunode import INTERFACE_READY, READY, SHARING_READY
 from a5_operator.fabric import rootinfo
 from a5_operator.kube import kinds
 from a5_operator.kube.notifier import Notifier
@@ -30,6 +31,7 @@ from tests.integration.test_device_plugin import CONFIG, field
 from tests.support import boards, container, manifests
 from tests.support.dra_node import NAME, DraNode, Refused, until
 from tests.support.fake_host import Machine, device_number
+from tests.support.sharing_node import skip_time
 
 ALL = {f"npu-{npu}" for npu in range(8)}
 
@@ -348,10 +350,9 @@ async def test_a_node_switches_both_ways_and_never_offers_both(unstarted):
     await rig.until_condition(INTERFACE_READY, "Switching", "team/running")
     await rig.until_offered(0, 0)
     assert (rig.status.interface, rig.status.problem, await rig.devices.pre_start(grant)) == ("None", None, True)
-    rig.devices.release(running["metadata"]["uid"])
-    rig.api.delete(running, gracePeriodSeconds=0)
+    rig.end(running)
     await rig.until_condition(INTERFACE_READY, "Switching", "team/bound")
-    rig.api.delete(bound, gracePeriodSeconds=0)
+    rig.end(bound)
     await rig.until_offered(0, 8)
     await until(lambda: not (rig.mounts.device_plugins / sockets.OURS).exists(), "the device plugin to stop")
     # Kubelet writes the old capacity once more when it notices.
@@ -374,6 +375,90 @@ async def test_a_node_switches_both_ways_and_never_offers_both(unstarted):
     rig.api.delete(allocated, gracePeriodSeconds=0)
     await rig.until_offered(8, 0)
     assert overlaps == []
+
+
+async def test_a_switch_waits_out_the_grace_period_of_a_force_deleted_pod(unstarted, monkeypatch):
+    rig = unstarted
+    await rig.start("device-plugin")
+    await rig.until_offered(8, 0)
+    pod = rig.add_pod("forced", containers=[manifests.container(2)], terminationGracePeriodSeconds=600)
+    await rig.devices.admit(pod)
+    await until(lambda: holders(rig), "the allocation")
+    rig.devices.release(pod["metadata"]["uid"])
+    rig.api.delete(pod, gracePeriodSeconds=0)
+    await until(lambda: not holders(rig), "kubelet's list to be empty")
+
+    await rig.stop_agent()
+    rig.label("dra")
+    rig.start_agent()
+    await rig.until_condition(INTERFACE_READY, "Switching", "team/forced (deleted, but may run until 20")
+    await rig.until_offered(0, 0)
+    await rig.agent._dra.switch.finish()
+    assert rig.agent._store.interface() == "DevicePlugin"
+    skip_time(monkeypatch, 610)
+    await rig.until_offered(0, 8)
+
+
+@pytest.fixture
+async def sharing(unstarted, node, monkeypatch):
+    monkeypatch.setattr(manager, "SETTLE_SECONDS", 0.05)
+    node.plug(Machine(0x6C, boards.FOR_350, None))
+    unstarted.config = unstarted.config.model_copy(update={"sharing": SharingConfig()})
+    await unstarted.start()
+    await unstarted.until_offered(0, 8)
+    return unstarted
+
+
+def share(rig, npus):
+    rig.api.change(rig.body, {"metadata": {"annotations": {keys.SHARED_NPUS: npus}}})
+
+
+def shares(rig):
+    return rig.devices.endpoints[keys.SHARED_RESOURCE].healthy
+
+
+async def test_an_npu_is_not_divided_under_a_claim_that_kubelet_has_yet_to_prepare(sharing):
+    rig = sharing
+    claim, pod = rig.add_claim("a", [0])
+    share(rig, "0-1")
+    await until(lambda: len(shares(rig)) == 4, "the shares of the other NPU")
+    await rig.until_condition(
+        SHARING_READY, "WaitingForPods", "npu-0: The change waits until these pods have ended: team/a."
+    )
+    assert rig.create_container(await rig.prepare(claim)) and rig.offered[1] == ALL - {"npu-0", "npu-1"}
+    await rig.unprepare(claim)
+    rig.end(pod)
+    await until(lambda: len(shares(rig)) == 8, "all shares")
+
+
+async def test_an_npu_is_not_divided_while_the_slice_has_it(sharing):
+    rig = sharing
+    rig.traffic.refuse(503, lambda request: request.resource == "resourceslices")
+    share(rig, "0")
+    await rig.until_condition(SHARING_READY, "WaitingForPods")
+    await rig.agent._sharing.manager.reconcile()
+    assert rig.agent._sharing.manager.npus == {0: None}
+    rig.traffic.refusals.clear()
+    await until(lambda: shares(rig), "the shares")
+
+
+async def test_a_claim_that_is_bound_after_the_division_gets_its_npu_back(sharing, node):
+    rig = sharing
+    share(rig, "0")
+    await until(lambda: shares(rig), "the shares")
+    small = rig.add_pod("small", containers=[{"name": "main", "resources": {"limits": {keys.SHARED_RESOURCE: "1"}}}])
+    await rig.devices.admit(small)
+    claim, pod = rig.add_claim("late", [0])
+    await rig.until_held(claim, "npu-0 was divided into shares just as this claim got it")
+    await rig.until_condition(SHARING_READY, "WaitingForPods", "team/small")
+    await until(lambda: not shares(rig), "the shares to be withdrawn")
+
+    rig.end(small)
+    assert rig.create_container(await rig.prepare(claim))
+    assert not node.beside("shared-0").exists() and "npu-0" not in rig.offered[1]
+    await rig.unprepare(claim)
+    rig.end(pod)
+    await until(lambda: len(shares(rig)) == 4, "the shares to return")
 
 
 async def test_the_device_plugin_stays_for_a_pod_that_kubelet_has_not_listed_yet(unstarted):

@@ -9,9 +9,10 @@ import pytest
 from a5_operator.agent.deviceplugin.protocol import deviceplugin_pb2 as pb
 from a5_operator.agent.sharing import manager
 from a5_operator.api import keys
+from a5_operator.fabric.ids import Share
 from a5_operator.sandbox.device_manager import DeviceError
 from tests.support.fake_host import device_number, logical_id
-from tests.support.sharing_node import LIBRARY, SharingNode, cards, eventually
+from tests.support.sharing_node import LIBRARY, SharingNode, cards, eventually, skip_time
 
 LIMITED = {"library": LIBRARY}
 SHARE_MIB = (131072 - 2048) // 4
@@ -129,6 +130,29 @@ async def test_an_npu_changes_kind_only_when_its_holders_have_ended(rig):
     await rig.offers(shares=0, whole=8)
     await eventually(lambda: rig.status.sharing is None and not rig.shares.health)
     assert not rig.in_share_mode and not (rig.state / "sharing.json").exists()
+
+
+async def test_an_npu_keeps_its_kind_for_the_grace_period_of_a_force_deleted_pod(rig, monkeypatch):
+    await rig.start({})
+    (name,) = (await rig.admit("big", keys.RESOURCE)).ids
+    await eventually(lambda: rig.status.allocations)
+    rig.force_delete("big")
+    rig.choose("all")
+    await rig.offers(shares=28, whole=0)
+    await rig.condition("WaitingForPods", f"{name}: The change waits until these pods have ended: n/big (deleted, but")
+    skip_time(monkeypatch, 40)
+    await rig.offers(shares=32, whole=0)
+
+    (share,) = (await rig.admit("small")).ids
+    await eventually(lambda: rig.status.sharing.holders)
+    await rig.stop()
+    rig.force_delete("small")
+    await rig.start(None)
+    await rig.offers(shares=0, whole=7)
+    await rig.condition("WaitingForPods", "n/small (deleted, but may run until")
+    assert rig.in_share_mode == {Share.parse(share).npu}
+    skip_time(monkeypatch, 40)
+    await rig.offers(shares=0, whole=8)
 
 
 async def test_an_init_container_that_kubelet_does_not_list_is_waited_for(rig):

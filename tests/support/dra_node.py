@@ -128,6 +128,11 @@ class DraNode:
         spec = {"nodeName": NAME, "containers": [{"name": "train", "image": "none"}]} | spec
         return self.api.create(kinds.POD, {"metadata": metadata, "spec": spec})
 
+    def end(self, pod):
+        """Deletes a pod as kubelet does, after it has written the last status."""
+        self.devices.release(pod["metadata"]["uid"])
+        self.api.delete(self.api.change(pod, {"status": {"phase": "Succeeded"}}, "status"), gracePeriodSeconds=0)
+
     def add_claim(self, name, npus, admin_access=False, **pod_options):
         """Returns an allocated claim, and the bound pod of the same name for which it is reserved."""
         pod = self.add_pod(name, resourceClaims=[{"name": "npus", "resourceClaimName": name}], **pod_options)

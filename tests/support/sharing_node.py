@@ -2,8 +2,11 @@
 
 import asyncio
 import socket
+import time
 from pathlib import Path
+from unittest import mock
 
+from a5_operator.agent import holders
 from a5_operator.agent.config import Config
 from a5_operator.agent.main import Agent, Mounts
 from a5_operator.api import keys, meta, npunode
@@ -29,6 +32,12 @@ async def eventually(condition, what="the agent"):
         return condition()
 
     return await waiting.until(probe, what, 30)
+
+
+def skip_time(monkeypatch, seconds):
+    """Sets the clock forward by which the agent counts the grace periods of deleted pods."""
+    later = holders.time.time() + seconds
+    monkeypatch.setattr(holders, "time", mock.Mock(wraps=time, time=lambda: later))
 
 
 class SharingNode:
@@ -110,6 +119,10 @@ class SharingNode:
         return self.api.get(kinds.POD, name, "n")["metadata"]["uid"]
 
     def end(self, name):
+        self.api.change(self.api.get(kinds.POD, name, "n"), {"status": {"phase": "Succeeded"}}, "status")
+        self.force_delete(name)
+
+    def force_delete(self, name):
         self.kubelet.release(self.uid(name))
         self.api.delete(self.api.get(kinds.POD, name, "n"), gracePeriodSeconds=0)
 

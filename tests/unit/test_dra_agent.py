@@ -13,6 +13,7 @@ from a5_operator.api.npunode import Health, Interface, NPUNode
 from a5_operator.fabric.products import Product
 from a5_operator.fabric.simulation import SimulatedNode
 from a5_operator.sandbox.cdi import resolve
+from a5_operator.workloads import pods
 
 
 def status_of(product):
@@ -109,7 +110,7 @@ def test_a_pod_names_its_own_generated_and_mapped_claims():
     status = {"resourceClaimStatuses": [{"name": "b", "resourceClaimName": "generated"}]}
     spec = {"resourceClaims": [{"name": "a", "resourceClaimName": "own"}, {"name": "b"}]}
     pod = {"spec": spec, "status": status | {"extendedResourceClaimStatus": mapped}}
-    assert claims.names_in(pod) == {"own", "generated", "mapped"}
+    assert set(pods.parse(pod | {"metadata": {}}).resource_claims) == {"own", "generated", "mapped"}
 
 
 def test_a_simulated_npu_has_edits_although_it_has_no_device_node(tmp_path):

@@ -26,6 +26,7 @@ def every_state():
         "whole_holders": ((), ("n/big",)),
         "share_holders": ((), ("n/small",)),
         "has_listed_share": (False, True),
+        "has_claim": (False, True),
         "holders_known": (False, True),
         "confirmed": (False, True),
         "obstacle": (None, TROUBLE),
@@ -41,6 +42,10 @@ def test_no_state_leads_to_an_npu_that_is_both_whole_and_shared():
         is_certain = npu.withdrawn and npu.confirmed and npu.holders_known
         if step is Step.DIVIDE or (step is Step.ENABLE and not npu.divided):
             assert is_certain and not (npu.whole_holders or npu.share_holders or npu.obstacle), npu
+        if step in (Step.ENABLE, Step.DIVIDE, Step.OFFER):
+            assert not npu.has_claim, npu
+        if step is Step.YIELD:
+            assert npu.share_mode is False and npu.holders_known and not (npu.divided or npu.has_listed_share), npu
         if step is Step.MERGE:
             assert is_certain and not npu.share_holders, npu
         if step in (Step.DIVIDE, Step.OFFER):
@@ -48,7 +53,8 @@ def test_no_state_leads_to_an_npu_that_is_both_whole_and_shared():
         if step is Step.OFFER:
             assert npu.divided == npu.wanted, npu
         if step in (Step.DISABLE, Step.RELEASE, Step.KEEP_WHOLE):
-            assert not (npu.wanted or npu.divided or npu.has_listed_share), npu
+            assert not (npu.divided or npu.has_listed_share), npu
+            assert not npu.wanted or (step is Step.DISABLE and npu.has_claim), npu
         if step is Step.RELEASE:
             assert npu.share_mode is False and npu.holders_known, npu
 

@@ -45,6 +45,7 @@ from a5_operator.workloads import pods
 
 if TYPE_CHECKING:
     from a5_operator.agent.dra.driver import DraDriver
+    from a5_operator.agent.holders import Holders
     from a5_operator.agent.sharing.service import Sharing
 
 _log = logging.getLogger(__name__)
@@ -97,12 +98,14 @@ class Agent:
             node, mounts.pod_resources / sockets.KUBELET, self._store, client, self._changed
         )
         self._tracker.on_sync = self._on_sync
-        self._sharing = self._load_sharing(mounts) if sharing.is_needed(config, mounts.state) else None
+        shares = sharing.is_needed(config, mounts.state)
+        self._holders = holders = self._load_holders(mounts) if config.dra or shares else None
+        self._sharing = self._load_sharing(mounts, holders) if holders and shares else None
         delivery = TableDelivery(self._store, client, self._pods, self._pods_changed)
         hold = Hold(node, config.hold_seconds, self._inventory, self._store, self._tracker, client, delivery)
         servicer = DevicePlugin(config, host, self._inventory, self._store, hold, self._changed, self._schedule_syncs)
         self._registration = Registration(mounts.device_plugins, servicer, self._changed)
-        self._dra = dra = self._dra_driver(mounts, delivery) if config.dra else None
+        self._dra = dra = self._load_dra(mounts, holders, delivery) if holders and config.dra else None
         self._serving: RegistrationState = dra.switch if dra else self._registration
         self._publisher = Publisher(
             node,
@@ -181,7 +184,15 @@ class Agent:
             self._supervision.close()
             await self._driver.close()
 
-    def _dra_driver(self, mounts: Mounts, delivery: TableDelivery) -> "DraDriver":
+    def _load_holders(self, mounts: Mounts) -> "Holders":
+        from a5_operator.agent.holders import Holders
+
+        reads_claims = self._config.dra is not None
+        return Holders(
+            self._name, mounts.state, self._client, self._pods, self._tracker, self._store, self._changed, reads_claims
+        )
+
+    def _load_dra(self, mounts: Mounts, holders: "Holders", delivery: TableDelivery) -> "DraDriver":
         from a5_operator.agent.dra.driver import DraDriver  # Off by default.
 
         assert mounts.plugins_registry and mounts.cdi
@@ -192,7 +203,7 @@ class Agent:
             mounts.cdi,
             self._nodes,
             self._inventory,
-            self._tracker,
+            holders,
             delivery,
             self._registration,
             self._changed,
@@ -202,16 +213,16 @@ class Agent:
     def _in_slices(self) -> int:
         return self._dra.slice_publisher.offered if self._dra else 0
 
-    def _load_sharing(self, mounts: Mounts) -> "Sharing":
+    def _load_sharing(self, mounts: Mounts, holders: "Holders") -> "Sharing":
         from a5_operator.agent.sharing.manager import ClusterView, ShareManager
         from a5_operator.agent.sharing.service import Sharing
 
         cluster = ClusterView(
             node=lambda: self._nodes.get(informer.Key(None, self._name)),
-            pods=lambda: list(self._pods.values()) if self._pods.has_synced.is_set() else None,
+            may_be_in_slice=lambda npu: self._dra is not None and self._dra.slice_publisher.may_offer(npu),
         )
         manager = ShareManager(
-            self._config, self._host, mounts.state, self._driver, self._inventory, self._tracker, cluster, self._changed
+            self._config, self._host, mounts.state, self._driver, self._inventory, holders, cluster, self._changed
         )
         return Sharing(manager, mounts.device_plugins, self._schedule_syncs)
 
@@ -237,6 +248,8 @@ class Agent:
         for pod in self._pods.values() if self._store.claims else ():
             if not pod.npus and (claimed := self._claimed_by(pod)):
                 self._pod_metrics.on_pod(pod, pod, claimed)
+        if self._holders:
+            self._holders.update()
         self._monitor.set_allocated(allocated)
         self._directives_due.notify()
 
@@ -253,10 +266,8 @@ class Agent:
         self._pod_metrics.on_pod(old, new, self._claimed_by(new) if new else 0)
         self._pods_changed.notify()
         self._directives_due.notify()
-        if self._sharing and any(
-            pod and (pod.npus or pod.shares or pod.init_npus or pod.init_shares) for pod in (old, new)
-        ):
-            self._changed.notify()
+        if self._holders:
+            self._holders.update()
         if old is not None and (old.npus or old.shares) and (new is None or new.finished):
             self._schedule_syncs()
 

@@ -12,6 +12,14 @@ from a5_operator.workloads.info import Owner
 from a5_operator.workloads.needs import ClaimRequest
 
 
+class AllocatedDevice(NamedTuple):
+    request: str
+    """The request's name, without that of the alternative that the scheduler chose from `firstAvailable`."""
+    pool: str
+    name: str
+    admin_access: bool
+
+
 class ResourceClaim(NamedTuple):
     namespace: str
     name: str
@@ -45,14 +53,25 @@ def parse(body: Json) -> ResourceClaim:
         _requests(body),
         tuple(consumer["uid"] for consumer in status.get("reservedFor") or ()),
     )
-    results = ((status.get("allocation") or {}).get("devices") or {}).get("results") or ()
     # Admin access uses no device up.
-    ours = [result for result in results if result["driver"] == keys.DRA_DRIVER and not result.get("adminAccess")]
+    ours = [device for device in devices_of(body) if not device.admin_access]
     # The agent writes no such pools or device names, and so would not prepare the claim either.
     with contextlib.suppress(ValueError):
-        (pool,) = {result["pool"] for result in ours}
-        return claim._replace(node=pool, npus=physical_ids(result["device"] for result in ours))
+        (pool,) = {device.pool for device in ours}
+        return claim._replace(node=pool, npus=physical_ids(device.name for device in ours))
     return claim
+
+
+def devices_of(body: Json) -> list[AllocatedDevice]:
+    """Returns the devices of our driver that the scheduler has allocated to the claim."""
+    allocation = (body.get("status") or {}).get("allocation") or {}
+    return [
+        AllocatedDevice(
+            each.get("request", "").partition("/")[0], each["pool"], each["device"], bool(each.get("adminAccess"))
+        )
+        for each in (allocation.get("devices") or {}).get("results") or ()
+        if each["driver"] == keys.DRA_DRIVER
+    ]
 
 
 def _requests(body: Json) -> tuple[ClaimRequest, ...]:

@@ -116,6 +116,10 @@ class Pod:
     """The names of its PersistentVolumeClaims."""
     resource_claim: str | None = None
     """The name of the ResourceClaim that has its NPUs, once Kubernetes has made that from the template."""
+    resource_claims: tuple[str, ...] = ()
+    """The names of all its ResourceClaims, whichever driver they are for."""
+    has_extended_claim: bool = False
+    """The scheduler has made a claim for its huawei.com/npu, so the device plugin gives it nothing."""
     claim_record: Record | None = None
     """What that template asked for when the pod was admitted."""
     kueue: PodInfo | None = None
@@ -205,6 +209,18 @@ def _claims(spec: Json, pod: str) -> tuple[str, ...]:
     return (*named, *(f"{pod}-{each.get('name')}" for each in volumes if pod and each.get("ephemeral") is not None))
 
 
+def _resource_claims(spec: Json, status: Json) -> tuple[str, ...]:
+    entries = (*(spec.get("resourceClaims") or ()), *(status.get("resourceClaimStatuses") or ()), _extended(status))
+    return tuple(name for each in entries if each and (name := each.get("resourceClaimName")))
+
+
+def _extended(status: Json) -> Json | None:
+    """Returns the status of the claim that the scheduler made for the pod's huawei.com/npu, if it made one."""
+    claim = status.get("extendedResourceClaimStatus") or {}
+    is_ours = any(each.get("resourceName") == keys.RESOURCE for each in claim.get("requestMappings") or ())
+    return claim if is_ours else None
+
+
 def _finished_at(status: Json) -> int | None:
     if status.get("phase") not in _FINISHED:
         return None
@@ -271,6 +287,8 @@ def parse(body: Json) -> Pod:
         preempts=spec.get("preemptionPolicy") != "Never" and keys.VALIDATION not in labels,
         claims=_claims(spec, own.name),
         resource_claim=claims.generated_name(status, use) if use else None,
+        resource_claims=_resource_claims(spec, status),
+        has_extended_claim=_extended(status) is not None,
         claim_record=claims.record_of(body),
         kueue=queued,
         process_warning=processes.warning(spec, labels),

@@ -76,6 +76,10 @@ class DevicePlugin:
         for container in request.containers:
             npus = await _npus(container.ids, context)
             try:
+                if shared := self.inventory.shared.intersection(npus):
+                    raise UserError(
+                        f"{device_name(min(shared))} is shared now, and is not given out whole; delete the pod"
+                    )
                 edits = devices.allocate(npus, self.inventory, self.store, self.config, self.host)
                 response.containers.append(edits_message(edits))
             except (UserError, OSError) as error:

@@ -1,18 +1,17 @@
-"""What the agent needs to know of a ResourceClaim, and of the claims that a pod names."""
+"""What the agent needs to know of a ResourceClaim to prepare it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from a5_operator.agent.prepare.store import Npus
-from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.fabric.ids import PhysicalId, physical_ids
+from a5_operator.placement import resource_claims
 from a5_operator.workloads.info import Owner
 
 
-class AllocatedDevice(NamedTuple):
+class ClaimedNpu(NamedTuple):
     request: str
-    """The request's name, without that of the alternative that the scheduler chose from `firstAvailable`."""
     npu: PhysicalId
     admin_access: bool
 
@@ -27,7 +26,7 @@ class Claim:
     namespace: str
     name: str
     uid: str
-    devices: tuple[AllocatedDevice, ...]
+    devices: tuple[ClaimedNpu, ...]
     """The NPUs of this node that the scheduler has allocated to it."""
     pods: tuple[Consumer, ...]
     owner: Owner | None
@@ -46,33 +45,11 @@ class Claim:
 def parse(body: Json, node: str) -> Claim:
     """Raises ValueError for a device name that the agent cannot have published."""
     metadata, status = body["metadata"], body.get("status") or {}
-    results = ((status.get("allocation") or {}).get("devices") or {}).get("results") or ()
-    devices = tuple(
-        AllocatedDevice(
-            each["request"].partition("/")[0], physical_ids([each["device"]])[0], bool(each.get("adminAccess"))
-        )
-        for each in results
-        if (each["driver"], each["pool"]) == (keys.DRA_DRIVER, node)
-    )
+    ours = (device for device in resource_claims.devices_of(body) if device.pool == node)
+    devices = tuple(ClaimedNpu(each.request, physical_ids([each.name])[0], each.admin_access) for each in ours)
     pods = tuple(
         Consumer(each["name"], each["uid"])
         for each in status.get("reservedFor") or ()
         if each["resource"] == "pods" and not each.get("apiGroup")
     )
     return Claim(metadata["namespace"], metadata["name"], metadata["uid"], devices, pods, Owner.of(metadata))
-
-
-def extended_resource_claim(pod: Json) -> str | None:
-    """Returns the name of the claim that the scheduler made for the pod's huawei.com/npu, if it made one."""
-    status = (pod.get("status") or {}).get("extendedResourceClaimStatus") or {}
-    is_ours = any(each.get("resourceName") == keys.RESOURCE for each in status.get("requestMappings") or ())
-    return status.get("resourceClaimName") if is_ours else None
-
-
-def names_in(pod: Json) -> set[str]:
-    """Returns the names of the pod's claims, whichever driver they are for."""
-    entries = (
-        *(pod["spec"].get("resourceClaims") or ()),
-        *((pod.get("status") or {}).get("resourceClaimStatuses") or ()),
-    )
-    return set(filter(None, (extended_resource_claim(pod), *(each.get("resourceClaimName") for each in entries))))

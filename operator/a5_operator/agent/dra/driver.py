@@ -4,7 +4,6 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from a5_operator.agent.config import Config
-from a5_operator.agent.deviceplugin.allocations import AllocationTracker
 from a5_operator.agent.deviceplugin.registration import Registration
 from a5_operator.agent.dra.cdi import CdiDirectory
 from a5_operator.agent.dra.follower import ClaimFiles
@@ -15,6 +14,7 @@ from a5_operator.agent.dra.slices import SlicePublisher
 from a5_operator.agent.dra.switch import Switch
 from a5_operator.agent.dra.tables import TableWatches
 from a5_operator.agent.hardware.inventory import Inventory
+from a5_operator.agent.holders import Holders
 from a5_operator.agent.prepare.delivery import TableDelivery
 from a5_operator.api.meta import Json
 from a5_operator.drivers.host import Host
@@ -34,14 +34,14 @@ class DraDriver:
         cdi_directory: Path,
         nodes: Informer[Json],
         inventory: Inventory,
-        tracker: AllocationTracker,
+        holders: Holders,
         delivery: TableDelivery,
         plugin_registration: Registration,
         changed: Notifier,
         sync_due: Notifier,
     ) -> None:
         assert config.dra is not None
-        client, store = delivery.client, delivery.store
+        client, store, tracker = delivery.client, delivery.store, holders.tracker
         files = ClaimFiles(config, host, inventory, delivery, CdiDirectory(cdi_directory))
         tables = TableWatches(inventory.node, client, delivery.changed)
         self.preparer = Preparer(config, host, inventory, store, tracker, client, delivery, files, tables, sync_due)
@@ -54,7 +54,7 @@ class DraDriver:
             nodes,
             inventory,
             store,
-            tracker,
+            holders,
             plugin_registration,
             self.registration,
             self.slice_publisher,

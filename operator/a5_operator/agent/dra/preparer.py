@@ -184,6 +184,11 @@ class Preparer:
 
     def _check_free(self, npus: Npus) -> None:
         for npu in npus:
+            if npu in self.inventory.shared - self.inventory.left_to_claims:
+                raise UserError(
+                    f"{device_name(npu)} was divided into shares just as this claim got it, and is made whole once "
+                    f"their pods have ended; see `kubectl describe npunode {self.inventory.node}`"
+                )
             if holder := self.tracker.through_plugin.get(npu):
                 raise UserError(
                     f"pod {holder.namespace}/{holder.pod} still has {device_name(npu)} from the device plugin"

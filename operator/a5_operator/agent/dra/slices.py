@@ -74,6 +74,10 @@ class SlicePublisher:
         """How many NPUs the scheduler sees in the node's slices."""
         return sum(len(body["spec"].get("devices") or ()) for body in self.informer.values())
 
+    def may_offer(self, npu: PhysicalId) -> bool:
+        devices = (device for body in self.informer.values() for device in body["spec"].get("devices") or ())
+        return not self.informer.has_synced.is_set() or any(device["name"] == device_name(npu) for device in devices)
+
     async def publish(self, node: Json, wanted: Json | None, spare_others: bool) -> None:
         """Makes `wanted` the spec of the node's only slice. Kubelet deletes that slice each time it restarts.
 

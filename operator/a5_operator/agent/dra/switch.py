@@ -7,14 +7,14 @@ import asyncio
 import logging
 from dataclasses import dataclass, field
 
-from a5_operator.agent import offer
+from a5_operator.agent import holders, offer
 from a5_operator.agent.config import DraConfig
-from a5_operator.agent.deviceplugin.allocations import AllocationTracker
 from a5_operator.agent.deviceplugin.registration import STARTING, Registration
-from a5_operator.agent.dra import claims, slices
+from a5_operator.agent.dra import slices
 from a5_operator.agent.dra.registration import DraRegistration
 from a5_operator.agent.dra.slices import SlicePublisher
 from a5_operator.agent.hardware.inventory import Inventory
+from a5_operator.agent.holders import Holders, Use
 from a5_operator.agent.offer import Offer
 from a5_operator.agent.prepare.store import Store
 from a5_operator.api import keys
@@ -22,10 +22,10 @@ from a5_operator.api.meta import Condition, Json
 from a5_operator.api.npunode import Interface
 from a5_operator.api.reasons import Reason
 from a5_operator.kube import kinds
-from a5_operator.kube.client import Client, Query
+from a5_operator.kube.client import Client
 from a5_operator.kube.informer import Informer, Key
 from a5_operator.kube.notifier import Notifier
-from a5_operator.workloads import needs, pods
+from a5_operator.workloads import needs
 
 _log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Switch:
     nodes: Informer[Json]
     inventory: Inventory
     store: Store
-    tracker: AllocationTracker
+    npu_holders: Holders
     plugin_registration: Registration
     dra_registration: DraRegistration
     slice_publisher: SlicePublisher
@@ -46,8 +46,6 @@ class Switch:
     """How long after a withdrawal the scheduler may still bind a pod that it had already placed."""
     current: Offer | None = None
     """It is None until the agent knows enough. Until then, what the previous agent offered stays as it is."""
-    _bound: frozenset[str] = frozenset()
-    """The pods that the scheduler has given NPUs of the old interface, and that kubelet may not have seen yet."""
     _settled: Interface = field(init=False)
     """The interface to which the node has last finished switching."""
 
@@ -88,23 +86,20 @@ class Switch:
         await self.slice_publisher.publish(node, wanted, spare_others=may_have_rival)
 
     async def finish(self) -> None:
-        """Ends a switch once the old offer is withdrawn, and the API server shows no pod that has taken it up."""
+        """Ends a switch once the old offer is withdrawn, and no pod that has taken it up is left."""
         wanted = self._wanted
         if wanted is self._settled:
-            self._bound = frozenset()
             return
+        await self.npu_holders.read_claims()
         if not self._is_withdrawn(wanted):
             return
         # A node that has never offered NPUs need not wait.
         if self._settled is Interface.DRA or self._advertised("capacity") is not None:
             await asyncio.sleep(self.binding_seconds)
-        bound = frozenset(await self._bound_pods(wanted))
-        await self.tracker.sync()
-        if self._wanted is wanted and self._is_withdrawn(wanted) and not bound:
+        await self.npu_holders.confirm()
+        if self._wanted is wanted and self._is_withdrawn(wanted):
             self.store.set_interface(wanted)
             self._settled = wanted
-        if self._settled is wanted or bound != self._bound:
-            self._bound = bound
             self.changed.notify()
 
     async def remove_stale_resource(self) -> None:
@@ -144,22 +139,21 @@ class Switch:
             failure = self.dra_registration.failure
             if failure and failure is not STARTING:
                 return offer.nothing(Reason.NOT_REGISTERED, failure.message)
-            if self._node is None or failure or self.tracker.allocations is None:
+            if self._node is None or failure or self.npu_holders.tracker.allocations is None:
                 return None
             if refusal := offer.runtime_refusal(self._node["status"]["runtime"], self.config):
                 return refusal
-        holders = self._holders(wanted)
-        if holders or wanted is not self._settled or (wanted is Interface.DRA and self._advertised("allocatable")):
-            return offer.switching(wanted, holders or self._bound)
+        pods = self._holders(wanted)
+        if pods or wanted is not self._settled or (wanted is Interface.DRA and self._advertised("allocatable")):
+            return offer.switching(wanted, pods)
         if offer.chosen(self._labels, self.config) is None:
             return offer.despite_label(wanted, self._labels[keys.INTERFACE])
         return offer.of(wanted)
 
-    def _holders(self, wanted: Interface) -> set[str]:
-        """Returns the pods to which kubelet has given NPUs through the other interface."""
-        if wanted is Interface.DRA:
-            return {f"{each.namespace}/{each.pod}" for each in self.tracker.through_plugin.values()}
-        return {f"{record.pod.namespace}/{record.pod.name}" for record in self.store.claims.values()}
+    def _holders(self, wanted: Interface) -> tuple[str, ...]:
+        """Names the pods of the other interface. After a switch, only one that kubelet has admitted stops the offer."""
+        found = self.npu_holders.admitted() if wanted is self._settled else self.npu_holders.possible()
+        return holders.names(found, Use.WHOLE if wanted is Interface.DRA else Use.CLAIM)
 
     def _is_withdrawn(self, wanted: Interface) -> bool:
         if self.inventory.interface is not Interface.NONE or self._holders(wanted):
@@ -173,30 +167,5 @@ class Switch:
         if self._wanted is Interface.DRA:
             # Until `finish` has looked, there may be a pod that is newer than kubelet's last list.
             may_have_pods = self._settled is not Interface.DRA and self._advertised("capacity") is not None
-            return may_have_pods or bool(self.tracker.through_plugin or self._bound)
+            return may_have_pods or bool(self._holders(Interface.DRA))
         return self.current is not None
-
-    async def _bound_pods(self, wanted: Interface) -> list[str]:
-        bodies = await self.client.items(Query(kinds.POD, fields=f"spec.nodeName={self.inventory.node}"))
-        return [
-            str(Key.of(body))
-            for body in bodies
-            if not pods.parse(body).finished
-            and (_uses_device_plugin(body) if wanted is Interface.DRA else await self._uses_claim(body))
-        ]
-
-    async def _uses_claim(self, pod: Json) -> bool:
-        for name in claims.names_in(pod):
-            body = await self.client.get(kinds.RESOURCE_CLAIM, name, pod["metadata"]["namespace"])
-            try:
-                if body and claims.parse(body, self.inventory.node).npus:
-                    return True
-            except ValueError:
-                return True  # MindCluster's driver has other kinds of device, which also take up an NPU.
-        return False
-
-
-def _uses_device_plugin(pod: Json) -> bool:
-    limits = ((each.get("resources") or {}).get("limits") or {} for each in needs.containers(pod["spec"]))
-    asks = any(needs.amount(keys.RESOURCE, each.get(keys.RESOURCE, "0")) for each in limits)
-    return asks and claims.extended_resource_claim(pod) is None

@@ -67,6 +67,8 @@ class Inventory:
         """What the last poll found about each NPU's health. `facts` leaves this out."""
         self.shared: frozenset[PhysicalId] = frozenset()
         """The NPUs that are shared, or are changing between whole and shared. No interface offers them whole."""
+        self.left_to_claims: frozenset[PhysicalId] = frozenset()
+        """Those of `shared` that stay whole for now, because a claim got them before they were withdrawn."""
         self.interface = npunode.Interface.DEVICE_PLUGIN
         """The one interface that may offer whole NPUs now. It changes only if DRA is enabled."""
         self.failure: Condition | None = None

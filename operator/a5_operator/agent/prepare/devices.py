@@ -21,8 +21,6 @@ def allocate(npus: Npus, inventory: Inventory, store: Store, config: Config, hos
             raise UserError(
                 f"{device_name(min(taken))} is still prepared for ResourceClaim {claim.key} of pod {claim.pod.name}"
             )
-    if shared := inventory.shared.intersection(npus):
-        raise UserError(f"npu-{min(shared)} is shared now, and is not given out whole; delete the pod")
     numbers = inventory.device_numbers(npus)
     container_edits = edits.for_container(npus, numbers, facts, config, host)
     store.start_allocation(npus, numbers)

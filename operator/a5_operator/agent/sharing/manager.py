@@ -2,39 +2,41 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from a5_operator.agent import holders
 from a5_operator.agent.config import Config, SharingConfig
-from a5_operator.agent.deviceplugin.allocations import AllocationTracker
 from a5_operator.agent.hardware.inventory import Facts, Inventory
+from a5_operator.agent.holders import Holders, Use
 from a5_operator.agent.prepare.edits import ContainerEdits
 from a5_operator.agent.sharing import choice, transition, vcann
-from a5_operator.agent.sharing.holders import Holders
 from a5_operator.agent.sharing.store import ShareStore, Withdrawn
 from a5_operator.agent.sharing.transition import HOLDERS_UNKNOWN, NpuState, Step, Wait
 from a5_operator.api.meta import Json
+from a5_operator.api.npunode import ShareHolder
 from a5_operator.api.reasons import Reason
 from a5_operator.drivers.base import Driver, DriverError
 from a5_operator.drivers.host import Host
 from a5_operator.errors import UserError
 from a5_operator.fabric.ids import LogicalId, PhysicalId, Share, device_name
+from a5_operator.kube.informer import Key
 from a5_operator.kube.notifier import Notifier
-from a5_operator.workloads.pods import Pod
 
 _log = logging.getLogger(__name__)
 SETTLE_SECONDS = 1.0
-"""Kubelet lists an allocation only shortly after Allocate has returned."""
+"""Kubelet lists an allocation only shortly after Allocate, and the scheduler binds a pod shortly after its claim."""
 _OLD_SHARES = Wait(Reason.WAITING_FOR_PODS, "New settings apply once all of the node's earlier shares have ended.")
 
 
 @dataclass(frozen=True)
 class ClusterView:
-    """What the API server has said. Each function returns None until it has answered."""
+    """What the API server has said."""
 
     node: Callable[[], Json | None]
-    pods: Callable[[], list[Pod] | None]
+    """It returns None until the API server has answered."""
+    may_be_in_slice: Callable[[PhysicalId], bool]
 
 
 class ShareManager:
@@ -45,7 +47,7 @@ class ShareManager:
         state: Path,
         driver: Driver,
         inventory: Inventory,
-        tracker: AllocationTracker,
+        npu_holders: Holders,
         cluster: ClusterView,
         changed: Notifier,
     ) -> None:
@@ -61,7 +63,7 @@ class ShareManager:
         self.host = host
         self.driver = driver
         self.inventory = inventory
-        self._tracker = tracker
+        self.holders = npu_holders
         self._cluster = cluster
         self.changed = changed
         self._lock = asyncio.Lock()
@@ -72,11 +74,12 @@ class ShareManager:
         """Kubelet counts shares by node, so all shares of a node have the same settings."""
         return next(filter(None, self.npus.values()), self._wanted)
 
-    def holders(self) -> Holders | None:
-        tracker, pods = self._tracker, self._cluster.pods()
-        if tracker.allocations is None or pods is None:
-            return None
-        return Holders(tracker.allocations, tracker.unclaimed, tracker.shares, pods)
+    def share_holders(self) -> tuple[ShareHolder, ...]:
+        return tuple(
+            ShareHolder(pod_uid=pod.uid, namespace=pod.namespace, pod=pod.name, npu=share.npu, slot=share.slot)
+            for share, container in sorted(self.holders.tracker.shares.items())
+            if (pod := self.holders.pods.get(Key(container.namespace, container.pod)))
+        )
 
     def shares(self) -> dict[Share, bool]:
         """Returns every share, and whether kubelet may give it out."""
@@ -98,17 +101,16 @@ class ShareManager:
         chosen = self._chosen(facts)
         if obstacle is None and self._wanted is not None:
             obstacle = self._obstacle(self._wanted, facts)
-        needs_confirming = await self._advance_all(chosen, obstacle, confirmed=False)
+        if self.npus:
+            await _has_answered(self.holders.read_claims())
+        needs_confirming = await self._advance_all(chosen, obstacle, confirmed=())
         if self.npus:
             self.has_checked.set()
         if needs_confirming:
+            withdrawn = {npu for npu in self.npus if npu not in self.offered and not self._cluster.may_be_in_slice(npu)}
             await asyncio.sleep(SETTLE_SECONDS)
-            try:
-                await self._tracker.sync()
-            except (UserError, OSError) as error:
-                _log.debug("Shares wait for kubelet: %s", error)  # The tracker's own loop reports this.
-            else:
-                await self._advance_all(chosen, obstacle, confirmed=True)
+            if await _has_answered(self.holders.confirm()):
+                await self._advance_all(chosen, obstacle, confirmed=withdrawn)
         await asyncio.to_thread(self.store.collect_garbage)
 
     def allocate(self, share: Share) -> ContainerEdits:
@@ -163,14 +165,18 @@ class ShareManager:
             return Wait(Reason.BAD_SETTING, str(error))
         return None
 
-    async def _advance_all(self, chosen: frozenset[PhysicalId], obstacle: Wait | None, confirmed: bool) -> bool:
-        """Returns whether an NPU waits only for a new list from kubelet."""
+    async def _advance_all(
+        self, chosen: frozenset[PhysicalId], obstacle: Wait | None, confirmed: Container[PhysicalId]
+    ) -> bool:
+        """Returns whether an NPU waits only for its holders to be confirmed."""
         needs_confirming = False
-        held = {share.npu for share in self._tracker.shares}
+        held = holders.surely_held(self.holders.possible(), Use.SHARE)
         for npu in sorted({*chosen, *self.npus, *self.waits, *held}):
             async with self._lock:
                 try:
-                    outcome = await self._advance(npu, self._wanted if npu in chosen else None, obstacle, confirmed)
+                    outcome = await self._advance(
+                        npu, self._wanted if npu in chosen else None, obstacle, npu in confirmed
+                    )
                 except DriverError as error:
                     outcome = Wait(error.reason, str(error))
                 except OSError as error:
@@ -192,20 +198,27 @@ class ShareManager:
         except DriverError as error:
             share_mode = Wait(error.reason, str(error))
         while True:
-            holders, divided = self.holders(), self.npus.get(npu)
+            found, divided = self.holders.possible(), self.npus.get(npu)
             state = NpuState(
                 wanted=wanted,
                 withdrawn=npu in self.npus,
                 divided=divided,
                 share_mode=share_mode,
-                whole_holders=holders.of_whole(npu) if holders else (),
-                share_holders=holders.of_shares(npu) if holders else (),
-                has_listed_share=any(share.npu == npu for share in self._tracker.shares),
-                holders_known=holders is not None,
+                whole_holders=tuple(
+                    sorted({*holders.names(found, Use.WHOLE, npu), *holders.names(found, Use.CLAIM, npu)})
+                ),
+                share_holders=holders.names(found, Use.SHARE, npu),
+                has_listed_share=npu in holders.surely_held(found, Use.SHARE),
+                has_claim=npu in holders.surely_held(found, Use.CLAIM),
+                holders_known=self.holders.are_known,
                 confirmed=confirmed,
                 obstacle=obstacle or (None if self.settings == self._wanted else _OLD_SHARES),
             )
+            self.inventory.left_to_claims -= {npu}
             match step := transition.next_step(state):
+                case Step.YIELD:
+                    self.inventory.left_to_claims |= {npu}
+                    return transition.waiting_for(state.whole_holders)
                 case Step.WITHDRAW:
                     self._record({**self.npus, npu: None})
                     confirmed = False
@@ -255,3 +268,12 @@ class ShareManager:
         if (offered, waits) != (self.offered, self.waits):
             self.offered, self.waits = offered, waits
             self.changed.notify()
+
+
+async def _has_answered(request: Awaitable[None]) -> bool:
+    try:
+        await request
+    except (UserError, OSError) as error:
+        _log.debug("Shares wait for kubelet or the API server: %s", error)  # The agent's other loops report this.
+        return False
+    return True

@@ -38,8 +38,7 @@ class ShareMetrics:
         quota = GaugeMetricFamily("a5_share_memory_quota_bytes", text, labels=_POD_LABELS)
         text = "The memory that the pod's processes use on the shared NPU."
         used = GaugeMetricFamily("a5_share_memory_used_bytes", text, labels=_POD_LABELS)
-        holders = self._manager.holders()
-        held = holders.status() if holders else ()
+        held = self._manager.share_holders()
         usable = Counter(share.npu for share, is_usable in self._manager.shares().items() if is_usable)
         for npu in self._manager.npus:
             offered.add_metric([str(npu)], usable[npu])

@@ -54,7 +54,7 @@ class Sharing:
         manager = self.manager
         if not manager.npus:
             return None
-        holders, settings = manager.holders(), manager.settings
+        settings = manager.settings
         if settings is not None:
             count, level = settings.shares_per_npu, settings.level
         else:
@@ -63,7 +63,7 @@ class Sharing:
             npus=tuple(sorted(manager.npus)),
             shares_per_npu=count,
             level=level,
-            holders=holders.status() if holders else old.holders if old else (),
+            holders=manager.share_holders() if manager.holders.are_known else old.holders if old else (),
         )
 
     def condition(self) -> Condition | None:

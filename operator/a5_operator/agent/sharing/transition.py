@@ -3,7 +3,8 @@
     whole --WITHDRAW--> withdrawn --ENABLE, DIVIDE--> divided, and OFFER
     whole <--DISABLE, RELEASE-- withdrawn <--MERGE-- divided
 
-An NPU leaves "withdrawn" or "divided" only when it has no holder of the kind that it had before.
+An NPU leaves "withdrawn" or "divided" only when it has no holder of the kind that it had before. The scheduler may
+bind a pod late, with a claim from before the withdrawal. Its NPU then goes back to "withdrawn" until that pod ends.
 """
 
 from dataclasses import dataclass
@@ -19,7 +20,9 @@ class Step(Enum):
     WITHDRAW = auto()
     """Stop offering the NPU whole."""
     CONFIRM = auto()
-    """Ask kubelet again, because it may have given the NPU out just before it was withdrawn."""
+    """Ask kubelet and the API server again, because the NPU may have been given out just before it was withdrawn."""
+    YIELD = auto()
+    """Let the claim that has the NPU be prepared, and wait for its pod."""
     ENABLE = auto()
     """Turn the driver's share mode on, and read it back."""
     DIVIDE = auto()
@@ -52,11 +55,13 @@ class NpuState:
     whole_holders: tuple[str, ...] = ()
     share_holders: tuple[str, ...] = ()
     has_listed_share: bool = False
-    """Kubelet lists a share of this very NPU. `share_holders` also has the pods that only may have one."""
+    """A pod has a share of this very NPU. `share_holders` also has the pods that only may have one."""
+    has_claim: bool = False
+    """The claim of a bound pod has this very NPU."""
     holders_known: bool = True
     """False until both kubelet and the API server have answered."""
     confirmed: bool = False
-    """Kubelet listed the holders well after the agent stopped offering the NPU."""
+    """The holders were read well after the agent stopped offering the NPU."""
     obstacle: Wait | None = None
     """Why the node can offer no shares with the wanted settings."""
 
@@ -65,14 +70,16 @@ def next_step(npu: NpuState) -> Step | Wait:
     if not npu.withdrawn:
         # Shares of an NPU that is not withdrawn are left over from a state file that was lost.
         return Step.WITHDRAW if npu.wanted or npu.has_listed_share else Step.KEEP_WHOLE
-    if npu.divided is not None and npu.divided != npu.wanted:
+    if npu.divided is not None and (npu.divided != npu.wanted or npu.has_claim):
         return _until_free(npu, npu.share_holders) or Step.MERGE
-    if npu.wanted is None:
+    if npu.wanted is None or npu.has_claim:
         if npu.has_listed_share or not npu.holders_known:
-            return _waiting_for(npu.share_holders)
+            return waiting_for(npu.share_holders)
         if isinstance(npu.share_mode, Wait):
             return npu.share_mode
-        return Step.DISABLE if npu.share_mode else Step.RELEASE
+        if npu.share_mode:
+            return Step.DISABLE
+        return Step.YIELD if npu.wanted else Step.RELEASE
     if npu.obstacle:
         return npu.obstacle
     if npu.divided is None and (wait := _until_free(npu, npu.whole_holders + npu.share_holders)):
@@ -87,11 +94,11 @@ def next_step(npu: NpuState) -> Step | Wait:
 
 def _until_free(npu: NpuState, holders: tuple[str, ...]) -> Step | Wait | None:
     if holders or not npu.holders_known:
-        return _waiting_for(holders)
+        return waiting_for(holders)
     return None if npu.confirmed else Step.CONFIRM
 
 
-def _waiting_for(holders: tuple[str, ...]) -> Wait:
+def waiting_for(holders: tuple[str, ...]) -> Wait:
     if not holders:
         return HOLDERS_UNKNOWN
     return Wait(Reason.WAITING_FOR_PODS, f"The change waits until these pods have ended: {listed(list(holders))}.")

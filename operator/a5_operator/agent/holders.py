@@ -1,0 +1,205 @@
+"""Knows which pods may still have an NPU. It changes its interface, or between whole and shared, only without them.
+
+Kubelet's list is not enough. It leaves out init containers, pods that are bound but not yet admitted, and pods that
+were deleted by force and still run. Only an agent with DRA or sharing loads this module.
+"""
+
+import logging
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from pathlib import Path
+
+import pydantic
+
+from a5_operator.agent.deviceplugin.allocations import AllocationTracker
+from a5_operator.agent.files import write_atomically
+from a5_operator.agent.prepare.store import Npus, Store
+from a5_operator.fabric.ids import PhysicalId, physical_ids
+from a5_operator.kube import kinds
+from a5_operator.kube.client import Client, Query
+from a5_operator.kube.informer import Informer, Key
+from a5_operator.kube.notifier import Notifier
+from a5_operator.placement import resource_claims
+from a5_operator.workloads.pods import Pod
+
+_log = logging.getLogger(__name__)
+STATE_FILE = "holders.json"
+KILL_SECONDS = 2
+"""Kubelet gives a container this long after its preStop hook, even if the grace period is over."""
+
+
+class Use(StrEnum):
+    WHOLE = "whole"
+    """The pod has whole NPUs from the device plugin."""
+    SHARE = "share"
+    CLAIM = "claim"
+
+
+@dataclass(frozen=True)
+class Holder:
+    pod: str
+    """Its namespace and name."""
+    use: Use
+    npus: Npus | None
+    """None if it may have any of the node's NPUs."""
+    uid: str = ""
+    grace_seconds: int = 0
+    deadline: int = 0
+    """The latest Unix time at which kubelet was told to kill it, or 0."""
+    is_gone: bool = False
+    """It left the API server before it had finished."""
+
+    def __str__(self) -> str:
+        if not self.is_gone:
+            return self.pod
+        return f"{self.pod} (deleted, but may run until {time.strftime('%FT%TZ', time.gmtime(self.deadline))})"
+
+
+_FILE = pydantic.TypeAdapter(list[Holder])
+
+
+def names(holders: Iterable[Holder], use: Use, npu: PhysicalId | None = None) -> tuple[str, ...]:
+    """Names the pods that may use this NPU in this way, or any NPU if none is given."""
+    found = (each for each in holders if each.use is use and (npu is None or each.npus is None or npu in each.npus))
+    return tuple(sorted(set(map(str, found))))
+
+
+def surely_held(holders: Iterable[Holder], use: Use) -> set[PhysicalId]:
+    return {npu for each in holders if each.use is use for npu in each.npus or ()}
+
+
+def of_device_plugins(
+    earlier: Collection[Holder], pods: Collection[Pod], listed: Collection[Holder], now: float
+) -> list[Holder]:
+    """Returns the unfinished pods that ask a device plugin for NPUs or shares, and the deleted ones that may still run.
+
+    `earlier` is the previous result. `listed` has an entry for each NPU and each share in kubelet's list.
+    """
+    known = {(each.uid, each.use): each for each in earlier}
+    holders = []
+    for pod in pods:
+        name = str(Key(pod.namespace, pod.name))
+        for use, count in _asked(pod).items():
+            before = known.get((pod.uid, use)) or Holder(name, use, None, pod.uid, pod.grace_seconds)
+            npus = [npu for each in listed if (each.pod, each.use) == (name, use) for npu in each.npus or ()]
+            # After a forced deletion, kubelet's list may lose the pod before the watch does.
+            held = tuple(sorted(npus)) if len(npus) >= count else before.npus
+            holders.append(replace(before, npus=held, deadline=max(before.deadline, pod.deadline or 0), is_gone=False))
+    present = {pod.uid for pod in pods}
+    gone = (_as_gone(each, now) for each in earlier if each.uid not in present)
+    return holders + [each for each in gone if now < each.deadline]
+
+
+def _asked(pod: Pod) -> dict[Use, int]:
+    has_claim = pod.needs.claim or pod.has_extended_claim
+    counts = {Use.WHOLE: 0 if has_claim else max(pod.npus, pod.init_npus), Use.SHARE: max(pod.shares, pod.init_shares)}
+    return {use: count for use, count in counts.items() if count and not pod.finished}
+
+
+def _as_gone(holder: Holder, now: float) -> Holder:
+    """An agent that was down cannot tell when the pod was deleted, so the grace period counts from now."""
+    if holder.is_gone:
+        return holder
+    return replace(holder, is_gone=True, deadline=max(holder.deadline, int(now) + holder.grace_seconds) + KILL_SECONDS)
+
+
+@dataclass
+class Holders:
+    node: str
+    state: Path
+    client: Client
+    pods: Informer[Pod]
+    tracker: AllocationTracker
+    store: Store
+    changed: Notifier
+    reads_claims: bool
+    """The agent may read ResourceClaims only while DRA is enabled."""
+    _of_plugins: list[Holder] = field(default_factory=list)
+    _of_claims: list[Holder] = field(default_factory=list)
+    _claimed: Mapping[str, Npus | None] = field(default_factory=dict)
+    """The NPUs of each pod's claims, by the pod's UID, once they have been read."""
+
+    def __post_init__(self) -> None:
+        try:
+            self._of_plugins = _FILE.validate_json((self.state / STATE_FILE).read_bytes())
+        except FileNotFoundError:
+            pass
+        except (OSError, pydantic.ValidationError):
+            _log.warning("%s cannot be read, so pods that were deleted by force are not waited for.", STATE_FILE)
+
+    @property
+    def are_known(self) -> bool:
+        """Whether both kubelet and the API server have answered."""
+        return self.tracker.allocations is not None and self.pods.has_synced.is_set()
+
+    def admitted(self) -> list[Holder]:
+        """Returns those that kubelet lists, or has asked the agent to prepare a claim for."""
+        whole = ((each, Use.WHOLE, npu) for npu, each in self.tracker.through_plugin.items())
+        shares = ((each, Use.SHARE, share.npu) for share, each in self.tracker.shares.items())
+        return [
+            *(Holder(f"{each.namespace}/{each.pod}", use, (npu,)) for each, use, npu in (*whole, *shares)),
+            *(
+                Holder(f"{each.pod.namespace}/{each.pod.name}", Use.CLAIM, each.npus)
+                for each in self.store.claims.values()
+            ),
+        ]
+
+    def possible(self) -> list[Holder]:
+        """Returns every pod that has NPUs or may have them."""
+        self.update()
+        return [*self.admitted(), *self._of_plugins, *self._of_claims]
+
+    def update(self) -> None:
+        """Call this after each change of a pod or of kubelet's list, so that no pod's end is missed."""
+        if not self.pods.has_synced.is_set():
+            return
+        of_plugins = of_device_plugins(self._of_plugins, self.pods.values(), self.admitted(), time.time())
+        of_claims = [
+            Holder(str(Key(pod.namespace, pod.name)), Use.CLAIM, self._claimed.get(pod.uid))
+            for pod in self._with_claims()
+        ]
+        of_claims = [each for each in of_claims if each.npus != ()]
+        if of_plugins != self._of_plugins:
+            self._save(of_plugins)
+        if (of_plugins, of_claims) != (self._of_plugins, self._of_claims):
+            self._of_plugins, self._of_claims = of_plugins, of_claims
+            self.changed.notify()
+
+    async def read_claims(self, again: bool = False) -> None:
+        """Until its claims have been read, a pod may have any NPU. Raises UserError."""
+        known = {} if again else self._claimed
+        self._claimed = {
+            pod.uid: known[pod.uid] if pod.uid in known else await self._npus_of_claims(pod)
+            for pod in self._with_claims()
+        }
+
+    async def confirm(self) -> None:
+        """Asks the API server and kubelet afresh, for pods that took up an offer just before it was withdrawn.
+
+        Raises UserError or OSError.
+        """
+        await self.pods.wait_for_list()
+        for body in await self.client.items(Query(kinds.POD, fields=f"spec.nodeName={self.node}")):
+            self.pods.put(body)
+        await self.read_claims(again=True)
+        await self.tracker.sync()
+
+    def _with_claims(self) -> Iterator[Pod]:
+        pods = list(self.pods.values()) if self.reads_claims else []
+        return (pod for pod in pods if pod.resource_claims and not pod.finished)
+
+    async def _npus_of_claims(self, pod: Pod) -> Npus | None:
+        bodies = [await self.client.get(kinds.RESOURCE_CLAIM, name, pod.namespace) for name in pod.resource_claims]
+        devices = [each for body in bodies if body for each in resource_claims.devices_of(body)]
+        try:
+            return physical_ids({each.name for each in devices if each.pool == self.node and not each.admin_access})
+        except ValueError:
+            return None  # MindCluster's driver has other kinds of device, which also take up an NPU.
+
+    def _save(self, holders: list[Holder]) -> None:
+        try:
+            write_atomically(self.state / STATE_FILE, [_FILE.dump_json(holders)], mode=0o600)
+        except OSError as error:
+            _log.warning("If the agent restarts, it will not wait for pods that were deleted by force: %s", error)
