@@ -541,8 +541,8 @@ async def test_the_socket_is_made_anew_while_kubelet_does_not_answer(rig):
     await asyncio.wait([task])
 
 
-async def test_without_dra_the_agent_touches_no_claim_and_reports_the_label(rig):
-    claim, pod = rig.add_claim("left-behind", [0])
+async def test_without_dra_the_agent_touches_no_claim_and_reports_the_label(rig, monkeypatch):
+    claim, pod = rig.add_claim("left-behind", [0], terminationGracePeriodSeconds=600)
     await rig.prepare(claim)
     await rig.stop_agent()
     rig.traffic.requests.clear()
@@ -553,6 +553,11 @@ async def test_without_dra_the_agent_touches_no_claim_and_reports_the_label(rig)
     with pytest.raises(DeviceError, match="npu-0 is still prepared"):
         await rig.devices.admit(rig.add_pod("early", containers=[manifests.container(8)]))
     rig.api.delete(pod, gracePeriodSeconds=0)
+    await until(lambda: len(rig.agent._pods) == 1, "the agent to see the deletion")
+    await rig.agent._tracker.sync()
+    assert rig.agent._store.claims, "its pod may still run"
+    await until(lambda: rig.agent._holders.orphaned_claims(-600), "the grace period to begin")
+    skip_time(monkeypatch, 610)
     await until(lambda: not holders(rig), "all NPUs to be free")
     await rig.devices.admit(rig.add_pod("plain", containers=[manifests.container(8)]))
     rig.label(None)
@@ -560,9 +565,28 @@ async def test_without_dra_the_agent_touches_no_claim_and_reports_the_label(rig)
     assert not [request for request in rig.traffic.requests if request.resource.startswith("resource")]
 
 
-def test_the_agent_loads_no_dra_code_unless_it_is_on():
-    program = "import sys, a5_operator.agent.main; print([name for name in sys.modules if 'agent.dra' in name])"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+async def test_a_node_that_ran_without_dra_for_a_while_switches_to_it_again(rig):
+    with_dra = rig.config
+    await rig.stop_agent()
+    rig.config = with_dra.model_copy(update={"dra": None})
+    rig.start_agent()
+    await until(lambda: rig.devices.healthy, "the device plugin")
+    # Kubelet lists no init container.
+    pod = rig.add_pod("warm-up", initContainers=[manifests.container(2) | {"name": "init"}])
+    await rig.devices.admit(pod)
+    await rig.stop_agent()
+    rig.config = with_dra
+    rig.start_agent()
+    await rig.until_condition(INTERFACE_READY, "Switching", "team/warm-up")
+    await rig.until_offered(0, 0)
+    rig.end(pod)
+    await rig.until_offered(0, 8)
+
+
+def test_the_agent_loads_no_code_of_dra_or_sharing_unless_it_is_on():
+    program = "import sys, a5_operator.agent.main; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert "agent.main" in loaded and re.findall(r"agent\.(?:dra|holders|sharing\.)\S*", loaded) == []
 
 
 @pytest.mark.skipif(not os.environ.get("A5_TEST_PODMAN"), reason="set A5_TEST_PODMAN=1, as root, to run podman")

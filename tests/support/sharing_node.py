@@ -4,7 +4,7 @@ import asyncio
 import socket
 import time
 from pathlib import Path
-from unittest import mock
+from types import SimpleNamespace
 
 from a5_operator.agent import holders
 from a5_operator.agent.config import Config
@@ -37,7 +37,7 @@ async def eventually(condition, what="the agent"):
 def skip_time(monkeypatch, seconds):
     """Sets the clock forward by which the agent counts the grace periods of deleted pods."""
     later = holders.time.time() + seconds
-    monkeypatch.setattr(holders, "time", mock.Mock(wraps=time, time=lambda: later))
+    monkeypatch.setattr(holders, "time", SimpleNamespace(**vars(time) | {"time": lambda: later}))
 
 
 class SharingNode:

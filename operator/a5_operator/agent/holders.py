@@ -1,7 +1,7 @@
 """Knows which pods may still have an NPU. It changes its interface, or between whole and shared, only without them.
 
 Kubelet's list is not enough. It leaves out init containers, pods that are bound but not yet admitted, and pods that
-were deleted by force and still run. Only an agent with DRA or sharing loads this module.
+were deleted by force and still run. An agent that has never had DRA or sharing does not load this module.
 """
 
 import logging
@@ -15,7 +15,7 @@ import pydantic
 
 from a5_operator.agent.deviceplugin.allocations import AllocationTracker
 from a5_operator.agent.files import write_atomically
-from a5_operator.agent.prepare.store import Npus, Store
+from a5_operator.agent.prepare.store import ClaimRecord, Npus, Store
 from a5_operator.fabric.ids import PhysicalId, physical_ids
 from a5_operator.kube import kinds
 from a5_operator.kube.client import Client, Query
@@ -26,6 +26,8 @@ from a5_operator.workloads.pods import Pod
 
 _log = logging.getLogger(__name__)
 STATE_FILE = "holders.json"
+_LAST_DATE = 253402300799
+"""The end of the year 9999. A grace period may be any int64."""
 KILL_SECONDS = 2
 """Kubelet gives a container this long after its preStop hook, even if the grace period is over."""
 
@@ -54,7 +56,8 @@ class Holder:
     def __str__(self) -> str:
         if not self.is_gone:
             return self.pod
-        return f"{self.pod} (deleted, but may run until {time.strftime('%FT%TZ', time.gmtime(self.deadline))})"
+        until = time.strftime("%FT%TZ", time.gmtime(min(self.deadline, _LAST_DATE)))
+        return f"{self.pod} (deleted, but may run until {until})"
 
 
 _FILE = pydantic.TypeAdapter(list[Holder])
@@ -120,10 +123,14 @@ class Holders:
     _of_claims: list[Holder] = field(default_factory=list)
     _claimed: Mapping[str, Npus | None] = field(default_factory=dict)
     """The NPUs of each pod's claims, by the pod's UID, once they have been read."""
+    _orphaned_since: Mapping[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        path = self.state / STATE_FILE
         try:
-            self._of_plugins = _FILE.validate_json((self.state / STATE_FILE).read_bytes())
+            # No container outlives a reboot.
+            if time.time() - path.stat().st_mtime < time.clock_gettime(time.CLOCK_BOOTTIME):
+                self._of_plugins = _FILE.validate_json(path.read_bytes())
         except FileNotFoundError:
             pass
         except (OSError, pydantic.ValidationError):
@@ -185,6 +192,25 @@ class Holders:
             self.pods.put(body)
         await self.read_claims(again=True)
         await self.tracker.sync()
+
+    def orphaned_claims(self, extra_seconds: float) -> list[ClaimRecord]:
+        """Returns the prepared claims whose pod has been gone for its grace period and this much longer."""
+        now = time.time()
+        orphans = [claim for claim in self.store.claims.values() if self._has_no_pod(claim)]
+        self._orphaned_since = since = {claim.uid: self._orphaned_since.get(claim.uid, now) for claim in orphans}
+        return [claim for claim in orphans if now - since[claim.uid] >= claim.grace_seconds + extra_seconds]
+
+    async def drop_orphaned_claims(self) -> None:
+        """This is for an agent without DRA, which kubelet cannot ask to unprepare the claims from before."""
+        for claim in self.orphaned_claims(KILL_SECONDS):
+            self.store.remove_claim(claim.uid)
+            self.tracker.sync_due.notify()
+
+    def _has_no_pod(self, claim: ClaimRecord) -> bool:
+        """Kubelet's list alone will not do, since it is incomplete while kubelet starts."""
+        pod = self.pods.get(Key(claim.pod.namespace, claim.pod.name))
+        is_running = pod is not None and pod.uid == claim.pod.uid and not pod.finished
+        return self.are_known and not is_running and claim.key not in self.tracker.listed_claims
 
     def _with_claims(self) -> Iterator[Pod]:
         pods = list(self.pods.values()) if self.reads_claims else []

@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import logging
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,17 +13,19 @@ from a5_operator.agent.deviceplugin import sockets
 from a5_operator.agent.deviceplugin.allocations import AllocationTracker
 from a5_operator.agent.deviceplugin.hold import Hold
 from a5_operator.agent.deviceplugin.plugin import DevicePlugin
-from a5_operator.agent.deviceplugin.registration import Registration, RegistrationState
+from a5_operator.agent.deviceplugin.registration import Registration
+from a5_operator.agent.deviceplugin.sockets import RegistrationState
 from a5_operator.agent.exporter import Exporter
 from a5_operator.agent.hardware import simulated_index
 from a5_operator.agent.hardware.health_file import HealthFile
 from a5_operator.agent.hardware.health_monitor import HealthMonitor
 from a5_operator.agent.hardware.inventory import Inventory
 from a5_operator.agent.heartbeat import Heartbeat
+from a5_operator.agent.loops import repeat
 from a5_operator.agent.pod_metrics import PodMetrics
 from a5_operator.agent.prepare.delivery import TableDelivery
 from a5_operator.agent.prepare.store import Store
-from a5_operator.agent.publisher import Publisher
+from a5_operator.agent.publisher import Publisher, trimmed_node
 from a5_operator.agent.supervision.activity import Activity
 from a5_operator.agent.supervision.node import Supervision
 from a5_operator.agent.supervision.reporter import Reporter
@@ -33,12 +33,10 @@ from a5_operator.api.meta import Json
 from a5_operator.api.validation import ValidationTaint
 from a5_operator.drivers import choice
 from a5_operator.drivers.host import Host
-from a5_operator.errors import UserError
 from a5_operator.fabric.ids import PhysicalId
 from a5_operator.fabric.simulation import SimulatedCluster, SimulatedNode
 from a5_operator.kube import informer, kinds
-from a5_operator.kube.backoff import Backoff
-from a5_operator.kube.client import ApiError, Client, Query, named
+from a5_operator.kube.client import Client, Query, named
 from a5_operator.kube.informer import Informer
 from a5_operator.kube.notifier import Notifier
 from a5_operator.workloads import pods
@@ -48,14 +46,8 @@ if TYPE_CHECKING:
     from a5_operator.agent.holders import Holders
     from a5_operator.agent.sharing.service import Sharing
 
-_log = logging.getLogger(__name__)
-_RETRY_SECONDS = (0.5, 1.0)
-_CONFLICT_RETRY_SECONDS = (0.05, 0.1)
 _GARBAGE_COLLECTION_SECONDS = 60.0
 _FIRST_LIST_SECONDS = 5.0
-# Kubelet records an allocation shortly after Allocate returns, and drops one shortly after its pod ends. So after
-# either, the agent asks kubelet again at each of these delays.
-_SYNC_DELAYS = (0.05, 0.3, 1.5)
 
 
 @dataclass(frozen=True)
@@ -77,20 +69,20 @@ class Agent:
         self._client = client
         self._changed = Notifier()
         self._pods_changed = Notifier()
-        self._sync_due = Notifier()
         self._directives_due = Notifier()
         self._report_due = Notifier()
-        self._sync_timers: list[asyncio.TimerHandle] = []
-        self._pod_metrics = PodMetrics(lambda: self._sharing.shares_per_npu() if self._sharing else None)
+        self._store = Store(mounts.state)
+        self._pod_metrics = PodMetrics(
+            lambda: self._sharing.shares_per_npu() if self._sharing else None, self._store.npus_claimed_by
+        )
 
-        self._nodes = Informer(named(kinds.NODE, node), _trimmed_node, self._on_node)
+        self._nodes = Informer(named(kinds.NODE, node), trimmed_node, self._on_node)
         self._npu_nodes = Informer(named(kinds.NPU_NODE, node), informer.raw, self._changed.notify)
         self._pods = Informer(Query(kinds.POD, fields=f"spec.nodeName={node}", cached=True), pods.parse, self._on_pod)
 
         self._host = host = Host(mounts.host.absolute())
         generate = functools.partial(self._generate, config.simulate) if config.simulate else None
         self._driver = choice.open_driver(config.driver, host, node, generate)
-        self._store = Store(mounts.state)
         self._inventory = Inventory(node, config, host, self._changed)
         health_file = HealthFile(mounts.state, config.state_directory)
         self._monitor = HealthMonitor(config, health_file, self._driver, self._inventory)
@@ -99,11 +91,13 @@ class Agent:
         )
         self._tracker.on_sync = self._on_sync
         shares = sharing.is_needed(config, mounts.state)
-        self._holders = holders = self._load_holders(mounts) if config.dra or shares else None
+        self._holders = holders = self._load_holders(mounts) if config.dra or shares or self._store.claims else None
         self._sharing = self._load_sharing(mounts, holders) if holders and shares else None
         delivery = TableDelivery(self._store, client, self._pods, self._pods_changed)
         hold = Hold(node, config.hold_seconds, self._inventory, self._store, self._tracker, client, delivery)
-        servicer = DevicePlugin(config, host, self._inventory, self._store, hold, self._changed, self._schedule_syncs)
+        servicer = DevicePlugin(
+            config, host, self._inventory, self._store, hold, self._changed, self._tracker.sync_soon
+        )
         self._registration = Registration(mounts.device_plugins, servicer, self._changed)
         self._dra = dra = self._load_dra(mounts, holders, delivery) if holders and config.dra else None
         self._serving: RegistrationState = dra.switch if dra else self._registration
@@ -134,6 +128,8 @@ class Agent:
 
     async def run(self, address: str) -> None:
         heap.keep_small()
+        if self._dra is None:
+            self._store.forget_interface()
         try:
             async with asyncio.TaskGroup() as tasks:
                 if port := self._config.metrics_port:
@@ -158,19 +154,18 @@ class Agent:
                 tasks.create_task(self._registration.run())
                 if self._dra:
                     tasks.create_task(self._dra.run())
-                    tasks.create_task(self._dra.slice_publisher.informer.run(self._client))
-                    for step in self._dra.steps:
-                        tasks.create_task(_repeat(*step))
-                tasks.create_task(_repeat(self._tracker.sync, self._sync_due, self._config.poll_seconds))
-                tasks.create_task(_repeat(self._publish, self._changed, None))
+                elif self._holders and self._store.claims:
+                    tasks.create_task(repeat(self._holders.drop_orphaned_claims, Notifier(), self._config.poll_seconds))
+                tasks.create_task(repeat(self._tracker.sync, self._tracker.sync_due, self._config.poll_seconds))
+                tasks.create_task(repeat(self._publish, self._changed))
                 untaint = functools.partial(
                     validation.remove_expired_taint, self._client, self._nodes, self._inventory, self._in_slices
                 )
-                tasks.create_task(_repeat(untaint, self._changed, self._config.poll_seconds))
-                tasks.create_task(_repeat(self._supervision.direct, self._directives_due, None))
-                tasks.create_task(_repeat(self._supervision.report, self._report_due, None))
+                tasks.create_task(repeat(untaint, self._changed, self._config.poll_seconds))
+                tasks.create_task(repeat(self._supervision.direct, self._directives_due))
+                tasks.create_task(repeat(self._supervision.report, self._report_due))
                 tasks.create_task(
-                    _repeat(
+                    repeat(
                         lambda: asyncio.to_thread(self._store.collect_garbage), Notifier(), _GARBAGE_COLLECTION_SECONDS
                     )
                 )
@@ -207,7 +202,6 @@ class Agent:
             delivery,
             self._registration,
             self._changed,
-            self._sync_due,
         )
 
     def _in_slices(self) -> int:
@@ -224,7 +218,7 @@ class Agent:
         manager = ShareManager(
             self._config, self._host, mounts.state, self._driver, self._inventory, holders, cluster, self._changed
         )
-        return Sharing(manager, mounts.device_plugins, self._schedule_syncs)
+        return Sharing(manager, mounts.device_plugins)
 
     async def _generate(self, cluster: SimulatedCluster) -> SimulatedNode:
         return cluster.node(await simulated_index.claim(self._client, self._name))
@@ -237,24 +231,11 @@ class Agent:
         await self._publisher.publish()
 
     def _on_sync(self, allocated: frozenset[PhysicalId]) -> None:
-        if self._dra is None and self._store.claims and self._pods.has_synced.is_set():
-            # DRA was turned off before these claims were unprepared, so no call will ever release them.
-            # Kubelet's list alone will not do, since it is incomplete while kubelet starts.
-            live = {pod.uid for pod in self._pods.values() if pod.is_live}
-            for claim in list(self._store.claims.values()):
-                if claim.key not in self._tracker.listed_claims and claim.pod.uid not in live:
-                    self._store.remove_claim(claim.uid)
-                    self._sync_due.notify()
-        for pod in self._pods.values() if self._store.claims else ():
-            if not pod.npus and (claimed := self._claimed_by(pod)):
-                self._pod_metrics.on_pod(pod, pod, claimed)
+        self._pod_metrics.on_claims(self._pods.values())
         if self._holders:
             self._holders.update()
         self._monitor.set_allocated(allocated)
         self._directives_due.notify()
-
-    def _claimed_by(self, pod: pods.Pod) -> int:
-        return sum(len(claim.npus) for claim in self._store.claims.values() if claim.pod.uid == pod.uid)
 
     def _on_node(self, old: Json | None, new: Json | None) -> None:
         self._changed.notify()
@@ -263,48 +244,9 @@ class Agent:
             self._monitor.set_annotations(new["metadata"].get("annotations") or {}, taint.until if taint else 0)
 
     def _on_pod(self, old: pods.Pod | None, new: pods.Pod | None) -> None:
-        self._pod_metrics.on_pod(old, new, self._claimed_by(new) if new else 0)
-        self._pods_changed.notify()
-        self._directives_due.notify()
+        self._pod_metrics.on_pod(old, new)
+        self._tracker.on_pod(old, new)
         if self._holders:
             self._holders.update()
-        if old is not None and (old.npus or old.shares) and (new is None or new.finished):
-            self._schedule_syncs()
-
-    def _schedule_syncs(self) -> None:
-        for timer in self._sync_timers:
-            timer.cancel()
-        self._sync_timers = [
-            asyncio.get_running_loop().call_later(delay, self._sync_due.notify) for delay in _SYNC_DELAYS
-        ]
-
-
-async def _repeat(step: Callable[[], Awaitable[object]], due: Notifier, at_least_every: float | None) -> None:
-    """Runs `step` whenever `due` fires, and retries it after a failure that may be temporary."""
-    last_warning = None
-    async for _ in due.changes(at_least_every):
-        after_failure, after_conflict = Backoff(*_RETRY_SECONDS), Backoff(*_CONFLICT_RETRY_SECONDS)
-        while True:
-            try:
-                await step()
-                last_warning = None
-                break
-            except (UserError, OSError) as error:
-                conflict = isinstance(error, ApiError) and error.status == 409
-                if not conflict and last_warning != str(error):
-                    last_warning = str(error)
-                    _log.warning("%s", last_warning)
-                await (after_conflict if conflict else after_failure).wait()
-
-
-def _trimmed_node(body: Json) -> Json:
-    status = body.get("status") or {}
-    return {
-        "metadata": informer.raw(body)["metadata"],
-        "spec": {"taints": (body.get("spec") or {}).get("taints")},
-        "status": {
-            "allocatable": status.get("allocatable") or {},
-            "capacity": status.get("capacity") or {},
-            "runtime": (status.get("nodeInfo") or {}).get("containerRuntimeVersion", ""),
-        },
-    }
+        self._pods_changed.notify()
+        self._directives_due.notify()

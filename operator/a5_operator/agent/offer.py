@@ -12,7 +12,7 @@ from a5_operator.api import keys, meta, npunode
 from a5_operator.api.meta import Condition
 from a5_operator.api.npunode import Interface
 from a5_operator.api.reasons import Reason
-from a5_operator.errors import quoted
+from a5_operator.errors import listed, quoted
 
 _LABEL_VALUES = {"dra": Interface.DRA, "deviceplugin": Interface.DEVICE_PLUGIN}
 _NAMES = {Interface.DRA: "DRA", Interface.DEVICE_PLUGIN: "the device plugin"}
@@ -64,8 +64,7 @@ def nothing(reason: Reason, message: str) -> Offer:
 def switching(wanted: Interface, holders: Collection[str]) -> Offer:
     """`holders` names the pods that have NPUs through the other interface."""
     other = _NAMES[Interface.DEVICE_PLUGIN if wanted is Interface.DRA else Interface.DRA]
-    names, others = sorted(holders)[:_MAX_NAMED_PODS], len(holders) - _MAX_NAMED_PODS
-    pods = ", ".join(names) + (f" and {others} more" if others > 0 else "")
+    pods = listed(sorted(holders), _MAX_NAMED_PODS)
     cause = (
         f"these pods, which have NPUs through {other}, have ended: {pods}. Wait for them, or drain the node."
         if holders

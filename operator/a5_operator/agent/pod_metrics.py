@@ -5,7 +5,7 @@ The times are those of the pod's own status, so they do not depend on when the a
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
@@ -18,20 +18,31 @@ _LABELS = ["namespace", "job_name", "pod_name", "uid"]
 
 
 class PodMetrics:
-    def __init__(self, shares_per_npu: Callable[[], int | None] = lambda: None) -> None:
-        """A pod with shares counts as their fraction of an NPU."""
+    def __init__(
+        self, shares_per_npu: Callable[[], int | None] = lambda: None, claimed_by: Callable[[str], int] = lambda _: 0
+    ) -> None:
+        """A pod with shares counts as their fraction of an NPU.
+
+        `claimed_by` counts the NPUs of a pod's prepared claims, which the spec of an unlabelled pod does not tell.
+        """
         self._shares_per_npu = shares_per_npu
+        self._claimed_by = claimed_by
         self._holding: dict[str, Holder] = {}
         self._ended = RecentlyEnded[Holder](MAX_ENDED_PODS)
 
-    def on_pod(self, old: Pod | None, new: Pod | None, claimed: int = 0) -> None:
-        """`claimed` counts the NPUs of the pod's prepared claims, which the spec of an unlabelled pod does not tell."""
+    def on_claims(self, pods: Iterable[Pod]) -> None:
+        """Counts the claims that have been prepared since these pods last changed."""
+        for pod in pods:
+            if not pod.npus and self._claimed_by(pod.uid):
+                self.on_pod(pod, pod)
+
+    def on_pod(self, old: Pod | None, new: Pod | None) -> None:
         now = time.time()
         before = self._holding.pop(old.uid, None) if old else None
         if new and not (new.npus or new.shares):
             # Kubelet unprepares a claim before it writes the pod's last status.
             new = dataclasses.replace(
-                new, npus=claimed or (int(before.npus) if before and before.uid == new.uid else 0)
+                new, npus=self._claimed_by(new.uid) or (int(before.npus) if before and before.uid == new.uid else 0)
             )
         if before and (new is None or new.uid != before.uid):
             self._ended.add(before.uid, dataclasses.replace(before, until=now), now, now)

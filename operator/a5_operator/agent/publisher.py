@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from a5_operator import documents
 from a5_operator.agent import offer
 from a5_operator.agent.deviceplugin.allocations import AllocationTracker
-from a5_operator.agent.deviceplugin.registration import STARTING, RegistrationState
+from a5_operator.agent.deviceplugin.sockets import STARTING, RegistrationState
 from a5_operator.agent.hardware.inventory import Inventory
 from a5_operator.agent.offer import Offer
 from a5_operator.api import describe, keys, meta, npunode
@@ -17,7 +17,7 @@ from a5_operator.api.meta import Condition, Json
 from a5_operator.api.npunode import Allocation, NPUNode, NPUNodeStatus
 from a5_operator.api.reasons import Reason
 from a5_operator.errors import UserError
-from a5_operator.kube import kinds
+from a5_operator.kube import informer, kinds
 from a5_operator.kube.client import Client, now
 from a5_operator.kube.informer import Informer, Key
 
@@ -117,3 +117,17 @@ class Publisher:
         ignored = self.inventory.ignored
         reason = ignored[0][0] if ignored else Reason.AS_EXPECTED
         return meta.condition(npunode.CONFIGURATION_VALID, not ignored, reason, " ".join(text for _, text in ignored))
+
+
+def trimmed_node(body: Json) -> Json:
+    """Keeps what the agent reads of its Node."""
+    status = body.get("status") or {}
+    return {
+        "metadata": informer.raw(body)["metadata"],
+        "spec": {"taints": (body.get("spec") or {}).get("taints")},
+        "status": {
+            "allocatable": status.get("allocatable") or {},
+            "capacity": status.get("capacity") or {},
+            "runtime": (status.get("nodeInfo") or {}).get("containerRuntimeVersion", ""),
+        },
+    }

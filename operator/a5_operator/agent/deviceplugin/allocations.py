@@ -22,6 +22,7 @@ from a5_operator.kube.notifier import Notifier
 from a5_operator.workloads import pods
 
 _LIST_SECONDS = 5
+_SYNC_DELAYS = (0.05, 0.3, 1.5)
 
 
 class Container(NamedTuple):
@@ -46,12 +47,24 @@ class AllocationTracker:
         """The container that has each share, as kubelet last listed it."""
         self.on_sync: Callable[[frozenset[PhysicalId]], None] = lambda _: None
         """Each sync calls this with the NPUs that kubelet has given out, whole or in part."""
+        self.sync_due = Notifier()
+        self._timers: list[asyncio.TimerHandle] = []
         self._node = node
         self._socket = socket
         self._store = store
         self._client = client
         self._changed = changed
         self._lock = asyncio.Lock()
+
+    def sync_soon(self) -> None:
+        """Kubelet records an allocation shortly after Allocate returns, and drops one shortly after its pod ends."""
+        for timer in self._timers:
+            timer.cancel()
+        self._timers = [asyncio.get_running_loop().call_later(delay, self.sync_due.notify) for delay in _SYNC_DELAYS]
+
+    def on_pod(self, old: pods.Pod | None, new: pods.Pod | None) -> None:
+        if old is not None and (old.npus or old.shares) and (new is None or new.finished):
+            self.sync_soon()
 
     async def sync(self) -> dict[PodRef, Npus]:
         """Asks kubelet for its allocations.

@@ -1,6 +1,6 @@
 """Puts the agent's DRA driver together. The agent loads it only if DRA is enabled."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
 from pathlib import Path
 
 from a5_operator.agent.config import Config
@@ -15,14 +15,12 @@ from a5_operator.agent.dra.switch import Switch
 from a5_operator.agent.dra.tables import TableWatches
 from a5_operator.agent.hardware.inventory import Inventory
 from a5_operator.agent.holders import Holders
+from a5_operator.agent.loops import repeat
 from a5_operator.agent.prepare.delivery import TableDelivery
 from a5_operator.api.meta import Json
 from a5_operator.drivers.host import Host
 from a5_operator.kube.informer import Informer
 from a5_operator.kube.notifier import Notifier
-
-Step = tuple[Callable[[], Awaitable[object]], Notifier, float | None]
-"""A function, the notifier after which it runs, and the longest time between two runs."""
 
 
 class DraDriver:
@@ -38,13 +36,13 @@ class DraDriver:
         delivery: TableDelivery,
         plugin_registration: Registration,
         changed: Notifier,
-        sync_due: Notifier,
     ) -> None:
         assert config.dra is not None
-        client, store, tracker = delivery.client, delivery.store, holders.tracker
+        client, store = delivery.client, delivery.store
+        self._client, self._changed, self._poll_seconds = client, changed, config.poll_seconds
         files = ClaimFiles(config, host, inventory, delivery, CdiDirectory(cdi_directory))
         tables = TableWatches(inventory.node, client, delivery.changed)
-        self.preparer = Preparer(config, host, inventory, store, tracker, client, delivery, files, tables, sync_due)
+        self.preparer = Preparer(config, host, inventory, store, holders, client, delivery, files, tables)
         # It is registered on device plugin nodes too, because a pod cannot end until its claim is unprepared.
         self.registration = DraRegistration(plugins_registry, DraPlugin(inventory, self.preparer, changed), changed)
         self.slice_publisher = SlicePublisher(inventory.node, client, changed.notify)
@@ -60,18 +58,16 @@ class DraDriver:
             self.slice_publisher,
             changed,
         )
-        self.steps: list[Step] = [
-            (self.switch.decide, changed, None),
-            (self.switch.publish_slice, changed, None),
-            (self.switch.remove_stale_resource, changed, None),
-            (self.switch.finish, changed, config.poll_seconds),
-            (self.preparer.drop_orphans, Notifier(), config.poll_seconds),
-        ]
 
     async def run(self) -> None:
-        """Serves kubelet until cancelled. The caller runs the slice's informer, and repeats each of `steps`."""
         self.preparer.resume()
         try:
-            await self.registration.run()
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.registration.run())
+                tasks.create_task(self.slice_publisher.informer.run(self._client))
+                for step in (self.switch.decide, self.switch.publish_slice, self.switch.remove_stale_resource):
+                    tasks.create_task(repeat(step, self._changed))
+                tasks.create_task(repeat(self.switch.finish, self._changed, self._poll_seconds))
+                tasks.create_task(repeat(self.preparer.drop_orphans, Notifier(), self._poll_seconds))
         finally:
             self.preparer.close()

@@ -3,16 +3,15 @@
 import asyncio
 import functools
 import logging
-import time
 from dataclasses import dataclass, field
 
 from a5_operator.agent.config import Config
-from a5_operator.agent.deviceplugin.allocations import AllocationTracker
 from a5_operator.agent.dra import claims
 from a5_operator.agent.dra.claims import Claim
 from a5_operator.agent.dra.follower import ClaimFiles, Follower
 from a5_operator.agent.dra.tables import TableWatches
 from a5_operator.agent.hardware.inventory import Inventory
+from a5_operator.agent.holders import Holders
 from a5_operator.agent.prepare import delivery, devices
 from a5_operator.agent.prepare.delivery import Held, TableDelivery, Wait
 from a5_operator.agent.prepare.store import ClaimRecord, Npus, PodRef, Store
@@ -23,7 +22,6 @@ from a5_operator.fabric.ids import device_name
 from a5_operator.kube import kinds
 from a5_operator.kube.client import Client
 from a5_operator.kube.informer import Key
-from a5_operator.kube.notifier import Notifier
 from a5_operator.workloads import pods
 from a5_operator.workloads.pods import Pod
 
@@ -36,19 +34,16 @@ class Preparer:
     host: Host
     inventory: Inventory
     store: Store
-    tracker: AllocationTracker
+    holders: Holders
     client: Client
     delivery: TableDelivery
     files: ClaimFiles
     tables: TableWatches
-    claims_changed: Notifier
-    """Fires when a claim has taken or returned its NPUs."""
     hold_seconds: float = 40
     """Kubelet gives up on a call after 45 s, and the reason would then be lost."""
     orphan_seconds: float = 90
     """Kubelet looks for the claims of vanished pods every 60 s."""
     _followers: dict[str, asyncio.Task[None]] = field(default_factory=dict)
-    _orphaned_since: dict[str, float] = field(default_factory=dict)
 
     async def prepare(self, key: Key, uid: str) -> Claim:
         """Returns once the claim's CDI file is in place. Raises Held."""
@@ -61,7 +56,7 @@ class Preparer:
         # The file goes first, so that it never leads to the directory of the next claim on these NPUs.
         self.files.cdi.remove(uid)
         self.store.remove_claim(uid)
-        self.claims_changed.notify()
+        self.holders.tracker.sync_due.notify()
 
     def resume(self) -> None:
         """Follows the claims that the previous agent prepared. Kubelet does not ask again for running pods."""
@@ -74,27 +69,14 @@ class Preparer:
             self._stop_following(uid)
 
     async def drop_orphans(self) -> None:
-        """Unprepares the claims that kubelet has forgotten, as it does when its checkpoint is lost.
-
-        A force-deleted pod leaves the API server and kubelet's list at once, and may run for its whole grace period.
-        """
-        now = time.monotonic()
-        orphans = [record for record in self.store.claims.values() if self._has_no_pod(record)]
-        self._orphaned_since = {record.uid: self._orphaned_since.get(record.uid, now) for record in orphans}
-        for record in orphans:
-            if now - self._orphaned_since[record.uid] < record.grace_seconds + self.orphan_seconds:
-                continue
-            await self.tracker.sync()
+        """Unprepares the claims that kubelet has forgotten, as it does when its checkpoint is lost."""
+        for record in self.holders.orphaned_claims(self.orphan_seconds):
+            await self.holders.tracker.sync()
             body = await self.client.get(kinds.RESOURCE_CLAIM, record.name, record.pod.namespace)
             is_in_use = body and body["metadata"]["uid"] == record.uid and (body.get("status") or {}).get("reservedFor")
-            if not is_in_use and self._has_no_pod(record):
+            if not is_in_use and record in self.holders.orphaned_claims(self.orphan_seconds):
                 _log.warning("Kubelet never unprepared ResourceClaim %s, whose pod is gone.", record.key)
                 self.unprepare(record.uid)
-
-    def _has_no_pod(self, record: ClaimRecord) -> bool:
-        pod = self.delivery.local_pods.get(Key(record.pod.namespace, record.pod.name))
-        is_running = pod is not None and pod.uid == record.pod.uid and not pod.finished
-        return not is_running and record.key not in self.tracker.listed_claims
 
     async def _attempt(self, key: Key, uid: str, wait: Wait) -> Claim:
         claim = await self._live_claim(key, uid)
@@ -163,7 +145,7 @@ class Preparer:
         if (known := self.store.claims.get(claim.uid)) and known.npus != claim.npus:
             self.unprepare(claim.uid)
         if claim.uid not in self.store.claims:
-            await self.tracker.sync()
+            await self.holders.tracker.sync()
         if claim.uid not in self.store.claims:
             self._check_free(claim.npus)
             devices.allocate(claim.npus, self.inventory, self.store, self.config, self.host)
@@ -179,7 +161,7 @@ class Preparer:
         known = self.store.claims.get(claim.uid)
         if known is None or known.pod != record.pod:
             self.store.save_claim(record)
-            self.claims_changed.notify()
+            self.holders.tracker.sync_due.notify()
         return record
 
     def _check_free(self, npus: Npus) -> None:
@@ -189,7 +171,7 @@ class Preparer:
                     f"{device_name(npu)} was divided into shares just as this claim got it, and is made whole once "
                     f"their pods have ended; see `kubectl describe npunode {self.inventory.node}`"
                 )
-            if holder := self.tracker.through_plugin.get(npu):
+            if holder := self.holders.tracker.through_plugin.get(npu):
                 raise UserError(
                     f"pod {holder.namespace}/{holder.pod} still has {device_name(npu)} from the device plugin"
                 )

@@ -7,14 +7,11 @@ from pathlib import Path
 import grpc
 
 from a5_operator.agent.deviceplugin import sockets
-from a5_operator.agent.deviceplugin.registration import STARTING
 from a5_operator.agent.dra.plugin import DraPlugin
 from a5_operator.agent.dra.protocol import dra_pb2_grpc, health_pb2_grpc
 from a5_operator.agent.dra.protocol import pluginregistration_pb2 as pb
 from a5_operator.agent.dra.protocol import pluginregistration_pb2_grpc as rpc
-from a5_operator.api import keys, meta, npunode
-from a5_operator.api.meta import Condition
-from a5_operator.api.reasons import Reason
+from a5_operator.api import keys
 from a5_operator.kube.backoff import Backoff
 from a5_operator.kube.notifier import Notifier
 
@@ -25,23 +22,15 @@ _CHECK_SECONDS = 1.0
 _MAX_STATUS_SECONDS = 60
 
 
-class DraRegistration:
+class DraRegistration(sockets.PluginSocket):
     def __init__(self, directory: Path, servicer: DraPlugin, changed: Notifier, status_seconds: float = 10) -> None:
         """The socket is made anew if kubelet has not accepted it after about `status_seconds`."""
-        self.failure: Condition | None = STARTING
-        self._directory = directory
-        self._socket = directory / sockets.OURS
+        super().__init__(directory / sockets.OURS, changed)
         self._servicer = servicer
-        self._changed = changed
-        self._server: grpc.aio.Server | None = None
         self._backoff = Backoff(status_seconds, _MAX_STATUS_SECONDS)
         self._check_seconds = min(_CHECK_SECONDS, status_seconds)
         self._deadline: float | None = None
         """When to stop waiting for kubelet to accept the socket. It is None once kubelet has."""
-
-    @property
-    def has_rival(self) -> bool:
-        return self.failure is not None and self.failure.reason == Reason.OTHER_PLUGIN
 
     async def GetInfo(self, request: pb.InfoRequest, context: object) -> pb.PluginInfo:
         # Kubelet allows this call one second, and never asks again for a socket that has missed it.
@@ -54,9 +43,10 @@ class DraRegistration:
         if request.plugin_registered:
             self._deadline = None
             self._backoff.reset()
+            _log.info("Registered with kubelet as a DRA plugin.")
             self._report(None)
         else:
-            self._fail(Reason.NOT_REGISTERED, f"Kubelet refused the DRA plugin, which needs 1.34: {request.error}")
+            self._fail(f"Kubelet refused the DRA plugin, which needs 1.34: {request.error}")
         return pb.RegistrationStatusResponse()
 
     async def run(self) -> None:
@@ -67,46 +57,21 @@ class DraRegistration:
             await self._stop()
 
     async def _check(self) -> None:
-        if await sockets.is_live(self._directory / MINDCLUSTER_SOCKET):
-            await self._stop()
-            self._fail(
-                Reason.OTHER_PLUGIN,
-                f"MindCluster's DRA driver serves {keys.DRA_DRIVER} here, and two would hand out the same NPUs. "
-                "Remove it from this node, or leave the node out with the chart value agent.nodeSelector.",
-            )
+        if await self._yields_to(MINDCLUSTER_SOCKET, "DRA driver", keys.DRA_DRIVER):
             return
         is_overdue = self._deadline is not None and time.monotonic() > self._deadline
-        if self._server is not None and self._socket.exists() and not is_overdue:
+        if self._server is not None and self._path.exists() and not is_overdue:
             return
-        if self.has_rival or (is_overdue and self.failure in (None, STARTING)):
-            message = f"Kubelet has not answered plugins_registry/{sockets.OURS}. If it is up, set agent.kubeletRoot."
-            self._fail(Reason.NOT_REGISTERED, message)
+        if self.has_rival or (is_overdue and self.failure in (None, sockets.STARTING)):
+            self._fail(f"Kubelet has not answered plugins_registry/{sockets.OURS}. If it is up, set agent.kubeletRoot.")
         await self._stop()
+        self._deadline = time.monotonic() + self._backoff.step()
         try:
-            await self._serve()
+            await self._serve(self._add_services)
         except (RuntimeError, OSError) as error:
-            self._fail(Reason.NOT_REGISTERED, f"The DRA plugin's socket cannot be served: {error}")
+            self._fail(f"The DRA plugin's socket cannot be served: {error}")
 
-    async def _serve(self) -> None:
-        self._socket.unlink(missing_ok=True)
-        server = grpc.aio.server()
+    def _add_services(self, server: grpc.aio.Server) -> None:
         rpc.add_RegistrationServicer_to_server(self, server)
         dra_pb2_grpc.add_DRAPluginServicer_to_server(self._servicer, server)
         health_pb2_grpc.add_DRAResourceHealthServicer_to_server(self._servicer, server)
-        server.add_insecure_port(f"unix:{self._socket}")
-        self._server, self._deadline = server, time.monotonic() + self._backoff.step()
-        await server.start()
-
-    async def _stop(self) -> None:
-        server, self._server, self._deadline = self._server, None, None
-        if server is not None:
-            await server.stop(grace=None)
-
-    def _fail(self, reason: Reason, message: str) -> None:
-        self._report(meta.condition(npunode.READY, False, reason, message))
-
-    def _report(self, failure: Condition | None) -> None:
-        if failure != self.failure:
-            self.failure = failure
-            _log.info("%s", failure.message if failure else "Registered with kubelet as a DRA plugin.")
-            self._changed.notify()

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 from a5_operator.agent import holders, offer
 from a5_operator.agent.config import DraConfig
-from a5_operator.agent.deviceplugin.registration import STARTING, Registration
+from a5_operator.agent.deviceplugin.registration import Registration
+from a5_operator.agent.deviceplugin.sockets import STARTING
 from a5_operator.agent.dra import slices
 from a5_operator.agent.dra.registration import DraRegistration
 from a5_operator.agent.dra.slices import SlicePublisher

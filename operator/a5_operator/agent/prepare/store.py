@@ -12,6 +12,7 @@ allocations/<ids>/holder.json         the pod that has these NPUs
 allocations/<ids>/validation-only     present if one of the NPUs was quarantined when kubelet gave it out
 allocations/<ids>/claim.json          the ResourceClaim that has these NPUs, until kubelet unprepares it
 interface                             the interface to which the node last switched, if it ever did
+holders.json                          with DRA or sharing, the device plugins' pods, until they can no longer run
 tables/<digest>                       one copy for the node, linked into allocations
 retired/<time>-<ids>/                 earlier allocations, which a dying container may still have mounted
 """
@@ -161,6 +162,9 @@ class Store:
             (self._root / relative_path(record.npus) / _CLAIM).unlink(missing_ok=True)
             del self.claims[uid]
 
+    def npus_claimed_by(self, pod_uid: str) -> int:
+        return sum(len(claim.npus) for claim in self.claims.values() if claim.pod.uid == pod_uid)
+
     def interface(self) -> Interface:
         with contextlib.suppress(FileNotFoundError, ValueError):
             return Interface((self._root / _INTERFACE).read_text())
@@ -168,6 +172,11 @@ class Store:
 
     def set_interface(self, interface: Interface) -> None:
         write_atomically(self._root / _INTERFACE, [interface.encode()], durable=True)
+
+    def forget_interface(self) -> None:
+        """An agent without DRA serves the device plugin, so a later one with DRA must switch from that again."""
+        if self.interface() is not Interface.DEVICE_PLUGIN:
+            (self._root / _INTERFACE).unlink()
 
     def set_validation_only(self, npus: Npus) -> None:
         write_atomically(self._directory(relative_path(npus)) / _VALIDATION_ONLY, [])

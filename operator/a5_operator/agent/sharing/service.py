@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 
 from a5_operator.agent.deviceplugin import sockets
@@ -23,12 +22,12 @@ _NOT_A_CARD = " Huawei documents share mode only for the Atlas 350."
 
 
 class Sharing:
-    def __init__(self, manager: ShareManager, device_plugins: Path, on_allocate: Callable[[], None]) -> None:
+    def __init__(self, manager: ShareManager, device_plugins: Path) -> None:
         self.manager = manager
         self.metrics = ShareMetrics(manager)
         self._inventory = manager.inventory
         self._changed = manager.changed
-        plugin = SharePlugin(manager.inventory, manager, manager.changed, on_allocate)
+        plugin = SharePlugin(manager.inventory, manager, manager.changed, manager.holders.tracker.sync_soon)
         self._registration = Registration(device_plugins, plugin, manager.changed, keys.SHARED_RESOURCE, sockets.SHARES)
 
     def shares_per_npu(self) -> int | None:
@@ -39,10 +38,8 @@ class Sharing:
             tasks.create_task(self._register())
             async for _ in self._changed.changes(poll_seconds):
                 failure = self._registration.failure
-                has_rival = failure is not None and failure.reason == Reason.OTHER_PLUGIN
-                await self.manager.reconcile(
-                    Wait(Reason.OTHER_PLUGIN, failure.message) if failure and has_rival else None
-                )
+                rival = Wait(Reason.OTHER_PLUGIN, failure.message) if failure and self._registration.has_rival else None
+                await self.manager.reconcile(rival)
 
     async def _register(self) -> None:
         # After a reboot, kubelet fails every pod whose share is unhealthy in the first list.
