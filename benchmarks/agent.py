@@ -25,9 +25,9 @@ import aiohttp
 import psutil
 import yaml
 
-from a5_operator.agent.deviceplugin import sockets
 from a5_operator.agent.deviceplugin.protocol import deviceplugin_pb2 as pb
 from a5_operator.agent.deviceplugin.protocol import deviceplugin_pb2_grpc as rpc
+from a5_operator.agent.kubelet import sockets
 from a5_operator.api import keys, snapshot
 from a5_operator.api.ranktable import MAX_PODS
 from a5_operator.fabric import discovery, wiring

@@ -9,8 +9,8 @@ import os
 import sys
 import time
 
-from a5_operator.agent.deviceplugin import sockets
 from a5_operator.agent.dra.protocol import dra_pb2, dra_pb2_grpc
+from a5_operator.agent.kubelet import sockets
 from a5_operator.api import keys
 from a5_operator.kube import kinds
 from a5_operator.sandbox import cdi, launch, plugin_watcher

@@ -14,11 +14,11 @@ import pytest
 import yaml
 
 from a5_operator.agent.config import Config
-from a5_operator.agent.deviceplugin import sockets
-from a5_operator.agent.deviceplugin.allocations import AllocationTracker
 from a5_operator.agent.deviceplugin.hold import Hold
 from a5_operator.agent.deviceplugin.plugin import DevicePlugin
 from a5_operator.agent.deviceplugin.registration import Registration
+from a5_operator.agent.kubelet import sockets
+from a5_operator.agent.kubelet.allocations import AllocationTracker
 from a5_operator.agent.prepare.delivery import Held, TableDelivery, Wait
 from a5_operator.agent.prepare.store import PodRef, Store
 from a5_operator.api import keys

@@ -16,9 +16,9 @@ import pytest
 
 from a5_operator.agent import main
 from a5_operator.agent.config import DraConfig, SharingConfig
-from a5_operator.agent.deviceplugin import sockets
 from a5_operator.agent.dra.protocol import health_pb2, health_pb2_grpc
 from a5_operator.agent.dra.registration import MINDCLUSTER_SOCKET, DraRegistration
+from a5_operator.agent.kubelet import sockets
 from a5_operator.agent.sharing import manager
 from a5_operator.api import keys
 from a5_operator.api.npunode import INTERFACE_READY, READY, SHARING_READY

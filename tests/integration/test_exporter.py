@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from a5_operator.agent import endpoint, exporter
-from a5_operator.agent.deviceplugin.allocations import Container
+from a5_operator.agent.kubelet.allocations import Container
 from a5_operator.agent.pod_metrics import PodMetrics
 from a5_operator.api import meta
 from a5_operator.api.reasons import Reason

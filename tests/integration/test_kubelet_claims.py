@@ -12,9 +12,9 @@ from unittest import mock
 import grpc
 import pytest
 
-from a5_operator.agent.deviceplugin import sockets
-from a5_operator.agent.deviceplugin.protocol import podresources_pb2, podresources_pb2_grpc
 from a5_operator.agent.dra.protocol import dra_pb2, dra_pb2_grpc, pluginregistration_pb2, pluginregistration_pb2_grpc
+from a5_operator.agent.kubelet import sockets
+from a5_operator.agent.kubelet.protocol import podresources_pb2, podresources_pb2_grpc
 from a5_operator.sandbox import launch, plugin_watcher, waiting
 from a5_operator.sandbox.kubelet import Kubelet
 from a5_operator.sandbox.pod_worker import Runtime

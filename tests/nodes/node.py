@@ -9,9 +9,9 @@ from pathlib import Path
 
 import orjson
 
-from a5_operator.agent.deviceplugin import sockets
-from a5_operator.agent.deviceplugin.protocol import podresources_pb2 as pb
-from a5_operator.agent.deviceplugin.protocol import podresources_pb2_grpc as rpc
+from a5_operator.agent.kubelet import sockets
+from a5_operator.agent.kubelet.protocol import podresources_pb2 as pb
+from a5_operator.agent.kubelet.protocol import podresources_pb2_grpc as rpc
 from a5_operator.sandbox import waiting
 from a5_operator.sandbox.processes import Child
 from tests.nodes import images, machine

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from a5_operator.agent.deviceplugin.allocations import AllocationTracker, Container
-from a5_operator.agent.deviceplugin.sockets import RegistrationState
 from a5_operator.agent.hardware.inventory import Inventory
+from a5_operator.agent.kubelet.allocations import AllocationTracker, Container
+from a5_operator.agent.kubelet.sockets import RegistrationState
 from a5_operator.agent.pod_metrics import PodMetrics
 from a5_operator.api.npunode import Fault
 from a5_operator.api.reasons import Reason

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pydantic
 
-from a5_operator.agent.deviceplugin.allocations import AllocationTracker
 from a5_operator.agent.files import write_atomically
+from a5_operator.agent.kubelet.allocations import AllocationTracker
 from a5_operator.agent.prepare.store import ClaimRecord, Npus, Store
 from a5_operator.fabric.ids import PhysicalId, physical_ids
 from a5_operator.kube import kinds

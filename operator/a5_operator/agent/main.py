@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING
 
 from a5_operator.agent import endpoint, heap, sharing, validation
 from a5_operator.agent.config import Config
-from a5_operator.agent.deviceplugin import sockets
-from a5_operator.agent.deviceplugin.allocations import AllocationTracker
 from a5_operator.agent.deviceplugin.hold import Hold
 from a5_operator.agent.deviceplugin.plugin import DevicePlugin
 from a5_operator.agent.deviceplugin.registration import Registration
-from a5_operator.agent.deviceplugin.sockets import RegistrationState
 from a5_operator.agent.exporter import Exporter
 from a5_operator.agent.hardware import simulated_index
 from a5_operator.agent.hardware.health_file import HealthFile
 from a5_operator.agent.hardware.health_monitor import HealthMonitor
 from a5_operator.agent.hardware.inventory import Inventory
 from a5_operator.agent.heartbeat import Heartbeat
+from a5_operator.agent.kubelet import sockets
+from a5_operator.agent.kubelet.allocations import AllocationTracker
+from a5_operator.agent.kubelet.sockets import RegistrationState
 from a5_operator.agent.loops import repeat
 from a5_operator.agent.pod_metrics import PodMetrics
 from a5_operator.agent.prepare.delivery import TableDelivery

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from a5_operator import documents
 from a5_operator.agent import offer
-from a5_operator.agent.deviceplugin.allocations import AllocationTracker
-from a5_operator.agent.deviceplugin.sockets import STARTING, RegistrationState
 from a5_operator.agent.hardware.inventory import Inventory
+from a5_operator.agent.kubelet.allocations import AllocationTracker
+from a5_operator.agent.kubelet.sockets import STARTING, RegistrationState
 from a5_operator.agent.offer import Offer
 from a5_operator.api import describe, keys, meta, npunode
 from a5_operator.api.meta import Condition, Json

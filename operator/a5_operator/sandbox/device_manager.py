@@ -10,11 +10,11 @@ from typing import Any
 
 import grpc
 
-from a5_operator.agent.deviceplugin import sockets
 from a5_operator.agent.deviceplugin.protocol import deviceplugin_pb2 as pb
 from a5_operator.agent.deviceplugin.protocol import deviceplugin_pb2_grpc as rpc
-from a5_operator.agent.deviceplugin.protocol import podresources_pb2 as resources_pb
-from a5_operator.agent.deviceplugin.protocol import podresources_pb2_grpc as resources_rpc
+from a5_operator.agent.kubelet import sockets
+from a5_operator.agent.kubelet.protocol import podresources_pb2 as resources_pb
+from a5_operator.agent.kubelet.protocol import podresources_pb2_grpc as resources_rpc
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.workloads import needs

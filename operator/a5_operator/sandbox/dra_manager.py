@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from a5_operator.agent.deviceplugin.protocol import podresources_pb2 as resources_pb
 from a5_operator.agent.dra.protocol import dra_pb2 as pb
+from a5_operator.agent.kubelet.protocol import podresources_pb2 as resources_pb
 from a5_operator.api.meta import Json
 from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError, Client

@@ -9,7 +9,7 @@ from ipaddress import IPv4Address
 from pathlib import Path
 
 from a5_operator.agent.deviceplugin.protocol import deviceplugin_pb2
-from a5_operator.agent.deviceplugin.protocol import podresources_pb2 as resources_pb
+from a5_operator.agent.kubelet.protocol import podresources_pb2 as resources_pb
 from a5_operator.api.meta import Json
 from a5_operator.drivers import simulated
 from a5_operator.fabric.simulation import SimulatedNode

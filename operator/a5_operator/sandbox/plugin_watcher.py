@@ -10,10 +10,10 @@ from typing import Any
 
 import grpc
 
-from a5_operator.agent.deviceplugin import sockets
 from a5_operator.agent.dra.protocol import dra_pb2_grpc as dra_rpc
 from a5_operator.agent.dra.protocol import pluginregistration_pb2 as pb
 from a5_operator.agent.dra.protocol import pluginregistration_pb2_grpc as rpc
+from a5_operator.agent.kubelet import sockets
 from a5_operator.kube import kinds
 from a5_operator.kube.backoff import Backoff
 from a5_operator.kube.client import Client, ignoring

@@ -1,1 +1,1 @@
-"""Kubelet's device plugin interface: the gRPC servicer, its registration, and which pod has which NPU."""
+"""Kubelet's device plugin interface: the gRPC servicer, its registration, and the hold."""

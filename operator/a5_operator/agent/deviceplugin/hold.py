@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from a5_operator.agent.deviceplugin.allocations import AllocationTracker
 from a5_operator.agent.hardware.inventory import Inventory
+from a5_operator.agent.kubelet.allocations import AllocationTracker
 from a5_operator.agent.prepare import devices
 from a5_operator.agent.prepare.delivery import Held, TableDelivery, Wait, keep_trying
 from a5_operator.agent.prepare.store import Npus, PodRef, Store

@@ -8,9 +8,10 @@ from typing import Any
 
 import grpc
 
-from a5_operator.agent.deviceplugin import plugin, sockets
+from a5_operator.agent.deviceplugin import plugin
 from a5_operator.agent.deviceplugin.protocol import deviceplugin_pb2 as pb
 from a5_operator.agent.deviceplugin.protocol import deviceplugin_pb2_grpc as rpc
+from a5_operator.agent.kubelet import sockets
 from a5_operator.api import keys
 from a5_operator.kube.notifier import Notifier
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import grpc
 
-from a5_operator.agent.deviceplugin import sockets
 from a5_operator.agent.dra.plugin import DraPlugin
 from a5_operator.agent.dra.protocol import dra_pb2_grpc, health_pb2_grpc
 from a5_operator.agent.dra.protocol import pluginregistration_pb2 as pb
 from a5_operator.agent.dra.protocol import pluginregistration_pb2_grpc as rpc
+from a5_operator.agent.kubelet import sockets
 from a5_operator.api import keys
 from a5_operator.kube.backoff import Backoff
 from a5_operator.kube.notifier import Notifier

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from a5_operator.agent import holders, offer
 from a5_operator.agent.config import DraConfig
 from a5_operator.agent.deviceplugin.registration import Registration
-from a5_operator.agent.deviceplugin.sockets import STARTING
 from a5_operator.agent.dra import slices
 from a5_operator.agent.dra.registration import DraRegistration
 from a5_operator.agent.dra.slices import SlicePublisher
 from a5_operator.agent.hardware.inventory import Inventory
 from a5_operator.agent.holders import Holders, Use
+from a5_operator.agent.kubelet.sockets import STARTING
 from a5_operator.agent.offer import Offer
 from a5_operator.agent.prepare.store import Store
 from a5_operator.api import keys

@@ -4,8 +4,8 @@ import asyncio
 from collections import defaultdict
 from pathlib import Path
 
-from a5_operator.agent.deviceplugin import sockets
 from a5_operator.agent.deviceplugin.registration import Registration
+from a5_operator.agent.kubelet import sockets
 from a5_operator.agent.sharing.manager import ShareManager
 from a5_operator.agent.sharing.metrics import ShareMetrics
 from a5_operator.agent.sharing.plugin import SharePlugin

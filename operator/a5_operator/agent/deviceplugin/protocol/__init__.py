@@ -1,1 +1,1 @@
-"""Kubelet's gRPC protocols. `make generate` writes the Python files from the .proto files."""
+"""Kubelet's device plugin protocol. `make generate` writes the Python files from the .proto file."""

@@ -3,7 +3,7 @@
 import grpc
 import warnings
 
-from a5_operator.agent.deviceplugin.protocol import podresources_pb2 as a5__operator_dot_agent_dot_deviceplugin_dot_protocol_dot_podresources__pb2
+from a5_operator.agent.kubelet.protocol import podresources_pb2 as a5__operator_dot_agent_dot_kubelet_dot_protocol_dot_podresources__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -18,7 +18,7 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in a5_operator/agent/deviceplugin/protocol/podresources_pb2_grpc.py depends on'
+        + ' but the generated code in a5_operator/agent/kubelet/protocol/podresources_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
@@ -36,8 +36,8 @@ class PodResourcesListerStub:
         """
         self.List = channel.unary_unary(
                 '/v1.PodResourcesLister/List',
-                request_serializer=a5__operator_dot_agent_dot_deviceplugin_dot_protocol_dot_podresources__pb2.ListRequest.SerializeToString,
-                response_deserializer=a5__operator_dot_agent_dot_deviceplugin_dot_protocol_dot_podresources__pb2.ListResponse.FromString,
+                request_serializer=a5__operator_dot_agent_dot_kubelet_dot_protocol_dot_podresources__pb2.ListRequest.SerializeToString,
+                response_deserializer=a5__operator_dot_agent_dot_kubelet_dot_protocol_dot_podresources__pb2.ListResponse.FromString,
                 _registered_method=True)
 
 
@@ -55,8 +55,8 @@ def add_PodResourcesListerServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'List': grpc.unary_unary_rpc_method_handler(
                     servicer.List,
-                    request_deserializer=a5__operator_dot_agent_dot_deviceplugin_dot_protocol_dot_podresources__pb2.ListRequest.FromString,
-                    response_serializer=a5__operator_dot_agent_dot_deviceplugin_dot_protocol_dot_podresources__pb2.ListResponse.SerializeToString,
+                    request_deserializer=a5__operator_dot_agent_dot_kubelet_dot_protocol_dot_podresources__pb2.ListRequest.FromString,
+                    response_serializer=a5__operator_dot_agent_dot_kubelet_dot_protocol_dot_podresources__pb2.ListResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -84,8 +84,8 @@ class PodResourcesLister:
             request,
             target,
             '/v1.PodResourcesLister/List',
-            a5__operator_dot_agent_dot_deviceplugin_dot_protocol_dot_podresources__pb2.ListRequest.SerializeToString,
-            a5__operator_dot_agent_dot_deviceplugin_dot_protocol_dot_podresources__pb2.ListResponse.FromString,
+            a5__operator_dot_agent_dot_kubelet_dot_protocol_dot_podresources__pb2.ListRequest.SerializeToString,
+            a5__operator_dot_agent_dot_kubelet_dot_protocol_dot_podresources__pb2.ListResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import grpc
 
-from a5_operator.agent.deviceplugin import sockets
-from a5_operator.agent.deviceplugin.protocol import podresources_pb2 as pb
-from a5_operator.agent.deviceplugin.protocol import podresources_pb2_grpc as rpc
+from a5_operator.agent.kubelet import sockets
+from a5_operator.agent.kubelet.protocol import podresources_pb2 as pb
+from a5_operator.agent.kubelet.protocol import podresources_pb2_grpc as rpc
 from a5_operator.agent.prepare.store import Npus, PodRef, Store
 from a5_operator.api import keys
 from a5_operator.errors import UserError
