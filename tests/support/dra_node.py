@@ -9,8 +9,8 @@ import hashlib
 
 import pytest
 
-from a5_operator.agent.deviceplugin import sockets
 from a5_operator.agent.dra.protocol import dra_pb2, dra_pb2_grpc
+from a5_operator.agent.kubelet import sockets
 from a5_operator.agent.main import Agent, Mounts
 from a5_operator.api import keys
 from a5_operator.api.npunode import NPUNode
@@ -127,6 +127,11 @@ class DraNode:
             metadata |= {"labels": {keys.MANAGED: "true"}, "annotations": {keys.TABLE: "job"}}
         spec = {"nodeName": NAME, "containers": [{"name": "train", "image": "none"}]} | spec
         return self.api.create(kinds.POD, {"metadata": metadata, "spec": spec})
+
+    def end(self, pod):
+        """Deletes a pod as kubelet does, after it has written the last status."""
+        self.devices.release(pod["metadata"]["uid"])
+        self.api.delete(self.api.change(pod, {"status": {"phase": "Succeeded"}}, "status"), gracePeriodSeconds=0)
 
     def add_claim(self, name, npus, admin_access=False, **pod_options):
         """Returns an allocated claim, and the bound pod of the same name for which it is reserved."""
