@@ -40,7 +40,8 @@ async def test_pods_that_ask_for_the_resource_in_a_cluster_of_dra_nodes():
         await lab.bound(1, "plain")
         (plain,) = await lab.pods("plain")
         log = kinds.POD.path(lab.namespace, plain.name, "log")
-        assert (await lab.until(lambda: lab.client.text(log), "the unlabelled pod to start")).split() == ["0,1"]
+        visible = await lab.until(lambda: lab.client.text(log), "the unlabelled pod to start")
+        assert (len(visible.split(",")), await mapped_npus(lab, plain)) == (2, [0, 1])
 
         # A labelled pod that is left to the scheduler is held like one with a claim of its own.
         async with lab.denying("CREATE", "ranktablechunks"):
