@@ -109,7 +109,7 @@ def processor_seconds():
 
 def processor_seconds_by_program():
     used = collections.Counter()
-    for child in psutil.Process().children():
+    for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
             used["operator" if child.name().startswith("python") else child.name()] += sum(child.cpu_times()[:2])
     return used
@@ -131,7 +131,9 @@ class Requests:
 
 
 def operators():
-    return [child for child in psutil.Process().children() if "--webhook-port" in " ".join(child.cmdline())]
+    """Each runs below its container's init process, which has the same arguments."""
+    leaves = (child for child in psutil.Process().children(recursive=True) if not child.children())
+    return [child for child in leaves if "--webhook-port" in " ".join(child.cmdline())]
 
 
 def peak_mib(process):
