@@ -24,10 +24,9 @@ async def doctor(lab, *arguments):
     return {found["check"]: found for found in problems if found["check"] not in ("jobs", "gates", "workloads")}
 
 
-async def until_healthy(lab):
+async def until_healthy(lab, but_for=frozenset()):
     async def probe():
-        print(found := await doctor(lab))
-        return not found
+        return (await doctor(lab)).keys() == but_for
 
     await lab.until(probe, "a healthy install to pass")
 
@@ -62,12 +61,13 @@ async def test_dra_nodes_and_shared_npus_pass_until_a_runtime_ignores_cdi(lab, t
     (kubelet,) = await lab.nodes(Product.POD_950, 1, labels=DRA)
     await lab.submit_on_claims(pods=1, containers=[reader(stay=True)])
     await lab.reports(1)
-    await until_healthy(lab)
+    await until_healthy(lab, but_for={"super-pods"})  # The two nodes have different stand-ins for the driver.
 
     status = {"nodeInfo": {"containerRuntimeVersion": "containerd://1.7.27"}}
     await lab.client.patch(kinds.NODE.path(None, kubelet.name, "status"), {"status": status})
     await lab.npu_node(kubelet.name, "InterfaceReady", "RuntimeWithoutCDI")
-    (found,) = (await doctor(lab, "--bundle", tmp_path / "a.tar.gz")).values()
+    findings = await doctor(lab, "--bundle", tmp_path / "a.tar.gz")
+    (found,) = (each for check, each in findings.items() if check != "super-pods")
     assert ([each["name"] for each in found["objects"]], found["severity"]) == ([kubelet.name], "error")
     assert "dra.runtimeHasCDI" in found["fix"]
     with tarfile.open(tmp_path / "a.tar.gz") as archive:

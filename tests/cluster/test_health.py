@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from a5_operator.api import keys
 from a5_operator.fabric.products import Product
 from a5_operator.kube import kinds
 from tests.support.side_by_side import side_by_side
@@ -46,7 +47,7 @@ async def test_kubectl_get_shows_a_wholly_quarantined_node_and_the_scope_of_an_a
     assert "NoHealthyNPUs" in await lab.kubectl("get", "npunode", kubelet.name)
 
     fault = {"metadata": {"name": lab.namespace}, "spec": {"network": "UB", "nodes": [kubelet.name]}}
-    await lab.client.create(kinds.NETWORK_FAULT, fault)
+    await lab.client.create(kinds.NETWORK_FAULT, fault | {"apiVersion": keys.API_VERSION, "kind": "NetworkFault"})
     row = await lab.kubectl("get", "networkfault", lab.namespace, "--no-headers")
     await lab.kubectl("delete", "networkfault", lab.namespace)
     assert row.split()[1:3] == ["UB", "Node"]

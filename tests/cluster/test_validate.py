@@ -114,7 +114,7 @@ async def test_a_node_with_shared_npus_is_left_out_and_told_why(lab, tmp_path):
     await sharing.offers(whole=7, shares=4)
     site = await Site(lab, tmp_path).start(2)
     result = await site.validate(nodes=[sharing.kubelet.name, *site.names])
-    assert statuses(result) == ["not_tested", "passed", "passed"]
+    assert statuses(result) == ["not_tested", "incomplete", "incomplete"], "two nodes are too few to judge a rack"
     assert "Some of its NPUs are shared" in str(result["nodes"][0])
     assert await site.taint(sharing.kubelet.name) is None
 
