@@ -1,4 +1,3 @@
-import gc
 import logging
 import random
 
@@ -12,13 +11,11 @@ from tests.controller.harness.cluster import Cluster
 def loop(caplog):
     """A virtual clock. An exception that is logged while it runs fails the test."""
     caplog.set_level(logging.INFO)
-    state, thresholds = random.getstate(), gc.get_threshold()
-    gc.set_threshold(50_000, 10, 100)  # As the operator's process does.
+    state = random.getstate()
     random.seed(0)  # Backoff has jitter.
     with clock.virtual_loop() as virtual:
         yield virtual
     random.setstate(state)
-    gc.set_threshold(*thresholds)
     records = [*caplog.get_records("setup"), *caplog.get_records("call"), *caplog.records]
     errors = [caplog.handler.format(record) for record in records if record.exc_info or "Traceback" in record.message]
     if errors:

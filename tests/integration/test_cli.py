@@ -10,6 +10,8 @@ from a5_operator.fabric.products import Family
 from tests.support import nodes
 from tests.support.cli import a5ctl
 
+pytestmark = pytest.mark.usefixtures("forked_a5ctl")
+
 
 @pytest.fixture
 def topology(tmp_path):
@@ -35,9 +37,8 @@ def test_simulate_build_and_check_in_a_pipe(topology):
 
 
 def test_the_seed_decides_the_snapshot():
-    first, again, other = (
-        a5ctl("simulate", "--product", "350-Atlas-4p-8", "--nodes", 1, "--seed", n).stdout for n in (1, 1, 2)
-    )
+    simulate = ("simulate", "--product", "350-Atlas-4p-8", "--nodes", 1)
+    first, again, other = (a5ctl(*simulate, "--seed", n, may_fork=False).stdout for n in (1, 1, 2))
     assert first == again != other
 
 
@@ -49,7 +50,7 @@ def test_root_info_files_of_one_name_are_told_apart_by_their_directories(tmp_pat
     unchecked = a5ctl("ranktable", "build", *files)
     assert "links are unchecked" in unchecked.stderr
     assert [rank["server_id"] for rank in json.loads(unchecked.stdout)["rank_list"]] == ["west"] * 8 + ["east"] * 8
-    checked = a5ctl("ranktable", "build", *files, "--topology", topology)
+    checked = a5ctl("ranktable", "build", *files, "--topology", topology, may_fork=False)
     assert (checked.stderr, checked.stdout) == ("", unchecked.stdout)
     refused = a5ctl("ranktable", "build", *files, "--scale-out", "uboe")
     assert (refused.returncode, refused.stdout) == (1, b"")
@@ -106,7 +107,7 @@ def test_bad_usage_exits_with_2(arguments, words):
     ],
 )
 def test_offline_commands_load_no_cluster_library(arguments):
-    imports = a5ctl(*arguments.split(), env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    imports = a5ctl(*arguments.split(), env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}, may_fork=False).stderr
     loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "typer" in loaded
     assert not loaded & {"kopf", "kubernetes", "grpc", "aiohttp"}
@@ -136,7 +137,8 @@ def test_plan_draws_the_racks(cluster):
 def test_plan_gives_one_answer_from_flags_and_from_a_manifest(cluster):
     example = ("-f", "deploy/examples/indexed-job.yaml")
     flags, manifest = (
-        a5ctl("plan", *how, "--cluster", "-", "-o", "json", stdin=cluster) for how in (("--pods", 4), example)
+        a5ctl("plan", *how, "--cluster", "-", "-o", "json", stdin=cluster, may_fork=False)
+        for how in (("--pods", 4), example)
     )
     assert flags.stdout == manifest.stdout
     assert json.loads(flags.stdout)["pods"] == [

@@ -7,6 +7,8 @@ import pytest
 from tests.support.cli import a5ctl
 from tests.support.logs import link_error, timeout, traceback
 
+pytestmark = pytest.mark.usefixtures("forked_a5ctl")
+
 
 def diagnose(*arguments, stdin=b""):
     done = a5ctl("diagnose", *arguments, "-o", "json", stdin=stdin)

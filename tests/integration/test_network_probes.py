@@ -23,6 +23,8 @@ from tests.support import driver_stack, links
 from tests.support.cli import a5ctl
 from tests.support.fake_host import FakeHost
 
+pytestmark = pytest.mark.usefixtures("forked_a5ctl")
+
 LIBRARY = "usr/local/Ascend/driver/lib64/driver/libdcmi.so"
 A, B, C = (Pair(Network.UB, "a", npu, "0", "b", peer) for npu, peer in ((0, 0), (0, 1), (1, 1)))
 ROUTES = {pair: Route(f"{pair.npu + 1:032x}", f"{number + 16:032x}") for number, pair in enumerate((A, B, C))}

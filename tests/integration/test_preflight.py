@@ -305,7 +305,8 @@ def test_surroundings(job, arguments, options, status, words):
 
 
 def test_a5ctl_takes_the_same_flags(job):
-    done = a5ctl("preflight", "--root-info", "--", "echo", "-o", "--", "-h", env=os.environ | job.environment())
+    env = os.environ | job.environment()
+    done = a5ctl("preflight", "--root-info", "--", "echo", "-o", "--", "-h", env=env, may_fork=False)
     assert (done.returncode, done.stdout) == (0, b"-o -- -h\n") and "from root info" in done.stderr
     assert b"--root-info" in a5ctl("preflight", "--help").stdout
 

@@ -11,6 +11,8 @@ from aiohttp import web
 from a5_operator.kube import kinds
 from tests.support import cli, kubeconfigs
 
+pytestmark = pytest.mark.usefixtures("forked_a5ctl")
+
 
 def table(namespace, name, reason="WaitingForCapacity", message="", phase="Waiting", seconds=0, **spec):
     since = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() - seconds))

@@ -3,8 +3,12 @@
 import json
 import os
 
+import pytest
+
 from tests.support.cli import a5ctl
 from tests.support.snapshots import Snapshot
+
+pytestmark = pytest.mark.usefixtures("forked_a5ctl")
 
 
 def topology(*arguments, **variables):

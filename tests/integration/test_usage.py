@@ -31,6 +31,8 @@ from a5_operator.usage.report import Report
 from a5_operator.workloads import pods
 from tests.support import cli, manifests, prometheus
 
+pytestmark = pytest.mark.usefixtures("forked_a5ctl")
+
 START = (int(time.time()) // 7200 - 2) * 7200
 INTERVAL, END = 30, START + 7170
 NO_LEADER, AGENT_RESTART = range(START + 3000, START + 3090), START + 4020

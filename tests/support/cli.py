@@ -9,11 +9,12 @@ from unittest import mock
 from a5_operator.sandbox import waiting
 from a5_operator.sandbox.processes import Child
 
-_COMMAND = [sys.executable, "-m", "a5_operator"]
+_COMMAND = _NEW_INTERPRETER = (sys.executable, "-m", "a5_operator")
 
 
-def a5ctl(*arguments, stdin=b"", env=None):
-    command = [*_COMMAND, *map(str, arguments)]
+def a5ctl(*arguments, stdin=b"", env=None, may_fork=True):
+    """Forks share their imports and their hash seed, so a test that depends on either passes `may_fork=False`."""
+    command = [*(_COMMAND if may_fork else _NEW_INTERPRETER), *map(str, arguments)]
     done = subprocess.run(command, input=stdin, capture_output=True, env=env, check=False)
     done.stderr = done.stderr.decode()
     assert "Traceback" not in done.stderr, done.stderr
