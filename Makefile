@@ -6,17 +6,23 @@ PROTOCOL := a5_operator/agent/*/protocol
 # pip compiles nothing here, and without a cache every a5ctl that a test starts would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-local test-sandbox test-slow test-nodes lint generate dist bench soak differential
+.PHONY: demo test test-local test-core test-integration test-sandbox test-slow test-nodes lint generate dist bench soak differential
 
 demo: .venv/.sandbox
 	@$(BIN)/a5ctl demo
 
-# The sandbox mostly waits, so the rest runs beside it.
+# The sandbox and the integration tests often wait, so the three parts run side by side. The more a part depends on
+# real time, the higher its priority.
 test: .venv/.dev
-	@$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync test-sandbox test-local
+	@$(MAKE) --no-print-directory --jobs=3 --keep-going --output-sync test-sandbox test-local
 
-test-local: lint
-	nice -n 19 $(BIN)/pytest tests/unit tests/controller tests/integration -m 'not slow'
+test-local: test-core test-integration
+
+test-core: lint
+	nice -n 19 $(BIN)/pytest tests/unit tests/controller -m 'not slow'
+
+test-integration: .venv/.dev
+	nice -n 10 $(BIN)/pytest tests/integration -m 'not slow'
 
 test-sandbox: .venv/.dev
 	$(BIN)/pytest --ignore=tests/unit --ignore=tests/controller --ignore=tests/integration -m 'not slow' --durations=5
@@ -69,10 +75,12 @@ soak: .venv/.sandbox
 differential: .venv/.dev
 	A5_SEEDS=$(or $(SEEDS),300) $(BIN)/pytest --capture=no tests/cluster/test_differential.py
 
+# The pip that comes with Python 3.11 takes twice as long to install the rest.
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: pass PYTHON=python3.11")'
-	@echo "Creating .venv" >&2
+	@echo "Creating .venv and updating its pip" >&2
 	@$(PYTHON) -m venv .venv
+	@$(INSTALL) pip
 
 .venv/.sandbox: pyproject.toml constraints.txt | $(BIN)/pip
 	@$(INSTALL) -e '.[sandbox]'
