@@ -7,6 +7,7 @@ import gc
 import importlib
 import json
 import os
+import pkgutil
 import socket
 import socketserver
 import sys
@@ -15,7 +16,10 @@ import traceback
 
 import pydantic
 
+import a5_operator
 from a5_operator.cli.main import main
+
+_RARELY_NEEDED = ("__main__", "controller", "preflight", "sandbox")
 
 
 class Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
@@ -60,6 +64,12 @@ def run():
     return 0
 
 
+def import_modules():
+    for module in pkgutil.walk_packages(a5_operator.__path__, "a5_operator."):
+        if module.name.split(".")[1] not in _RARELY_NEEDED:
+            importlib.import_module(module.name)
+
+
 def build_models(base):
     for model in base.__subclasses__():
         model.model_rebuild(raise_errors=False)
@@ -67,7 +77,7 @@ def build_models(base):
 
 
 if __name__ == "__main__":
-    importlib.import_module("a5_operator.agent.main")
+    import_modules()
     build_models(pydantic.BaseModel)
     gc.freeze()
     Server(sys.argv[1], Command).serve_forever()
