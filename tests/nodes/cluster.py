@@ -11,10 +11,11 @@ from a5_operator.kube.client import Client, Query
 from a5_operator.sandbox import programs, waiting
 from a5_operator.sandbox.cluster import CHART, NAMESPACE
 from a5_operator.sandbox.control_plane import ControlPlane
-from tests.nodes import machine
+from tests.nodes import images, machine
 from tests.nodes.node import BRIDGE, GATEWAY, Node, run
 
 RELEASE = "a5-operator"
+WITH_DRA = f"--set=dra.enabled=true,dra.runtimeHasCDI={str(images.HAS_CONTAINERD_1).lower()}"
 _SERVICES, _API_SERVICE = "10.79.0.0/24", "10.79.0.1"
 
 
@@ -69,6 +70,10 @@ class Cluster:
     def __init__(self, control_plane, client, nodes):
         self.control_plane, self.client, self.nodes = control_plane, client, nodes
 
+    def only(self, node):
+        """The same cluster, for a test that must not wait for the other node."""
+        return Cluster(self.control_plane, self.client, [node])
+
     async def helm(self, verb, *arguments):
         chart = [CHART.resolve()] if verb in ("install", "upgrade") else []
         return await self.control_plane.run("helm", verb, RELEASE, *chart, f"--namespace={NAMESPACE}", *arguments)
@@ -99,15 +104,27 @@ class Cluster:
         for node in self.nodes:
             for child in node.children.values():
                 assert child.running, child.tail()
-        return sum(map(is_ready, await self.client.items(Query(kinds.NODE)))) == len(self.nodes)
+        ready = {body["metadata"]["name"] for body in await self.client.items(Query(kinds.NODE)) if is_ready(body)}
+        return ready.issuperset(node.name for node in self.nodes)
+
+    async def slices(self, node):
+        return await self.client.items(Query(kinds.RESOURCE_SLICE, fields=f"spec.nodeName={node.name}"))
+
+    async def allocatable(self, node, resource=keys.RESOURCE):
+        return int((await self.client.get(kinds.NODE, node.name))["status"]["allocatable"].get(resource, 0))
 
     async def npus(self, node):
-        """How many kubelet offers."""
-        return int((await self.client.get(kinds.NODE, node.name))["status"]["allocatable"].get(keys.RESOURCE, 0))
+        """How many the scheduler sees, through the device plugin and through DRA."""
+        in_slices = sum(len(each["spec"].get("devices", ())) for each in await self.slices(node))
+        return await self.allocatable(node) + in_slices
+
+    async def agents(self, node):
+        return [pod for pod in await self.ours("agent") if pod["spec"].get("nodeName") == node.name]
 
     async def until_ready(self):
         async def ready():
-            agents, operators = await self.ours("agent"), await self.ours("operator")
+            agents = [pod for node in self.nodes for pod in await self.agents(node)]
+            operators = await self.ours("operator")
             running = len(agents) == len(self.nodes) and operators and all(map(is_ready, agents + operators))
             return await self.nodes_are_ready() and running and all([await self.npus(node) for node in self.nodes])
 

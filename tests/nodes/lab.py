@@ -65,6 +65,16 @@ def reader(npus=8, name="train", manner=("stay",), **fields):
 
 
 class NodeLab(Lab):
+    @property
+    def node(self):
+        """The node of a test that runs side by side with another."""
+        (node,) = self.sandbox.nodes
+        return node
+
+    @property
+    def node_selector(self):
+        return {"kubernetes.io/hostname": self.node.name} if len(self.sandbox.nodes) == 1 else {}
+
     async def __aenter__(self):
         await super().__aenter__()
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
@@ -72,7 +82,7 @@ class NodeLab(Lab):
         return self
 
     async def __aexit__(self, *_):
-        await self.kubectl("delete", "jobs,pods", "--all", "--grace-period=1", "--wait=false")
+        await self.kubectl("delete", "deployments,jobs,pods", "--all", "--grace-period=1", "--wait=false")
 
         async def gone():
             return not await self.client.items(Query(kinds.POD, self.namespace))
@@ -88,7 +98,14 @@ class NodeLab(Lab):
             raise UserError("\n".join([str(error), *statuses])) from None
 
     async def submit(self, name="train", pod_spec=None, containers=None, **options):
-        return await super().submit(name, {"nodeSelector": {}, **(pod_spec or {})}, containers or [reader()], **options)
+        pod_spec = {"nodeSelector": self.node_selector, **(pod_spec or {})}
+        return await super().submit(name, pod_spec, containers or [reader()], **options)
+
+    async def scheduled(self, name, *containers, **spec):
+        """An unlabelled pod that goes through the scheduler, which alone allocates claims."""
+        spec = {"containers": containers, "terminationGracePeriodSeconds": 1, **spec}
+        metadata = {"namespace": self.namespace, "name": name}
+        await self.client.create(kinds.POD, {"metadata": metadata, "spec": {"nodeSelector": self.node_selector} | spec})
 
     async def unlabelled(self, name, node, *containers, **spec):
         spec = {"nodeName": node.name, "containers": containers, "terminationGracePeriodSeconds": 1, **spec}
@@ -106,7 +123,7 @@ class NodeLab(Lab):
 
         return await self.until(probe, f"pod {name} to show {words}")
 
-    async def report(self, name, container="train", restarts=0):
+    async def report(self, name, container="train", restarts=0, seconds=60):
         async def probe():
             status = await self.status(name)
             found = status.get("containerStatuses", []) + status.get("initContainerStatuses", [])
@@ -118,7 +135,7 @@ class NodeLab(Lab):
                 return text.endswith(b"\n") and json.loads(text)
             return None
 
-        return await self.until(probe, f"container {container} of pod {name} to report")
+        return await self.until(probe, f"container {container} of pod {name} to report", seconds)
 
     async def containers(self, job="train"):
         """What changes if any pod or container of the job starts again."""
@@ -138,7 +155,25 @@ class NodeLab(Lab):
         return (await self.status(name))["containerStatuses"][0]["containerID"].removeprefix("containerd://")
 
     async def crash(self, pod):
-        await self.node_of(pod).ctr("tasks", "kill", "--signal=KILL", await self.container_id(pod.name))
+        await self.kill(self.node_of(pod), pod.name)
+
+    async def kill(self, node, name):
+        await node.ctr("tasks", "kill", "--signal=KILL", await self.container_id(name))
+
+    async def event(self, name, reason, words=""):
+        """Waits for an Event of this pod."""
+
+        async def probe():
+            query = Query(kinds.EVENT, self.namespace, fields=f"involvedObject.name={name},reason={reason}")
+            return next((event for event in await self.client.items(query) if words in event["message"]), None)
+
+        return await self.until(probe, f"pod {name} to have the Event {reason} {words}", 90)
+
+    async def until_gone(self, name, seconds=60):
+        async def probe():
+            return await self.client.get(kinds.POD, name, self.namespace) is None
+
+        await self.until(probe, f"pod {name} to go", seconds)
 
     async def until_npus(self, node, count):
         async def probe():
@@ -156,19 +191,17 @@ class NodeLab(Lab):
 
     @contextlib.asynccontextmanager
     async def without_agent(self, node):
-        async def agents():
-            return [pod for pod in await self.sandbox.ours("agent") if pod["spec"].get("nodeName") == node.name]
+        """A node's ResourceSlice outlasts its agent for a while, so only the device plugin's offer is waited for."""
 
         async def gone():
-            return not await agents()
+            return not await self.sandbox.agents(node) and not await self.sandbox.allocatable(node)
 
         async def back():
-            return any(map(is_ready, await agents()))
+            return any(map(is_ready, await self.sandbox.agents(node)))
 
         await self.kubectl("label", "node", node.name, f"{keys.GROUP}/paused=true")
         try:
             await self.until(gone, "the agent to stop")
-            await self.until_npus(node, 0)
             yield
         finally:
             await self.kubectl("label", "node", node.name, f"{keys.GROUP}/paused-")

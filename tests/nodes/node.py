@@ -19,6 +19,7 @@ from tests.support.fake_host import FakeHost, Machine
 
 BRIDGE = "nodes"
 GATEWAY = "10.77.0.1"
+CDI_DIRECTORY = "/var/run/cdi"
 _ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
 _NAMESPACES = {"mount": "mnt", "net": "net", "uts": "uts", "ipc": "ipc", "cgroup": "cgroup", "pid": "pid_for_children"}
 # Linux leaves this major number to local use. With no driver behind it, an open that is allowed ends in ENXIO.
@@ -31,6 +32,7 @@ restrict_oom_score_adj = true
 disable_hugetlb_controller = true
 disable_apparmor = true
 cni.bin_dir = "/usr/lib/cni"
+{"enable_cdi = true" if images.HAS_CONTAINERD_1 else ""}
 """
 
 
@@ -122,10 +124,31 @@ class Node:
 
     async def pod_resources(self, namespace):
         """Kubelet's `List`: how many NPUs each container has, by pod."""
+        ours = await self._listed(namespace)
+        return {pod.name: {found.name: len(found.devices) for found in pod.containers} for pod in ours}
+
+    async def claimed_devices(self, namespace):
+        """Kubelet's `List`: the devices of each container's claims, by pod."""
+
+        def devices(container):
+            found = (each for claim in container.dynamic_resources for each in claim.claim_resources)
+            return sorted(f"{each.driver_name}/{each.pool_name}/{each.device_name}" for each in found)
+
+        ours = await self._listed(namespace)
+        return {pod.name: {found.name: devices(found) for found in pod.containers} for pod in ours}
+
+    async def cdi_files(self):
+        return (await self.run("find", CDI_DIRECTORY, "-type", "f")).split()
+
+    async def runtime_ids(self, namespace):
+        """The sandboxes and containers that containerd has for the pods of a namespace."""
+        selector = f'labels."io.kubernetes.pod.namespace"=={namespace}'
+        return (await self.ctr("containers", "list", "--quiet", selector)).split()
+
+    async def _listed(self, namespace):
         async with sockets.channel(self.host.root / "var/lib/kubelet/pod-resources" / sockets.KUBELET) as channel:
             answer = await rpc.PodResourcesListerStub(channel).List(pb.ListRequest(), timeout=5)
-        ours = (pod for pod in answer.pods if pod.namespace == namespace)
-        return {pod.name: {found.name: len(found.devices) for found in pod.containers} for pod in ours}
+        return [pod for pod in answer.pods if pod.namespace == namespace]
 
     def _start(self, program, *arguments):
         self.children[program] = Child(self._inside(program, *arguments), self._log(program), _ENVIRONMENT)

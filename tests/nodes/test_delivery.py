@@ -11,11 +11,12 @@ from tests.support import nodes
 from tests.support.fake_host import device_number
 
 
-def assert_equipped(pod, report, table):
-    env = report["env"]
-    own = json.loads(table)["rank_list"][int(env["A5_FIRST_RANK"]) :][: pod.npus]
+def assert_equipped(pod, report, table, npus=None):
+    """A pod on a claim does not say how many NPUs it has, so it needs `npus`."""
+    env, npus = report["env"], npus or pod.npus
+    own = json.loads(table)["rank_list"][int(env["A5_FIRST_RANK"]) :][:npus]
     assert (report["user"], report["table"]) == (USER, table)
-    assert [rank["server_id"] for rank in own] == [pod.node] * pod.npus
+    assert [rank["server_id"] for rank in own] == [pod.node] * npus
     # ENXIO comes from the kernel's search for a driver, after the file's mode and the device cgroup have allowed it.
     devices = [f"/dev/davinci{device_number(rank['device_id'])}" for rank in own]
     assert report["devices"] == dict.fromkeys([*devices, "/dev/davinci_manager"], "ENXIO")

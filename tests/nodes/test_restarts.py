@@ -43,6 +43,10 @@ async def order(lab, pod, attempt, code):
 
 async def test_a_job_restarts_in_place_without_its_agent_its_container_and_a_pod(lab):
     await lab.submit(containers=[trainer()], annotations=IN_PLACE, pod_spec={"restartPolicy": "OnFailure"})
+    await interrupt_in_three_ways(lab)
+
+
+async def interrupt_in_three_ways(lab):
     pods, _ = await started(lab, 0)
     before = await lab.containers()
 
