@@ -34,6 +34,7 @@ def show(report):
         ("Faults that took no effect, and are not counted", report.missed),
         ("Kills in mid-restart", report.mid_restart),
         ("Users' actions", report.actions),
+        ("Claims, shares and switches", report.interfaces),
         ("Jobs at rest", report.states),
     ):
         print(f"{title}: {counts.total():,}")

@@ -36,6 +36,13 @@ class Started:
         return self.table and "sha256:" + hashlib.sha256(self.table).hexdigest()
 
 
+def condition(body, kind):
+    """Returns the reason and the message."""
+    conditions = (body or {}).get("status", {}).get("conditions", ())
+    found = next((each for each in conditions if each["type"] == kind), {})
+    return found.get("reason"), found.get("message", "")
+
+
 def allocations_of(status):
     return [
         (allocation["uid"], allocation["node"], tuple(map(int, allocation["npus"].split(","))))

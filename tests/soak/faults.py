@@ -16,11 +16,13 @@ from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError, now
 from a5_operator.sandbox import launch
 from tests.soak import checker, recovery
+from tests.soak.holders import CLAIM, PLUGIN, SHARE
 from tests.soak.proxy import Trap
 from tests.soak.rig import LEASE_SECONDS
 from tests.soak.users import BYSTANDER, NAMESPACE
 
 _TRAP_SECONDS = 4
+_OTHER = {PLUGIN: CLAIM, CLAIM: PLUGIN}
 _MID_RESTART = ("Saving", "Freezing", "Stopping", "Stopped")
 
 
@@ -29,6 +31,18 @@ async def within(seconds, holds, step=0.05):
     while not holds() and time.monotonic() < deadline:
         await asyncio.sleep(step)
     return bool(holds())
+
+
+def _through(pod):
+    if pod["spec"].get("resourceClaims"):
+        return CLAIM
+    return SHARE if keys.SHARED_RESOURCE in pod["spec"]["containers"][0]["resources"]["limits"] else PLUGIN
+
+
+def _is_empty(directory):
+    with contextlib.suppress(FileNotFoundError):
+        return not any(directory.iterdir())
+    return False
 
 
 class Faults:
@@ -42,7 +56,7 @@ class Faults:
         """The kills in mid-restart, by who was killed and the attempt's state."""
         trap = {kind: functools.partial(self._trap, kind) for kind in _TRAPS}
         self.kinds = {
-            # With how many of a hundred faults are of the kind.
+            # Each kind has its weight.
             "429": (10, trap["429"]),
             "500": (10, trap["500"]),
             "500 after the write": (10, trap["500 after the write"]),
@@ -67,6 +81,11 @@ class Faults:
             "node drained": (3, self._drain_node),
             "agent killed in mid-restart": (3, functools.partial(self._kill_in_mid_restart, "agent")),
             "operator killed in mid-restart": (2, functools.partial(self._kill_in_mid_restart, "operator")),
+            "interface flipped": (4, self._flip_interface),
+            "shared NPUs changed": (5, self._change_shared),
+            "ResourceSlice deleted": (3, self._delete_slice),
+            "CDI directory emptied": (3, self._empty_cdi_directory),
+            "share mode cleared": (3, self._clear_share_mode),
         }
 
     @contextlib.contextmanager
@@ -262,34 +281,147 @@ class Faults:
             if agent is None:
                 return False
             kubelet = self._rig.sandbox.kubelets[agent.removeprefix("agent ")]
-            before = kubelet.devices.registrations
+            # On a DRA node, only the plugin watcher has a registration to wait for.
+            manager = kubelet.devices if kubelet.devices.healthy else kubelet.plugins
+            before = manager.registrations
             # The agent is slow to register again, so that a container restarts in kubelet's gap.
             slow = asyncio.create_task(self._frozen(agent, random.uniform(0.3, 1.5)))
             await kubelet.restart()
             await self._kill_container(random, kubelet.name)
             await slow
-            return await within(3 * _TRAP_SECONDS, lambda: kubelet.devices.registrations > before)
+            return await within(3 * _TRAP_SECONDS, lambda: manager.registrations > before)
 
     async def _fail_npu(self, random):
         rig = self._rig
-        with self._one_of("NPU", rig.hardware.keys() - {self.lasting}, random) as node:
+        with self._one_of("NPU", rig.machines.keys() - {self.lasting}, random) as node:
             if node is None:
                 return False
-            npu, devices = random.randrange(8), rig.sandbox.kubelets[node].devices
-            was_healthy = f"npu-{npu}" in devices.healthy
-            rig.break_npus(node, {npu})
-            noticed = await within(_TRAP_SECONDS, lambda: devices.healthy and f"npu-{npu}" not in devices.healthy)
+            machine = rig.machines[node]
+            npu = random.choice([*range(8), *sorted(machine.to_share)])
+
+            def is_healthy():
+                npus = rig.npu_nodes[node]["status"]["npus"]
+                is_offered = npu in {*machine.offered_to_kubelet(), *rig.in_slices(node)}
+                return is_offered or any(each["physicalId"] == npu and each["health"] == "Healthy" for each in npus)
+
+            was_healthy, was_shared = is_healthy(), npu in machine.in_share_mode()
+            machine.break_npus({npu})
+            noticed = await within(_TRAP_SECONDS, lambda: not is_healthy())
             await asyncio.sleep(random.uniform(0, 3))
             if self.lasting is None and random.random() < 0.4:
                 self.lasting = node
             else:
-                rig.break_npus(node, set())
+                machine.break_npus(set())
+            rig.counts["shared NPUs failed"] += was_healthy and noticed and was_shared
             return was_healthy and noticed
 
-    def mend(self):
+    async def mend(self):
+        """Also calls off each switch that still waits, so that the next round has nodes to work with."""
+        rig = self._rig
         if self.lasting is not None:
-            self._rig.break_npus(self.lasting, set())
+            rig.machines[self.lasting].break_npus(set())
         self.lasting = None
+        for name, machine in rig.machines.items():
+            if self._interface(name) == "None":
+                rig.counts["switches that waited for a holder through a quiet period"] += 1
+                await rig.choose_interface(machine, _OTHER[machine.chosen])
+
+    def _interface(self, node):
+        return self._rig.npu_nodes[node]["status"].get("interface")
+
+    def _pods_on(self, node, through):
+        return [
+            worker.pod
+            for worker in self._rig.machines[node].kubelet.workers.values()
+            if worker.pod["metadata"]["namespace"] == NAMESPACE
+            and worker.pod["metadata"]["labels"]["soak"] != BYSTANDER
+            if worker.pod["status"]["phase"] in ("Pending", "Running") and _through(worker.pod) in through
+        ]
+
+    async def _hurry(self, pods, random):
+        """An impatient administrator evicts the pods that a change waits for, or deletes them by force."""
+        by_force = random.random() < 0.5
+        for pod in pods:
+            with contextlib.suppress(ApiError):  # The pod may be gone.
+                await (self._users.remove(pod, 0) if by_force else self._evict(pod))
+
+    async def _flip_interface(self, random):
+        rig = self._rig
+        nodes = Counter(machine.chosen for machine in rig.machines.values())
+        spare = [name for name, machine in rig.machines.items() if nodes[machine.chosen] > 1]
+        with self._one_of("interface", spare or rig.machines, random) as node:
+            if node is None:
+                return False
+            machine = rig.machines[node]
+
+            def said():
+                return checker.condition(rig.npu_nodes[node], "InterfaceReady")
+
+            old, before = machine.chosen, said()
+            await rig.choose_interface(machine, _OTHER[old])
+            goal = ("through {}.", "changes to {} ")
+            words = [each.format("DRA" if old == PLUGIN else "the device plugin") for each in goal]
+            noticed = await within(_TRAP_SECONDS, lambda: said() != before and any(w in said()[1] for w in words))
+            if random.random() < 0.8:
+                await self._hurry(self._pods_on(node, [old]), random)
+            return noticed
+
+    async def _change_shared(self, random):
+        rig = self._rig
+        with self._one_of("sharing", rig.machines, random) as node:
+            if node is None:
+                return False
+            machine = rig.machines[node]
+
+            def said():
+                return checker.condition(rig.npu_nodes[node], "SharingReady")
+
+            # Most nodes stay whole, so that there is room for pods of 8 NPUs.
+            others = sum(bool(each.to_share) for each in rig.machines.values() if each is not machine)
+            if others >= 2 and not machine.to_share:
+                machine = random.choice([each for each in rig.machines.values() if each.to_share])
+                node = machine.name
+            count = random.choice((0, 1, 2) if machine.to_share and others else (1, 2))
+            before = said()
+            await rig.choose_shared(machine, random.sample(range(8), count))
+            noticed = await within(_TRAP_SECONDS, lambda: said() != before)
+            if random.random() < 0.6:
+                named = (
+                    pod for pod in self._pods_on(node, [PLUGIN, CLAIM, SHARE]) if pod["metadata"]["name"] in said()[1]
+                )
+                await self._hurry(list(named), random)
+            return noticed
+
+    async def _delete_slice(self, random):
+        rig = self._rig
+        if not (slices := [body for node in rig.machines for body in rig.slices_of(node)]):
+            return False
+        metadata = random.choice(slices)["metadata"]
+        with contextlib.suppress(ApiError):  # Kubelet may have been first.
+            return bool(await rig.client.delete(kinds.RESOURCE_SLICE.path(name=metadata["name"]), metadata["uid"]))
+        return False
+
+    async def _empty_cdi_directory(self, random):
+        """A container then has to restart, which it can only once its file is back."""
+        if not (machines := [machine for machine in self._rig.machines.values() if machine.cdi_files()]):
+            return False
+        machine = random.choice(machines)
+        for file in (files := machine.cdi_files()):
+            file.unlink(missing_ok=True)
+        await self._kill_container(random, machine.name)
+        return bool(files)
+
+    async def _clear_share_mode(self, random):
+        """A reboot does this. A share then starts, perhaps before the agent's next poll."""
+        if not (machines := [machine for machine in self._rig.machines.values() if machine.in_share_mode()]):
+            return False
+        machine = random.choice(machines)
+        machine.mode_cleared_at = time.monotonic()
+        for file in (files := list(machine.share_mode_directory.iterdir())):
+            file.unlink(missing_ok=True)
+        await asyncio.sleep(random.uniform(0, 1.5))
+        await self._users.unlabelled(SHARE)
+        return bool(files)
 
     async def _fail_node(self, random):
         with self._one_of("signal", await self._victims("agent"), random) as agent:
@@ -315,18 +447,21 @@ class Faults:
             if agent is None or not (child := rig.child(agent)).running:
                 return False
             node = agent.removeprefix("agent ")
-            workers = rig.sandbox.kubelets[node].workers
+            machine = rig.machines[node]
 
             def hurt():
-                return {uid for uid, worker in workers.items() if "File too large" in json.dumps(worker.pod["status"])}
+                workers = machine.kubelet.workers.items()
+                pods = {uid for uid, worker in workers if "File too large" in json.dumps(worker.pod["status"])}
+                # The status of a pod on a claim shows nothing, but the agent leaves the claim's directory empty.
+                return pods | set(filter(_is_empty, machine.allocation_directories()))
 
             before, limits = hurt(), resource.prlimit(child.pid, resource.RLIMIT_FSIZE)
             resource.prlimit(child.pid, resource.RLIMIT_FSIZE, (0, limits[1]))
             try:
                 # So that there is something to write.
-                if not await self._kill_container(random, node):
+                if machine.chosen == CLAIM or not await self._kill_container(random, node):
                     with contextlib.suppress(ApiError):  # The API server may be starting.
-                        await self._users.unlabelled(node)
+                        await self._users.unlabelled(machine.chosen, node)
                 await asyncio.sleep(random.uniform(0, 2))
                 return await within(_TRAP_SECONDS, lambda: hurt() - before)
             finally:

@@ -3,7 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tests.soak.checker import MANAGED, NODE_NPUS, allocations_of, overpromised, promised
+from tests.soak import offers
+from tests.soak.checker import MANAGED, allocations_of, condition, overpromised, promised
+from tests.soak.holders import CLAIM, PLUGIN
 from tests.soak.recovery import is_in_place, submission_of
 
 _TABLE_SUFFIXES = {"Job": "", "StatefulSet": ".statefulset", "Deployment": ".deployment"}
@@ -18,16 +20,20 @@ class Scene:
     workloads: list
     pods: list
     tables: list
-    npu_nodes: list
-    broken: dict[str, set[int]]
-    """By node, from the simulated hardware."""
-    granted: dict[str, tuple[str, tuple[int, ...]]]
-    """The node and NPUs by pod UID, from the kubelets."""
+    nodes: dict[str, offers.Node]
     running: dict[str, str | None]
     """By pod UID, the digest of the table that its live process started with."""
     now: float
     commands: list = field(default_factory=list)
     """Those that still hold their lock."""
+    shown: dict[str, offers.Shown] = field(default_factory=dict)
+    claims: dict[str, str] = field(default_factory=dict)
+    """The UID of each allocated claim, by the UID of its pod."""
+
+    @property
+    def granted(self):
+        """The node and the whole NPUs, by pod UID."""
+        return {uid: (name, npus) for name, node in self.nodes.items() for uid, npus in node.whole.items()}
 
 
 def review(scene):
@@ -40,7 +46,7 @@ def review(scene):
         try:
             states[_state(scene, workload, table)] += 1
         except Untrue as untrue:
-            problems.append(f"{workload['kind']} {name} {untrue}; its RankTable says {_condition(table, 'Ready')}")
+            problems.append(f"{workload['kind']} {name} {untrue}; its RankTable says {condition(table, 'Ready')}")
     problems += [f"RankTable {name} has outlived its workload" for name in tables]
     for pod in filter(_is_live, scene.pods):
         metadata = pod["metadata"]
@@ -52,20 +58,15 @@ def review(scene):
 
 
 def _false_reports(scene):
-    for npu_node in scene.npu_nodes:
-        node, status = npu_node["metadata"]["name"], npu_node["status"]
-        said = {found["podUid"]: tuple(found["npus"]) for found in status.get("allocations", ())}
-        if said != (true := {uid: npus for uid, (where, npus) in scene.granted.items() if where == node}):
-            yield f"NPUNode {node} has the allocations {said}, and kubelet {true}"
-        if ((reason := _condition(npu_node, "Ready")[0]) or "").startswith("Agent"):
-            yield f"NPUNode {node} says {reason}, and its agent runs"
-        healthy = {npu["physicalId"] for npu in status.get("npus", ()) if npu["health"] == "Healthy"}
-        if healthy != set(range(NODE_NPUS)) - scene.broken[node]:
-            yield f"NPUNode {node} calls {healthy} healthy, and {scene.broken[node] or 'none'} are broken"
+    unlabelled = {pod["metadata"]["uid"] for pod in scene.pods if MANAGED not in pod["metadata"]["labels"]}
+    ready = (table["status"] for table in scene.tables if table.get("status", {}).get("phase") == "Ready")
+    may_restart = unlabelled | {uid for status in ready for uid, _, _ in allocations_of(status)}
+    for name, shown in scene.shown.items():
+        yield from offers.falsehoods(name, scene.nodes[name], shown, scene.claims, may_restart)
 
 
 def _state(scene, workload, table):
-    reason, message = _condition(table, "Ready")
+    reason, message = condition(table, "Ready")
     pods = [pod for pod in scene.pods if pod["metadata"]["labels"].get("soak") == workload["metadata"]["name"]]
     live = list(filter(_is_live, pods))
     succeeded = workload.get("status", {}).get("succeeded", 0)
@@ -74,11 +75,11 @@ def _state(scene, workload, table):
     commands = [command for command in scene.commands if command.job == submission_of(template)]
     if is_in_place(template) and reason != "Published":
         _require(not commands, "still runs a command")
-    if _condition(workload, "Failed")[0]:
+    if condition(workload, "Failed")[0]:
         # Whether it deserved to is for its account to say. If no operator saw its pods, it never got a RankTable.
         _require(table is None or (reason == "Finished" and not promised(table)), "has failed")
         return "failed by itself"
-    if _condition(workload, "Complete")[0]:
+    if condition(workload, "Complete")[0]:
         _require(reason == "Finished" and not promised(table), "is complete")
         return "finished"
     match reason:
@@ -123,8 +124,8 @@ def _running(scene, workload, table, pods, digests):
         _require(digests[uid] == status["digest"], f"has pod {name}, which runs with other bytes than the rest")
         _require(allocations.get(uid) == scene.granted.get(uid), f"has pod {name}, whose NPUs are not the table's")
     held = [allocations[pod["metadata"]["uid"]] for pod in pods]
-    on_broken = any(scene.broken[node] & set(npus) for node, npus in held)
-    _require(on_broken == (_condition(table, "Degraded")[0] == "HardwareFault"), "is not told the truth of its NPUs")
+    on_broken = any(scene.nodes[node].broken & set(npus) for node, npus in held)
+    _require(on_broken == (condition(table, "Degraded")[0] == "HardwareFault"), "is not told the truth of its NPUs")
     consents = workload["spec"]["template"]["metadata"]["annotations"].get("a5-operator.io/repair") == "true"
     _require(not (on_broken and consents and len(pods) == len(allocations)), "has not been repaired")
     return "running, and told of a fault" if on_broken else "running"
@@ -132,40 +133,41 @@ def _running(scene, workload, table, pods, digests):
 
 def _has_no_room(scene, table, pods, message):
     others = [other for other in scene.tables if other is not table]
-    if "ahead in the queue" in message:
-        return any(
-            _condition(other, "Ready")[0] == "WaitingForCapacity" and _is_ahead(scene, other, table) for other in others
-        )
-    free = {node: NODE_NPUS - len(broken) for node, broken in scene.broken.items()}
-    for node, npus in scene.granted.values():
-        free[node] -= len(npus)  # A broken one counts twice, as it does for the scheduler.
+    through, each = _request(pods[0]["spec"])
+    if "ahead in the queue" in message and any(_waits_ahead(scene, other, table, through) for other in others):
+        return True
+    free, granted = {name: node.free(through) for name, node in scene.nodes.items()}, scene.granted
     for other in others:
         arrived = Counter()
         for pod in scene.pods:
             uid, rank_annotations = pod["metadata"]["uid"], pod["metadata"].get("annotations", {})
-            if rank_annotations.get("a5-operator.io/table-uid") == other["metadata"]["uid"] and uid in scene.granted:
-                arrived[scene.granted[uid][0]] += len(scene.granted[uid][1])
+            if rank_annotations.get("a5-operator.io/table-uid") == other["metadata"]["uid"] and uid in granted:
+                arrived[granted[uid][0]] += len(granted[uid][1])
         for node, npus in (promised(other) - arrived).items():
             free[node] -= npus
     avoided = {node for node, until in table["status"].get("avoided", {}).items() if until > scene.now}
-    each = int(pods[0]["spec"]["containers"][0]["resources"]["limits"]["huawei.com/npu"])
     return sum(max(npus, 0) // each for node, npus in free.items() if node not in avoided) < len(pods)
 
 
-def _is_ahead(scene, other, table):
-    created = {workload["metadata"]["name"]: workload["metadata"]["creationTimestamp"] for workload in scene.workloads}
-    theirs, ours = (created.get(found["spec"]["workload"]["name"], "") for found in (other, table))
-    return theirs <= ours or bool(promised(other))
+def _request(pod_spec):
+    """Returns the interface, and the number of NPUs. The name of each of the soak's templates ends with that."""
+    if claims := pod_spec.get("resourceClaims"):
+        return CLAIM, int(claims[0]["resourceClaimTemplateName"].rpartition("-")[2])
+    return PLUGIN, int(pod_spec["containers"][0]["resources"]["limits"]["huawei.com/npu"])
+
+
+def _waits_ahead(scene, other, table, through):
+    """A job on the other interface wants other nodes, and so is no reason to wait."""
+    workloads = {workload["metadata"]["name"]: workload for workload in scene.workloads}
+    theirs, ours = (workloads.get(found["spec"]["workload"]["name"]) for found in (other, table))
+    if not theirs or condition(other, "Ready")[0] != "WaitingForCapacity":
+        return False
+    is_ahead = theirs["metadata"]["creationTimestamp"] <= ours["metadata"]["creationTimestamp"] or promised(other)
+    return bool(is_ahead) and _request(theirs["spec"]["template"]["spec"])[0] == through
 
 
 def _is_live(pod):
     return pod["status"]["phase"] not in ("Succeeded", "Failed")
-
-
-def _condition(body, kind):
-    conditions = (body or {}).get("status", {}).get("conditions", ())
-    found = next((condition for condition in conditions if condition["type"] == kind), {})
-    return found.get("reason"), found.get("message", "")
 
 
 def _require(holds, otherwise):

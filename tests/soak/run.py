@@ -9,9 +9,11 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 
 from a5_operator.api import keys
+from a5_operator.kube import kinds
 from a5_operator.sandbox import waiting
 from tests.soak import quiet, recovery, users
 from tests.soak.faults import Faults
+from tests.soak.holders import CLAIM, PLUGIN
 
 _FAULTS_A_SECOND = 3
 _ACTIONS_A_SECOND = 1.5
@@ -26,6 +28,8 @@ class Report:
     """Only those that took effect."""
     missed: Counter = field(default_factory=Counter)
     actions: Counter = field(default_factory=Counter)
+    interfaces: Counter = field(default_factory=Counter)
+    """What the run met of claims, shares and switches."""
     starts: int = 0
     starts_in_gap: int = 0
     generations: int = 0
@@ -51,14 +55,20 @@ class Soak:
         self._users = users.Users(rig, random.Random(f"users {seed}"))
         self._faults = Faults(rig, self._users)
         self._scene = None
+        self._first_interfaces = (PLUGIN, CLAIM) if seed % 2 else (CLAIM, PLUGIN)
 
     async def run(self, count, in_a_round=50, leave_out=()):
         """Stops at the first round with a violation."""
         report, deck = self.report, self._deck(leave_out)
-        bystander = users.workload("StatefulSet", users.BYSTANDER, pods=2, npus=1)
-        await self._rig.client.create(users.WORKLOADS["StatefulSet"], bystander)
+        rig, (of_bystander, of_other) = self._rig, self._first_interfaces
+        await asyncio.gather(*(rig.client.create(kinds.RESOURCE_CLAIM_TEMPLATE, each) for each in users.templates()))
+        for machine in list(rig.machines.values())[:2]:
+            await rig.choose_shared(machine, {7})
+        bystander = users.workload("StatefulSet", users.BYSTANDER, pods=2, npus=1, through=of_bystander)
+        await rig.client.create(users.WORKLOADS["StatefulSet"], bystander)
         # The first faults need a job that restarts in place.
-        await self._users.create("Deployment", pods=2, npus=1, consent=True, settings=_FIRST_SETTINGS)
+        await self._users.create("Deployment", pods=2, npus=1, consent=True, settings=_FIRST_SETTINGS, through=of_other)
+        await self._users.share()
 
         async def both_run():
             return len(self._rig.starts) == 4 and len(self._rig.journal.live()) == 2
@@ -68,7 +78,7 @@ class Soak:
             await self._storm([next(deck) for _ in range(min(in_a_round, count - report.faults.total() + 2))])
             await self._rest()
             self._judge()
-            self._faults.mend()
+            await self._faults.mend()
             self._say(
                 f"{report.faults.total()} faults, {report.starts} starts; at rest after {report.spells[-1]:.0f} s"
             )
@@ -127,7 +137,7 @@ class Soak:
             found.append("a job that nobody touched, and that gave no consent, was restarted")
         report.violations += dict.fromkeys(found)
         report.starts, report.starts_in_gap = len(rig.starts), sum(started.in_gap for started in rig.starts)
-        report.generations, report.actions = len(rig.history), self._users.done
+        report.generations, report.actions, report.interfaces = len(rig.history), self._users.done, rig.counts
 
     def _judge_recovery(self):
         rig, commands = self._rig, self._rig.journal.commands()

@@ -8,7 +8,8 @@ from a5_operator.kube import kinds
 from a5_operator.kube.client import ApiError, Query, ignoring
 from a5_operator.kube.kinds import Kind
 from tests.soak import recovery, trainer
-from tests.support import manifests
+from tests.soak.holders import CLAIM, PLUGIN, SHARE
+from tests.support import claim_templates, manifests
 
 NAMESPACE = "default"
 BYSTANDER = "bystander"
@@ -18,18 +19,45 @@ WORKLOADS = {
     "Deployment": Kind("apps/v1", "deployments"),
 }
 _FOR_EVER = 86400
+_SIZES = (1, 2, 4, 8)
 _POD_FIELDS = {"SOAK_UID": "metadata.uid", "SOAK_NODE": "spec.nodeName"}
 
 
-def _pod_spec(npus, command, grace_seconds=1):
+def templates():
+    """Each size has a template that keeps its NPUs in one mesh, and one without a constraint."""
+    for npus in _SIZES:
+        for name, constraints in (("mesh", [claim_templates.in_one_mesh("npus")]), ("any", [])):
+            body = claim_templates.template(claim_templates.request(npus), constraints=constraints)
+            yield body | {"metadata": {"namespace": NAMESPACE, "name": f"{name}-{npus}"}}
+
+
+def _pod_spec(npus, command, grace_seconds, through, in_mesh):
     env = [{"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}} for name, path in _POD_FIELDS.items()]
     container = manifests.container(npus, command=map(str, command), env=env)
-    return {"containers": [container], "terminationGracePeriodSeconds": grace_seconds}
+    spec = {"containers": [container], "terminationGracePeriodSeconds": grace_seconds}
+    if through == SHARE:
+        container["resources"] = {"limits": {keys.SHARED_RESOURCE: "1"}}
+    elif through == CLAIM:
+        container["resources"] = {"claims": [{"name": "npus"}]}
+        template = f"{'mesh' if in_mesh else 'any'}-{npus}"
+        spec["resourceClaims"] = [{"name": "npus", "resourceClaimTemplateName": template}]
+    return spec
 
 
-def workload(kind, name, pods, npus, consent=False, command=("sleep", _FOR_EVER), settings=None, retries=1000):
+def workload(
+    kind,
+    name,
+    pods,
+    npus,
+    consent=False,
+    command=("sleep", _FOR_EVER),
+    settings=None,
+    retries=1000,
+    through=PLUGIN,
+    in_mesh=True,
+):
     annotations = {keys.REPAIR: str(consent).lower()} | (settings or {})
-    pod_spec = _pod_spec(npus, command, 3 if keys.RESTART in annotations else 1)
+    pod_spec = _pod_spec(npus, command, 3 if keys.RESTART in annotations else 1, through, in_mesh)
     if kind == "Job":
         body = manifests.job(name, pods, annotations=annotations, pod_spec=pod_spec, backoffLimit=retries)
         body["spec"]["template"]["metadata"]["labels"]["soak"] = name
@@ -48,16 +76,16 @@ class Users:
         self._rig = rig
         self._client = rig.client
         self._random = random
-        self._most = len(rig.hardware) + 2
+        self._most = len(rig.machines) + 2
         self._present = {}
         self._in_place = set()
-        self._plain = []
+        self._plain = {PLUGIN: [], CLAIM: [], SHARE: []}
         self._numbers = itertools.count()
 
     async def act(self):
         crowded = len(self._present) >= self._most
         choices = {self.delete: 4} if crowded else {self.submit: 8, self.delete: 1}
-        choices |= {self.scale: 2, self.delete_pod: 2, self.unlabelled: 1}
+        choices |= {self.scale: 2, self.delete_pod: 2, self.unlabelled: 2, self.share: 3}
         (action,) = self._random.choices(list(choices), list(choices.values()))
         try:
             if what := await action():
@@ -74,8 +102,9 @@ class Users:
         seconds = dice.choice((2, 4, 8, _FOR_EVER, _FOR_EVER) if in_place else (1, 2, 4, _FOR_EVER, _FOR_EVER))
         settings = self._in_place_settings() if in_place else {}
         consent = dice.random() < (0.85 if in_place else 0.6)
-        await self.create(kind, pods, npus, consent, settings, seconds if kind == "Job" else _FOR_EVER)
-        return f"{kind} submitted{', in place' * in_place}"
+        through = dice.choice((PLUGIN, CLAIM))
+        await self.create(kind, pods, npus, consent, settings, through, seconds if kind == "Job" else _FOR_EVER)
+        return f"{kind} submitted{', on claims' * (through == CLAIM)}{', in place' * in_place}"
 
     def _in_place_settings(self):
         settings = {keys.RESTART: "in-place", keys.MAX_RESTARTS: self._random.choice("0155")}
@@ -83,7 +112,7 @@ class Users:
             settings |= {keys.CHECKPOINT_SIGNAL: "SIGUSR1", keys.CHECKPOINT_TIMEOUT: "2s"}
         return settings | ({keys.HANG_TIMEOUT: "3s"} if self._random.random() < 0.6 else {})
 
-    async def create(self, kind, pods, npus, consent, settings, seconds=_FOR_EVER):
+    async def create(self, kind, pods, npus, consent, settings, through, seconds=_FOR_EVER):
         # Few names, so that namesakes follow each other closely.
         names = (f"{kind.lower()}-{number}" for number in itertools.count())
         name = next(name for name in names if name not in self._present)
@@ -93,9 +122,10 @@ class Users:
         self._present[name] = kind
         if keys.RESTART in settings:
             self._in_place.add(name)
-        await self._client.create(
-            WORKLOADS[kind], workload(kind, name, pods, npus, consent, command, settings, retries)
+        body = workload(
+            kind, name, pods, npus, consent, command, settings, retries, through, self._random.random() < 0.5
         )
+        await self._client.create(WORKLOADS[kind], body)
 
     async def delete(self):
         if not self._present:
@@ -117,22 +147,42 @@ class Users:
         return "gang scaled"
 
     async def delete_pod(self):
-        pods = await self._client.items(Query(kinds.POD, NAMESPACE, f"{keys.MANAGED},soak!={BYSTANDER}"))
+        pods = await self._client.items(Query(kinds.POD, NAMESPACE, f"soak!={BYSTANDER}"))
         if not pods:
             return None
         pod, grace = self._random.choice(pods), self._random.choice((0, 1))
+        await self.remove(pod, grace)
+        return "pod deleted" if grace else "pod deleted by force"
+
+    async def remove(self, pod, grace):
         name, uid = pod["metadata"]["name"], pod["metadata"]["uid"]
         self._rig.account_of(pod).not_ours.add(uid)
         await self._client.delete(kinds.POD.path(NAMESPACE, name), uid, gracePeriodSeconds=grace)
-        return "pod deleted" if grace else "pod deleted by force"
 
-    async def unlabelled(self, node=None):
-        if len(self._plain) >= 2:
+    async def share(self):
+        """Several at once, so that NPUs fill up."""
+        for _ in range(self._random.randint(1, 3)):
+            await self.unlabelled(SHARE)
+        return "pods on shares submitted"
+
+    async def unlabelled(self, through=None, node=None):
+        dice = self._random
+        through = through or dice.choice((PLUGIN, CLAIM))
+        present = self._plain[through]
+        if len(present) >= (2 * len(self._rig.machines) if through == SHARE else 2):
             with ignoring(404):
-                await self._client.request("DELETE", kinds.POD.path(NAMESPACE, self._plain.pop(0)))
-        self._plain.append(name := f"plain-{next(self._numbers)}")
-        spec = _pod_spec(1 if node else self._random.choice((1, 2, 4)), ("sleep", self._random.choice((2, 5, 20))))
-        spec |= {"restartPolicy": "Never", "nodeName": node}
+                await self._client.request("DELETE", kinds.POD.path(NAMESPACE, present.pop(0)))
+        present.append(name := f"plain-{next(self._numbers)}")
+        is_server = through != PLUGIN and dice.random() < 0.5
+        # It takes its whole grace period to die, also after a forced deletion.
+        command = ("sh", "-c", f"trap '' TERM; exec sleep {_FOR_EVER if is_server else dice.choice((2, 5, 20))}")
+        spec = _pod_spec(
+            1 if node else dice.choice((1, 2, 4)), command, dice.choice((1, 3)), through, dice.random() < 0.5
+        )
+        spec["restartPolicy"] = "Always" if is_server else "Never"
+        if node:
+            # Only the scheduler allocates a claim.
+            spec |= {"nodeSelector": {"kubernetes.io/hostname": node}} if through == CLAIM else {"nodeName": node}
         metadata = {"namespace": NAMESPACE, "name": name, "labels": {"soak": name}}
         await self._client.create(kinds.POD, {"metadata": metadata, "spec": spec})
-        return "unlabelled pod submitted"
+        return f"unlabelled pod submitted, through {through}"

@@ -262,7 +262,14 @@ class PodWorker:
         finally:
             for end in ends:
                 end.cancel()
-        return await child.stop(self.pod["metadata"].get("deletionGracePeriodSeconds", 0))
+        return await child.stop(self._grace_seconds())
+
+    def _grace_seconds(self) -> int:
+        """As with kubelet, a pod that is deleted by force still gets the grace period of its spec."""
+        if not self._deleted.is_set():
+            return 0
+        own = self.pod["spec"].get("terminationGracePeriodSeconds", 0)
+        return int(self.pod["metadata"].get("deletionGracePeriodSeconds") or own)
 
     async def _answers(self, container: Json) -> bool:
         """Of all probes, only the first success of a TCP or HTTP readiness probe is simulated."""
