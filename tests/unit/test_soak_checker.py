@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.soak import checker, guards, journal, quiet, recovery, trainer, users
+from tests.soak import checker, guards, holders, journal, offers, quiet, recovery, trainer, users
 from tests.soak.checker import Started
+from tests.soak.holders import CLAIM, PLUGIN, SHARE
 from tests.soak.recovery import Outage, Process
 
 NODES = ("node-0", "node-1")
@@ -230,15 +231,18 @@ def test_a_drain_may_count_only_against_a_job_that_got_no_policy():
     assert "pod a of train counts against" in " ".join(found.judge([]))
 
 
-def scene(npus=1, bound=True, consent=False, settings=None, **changes):
-    job = users.workload("Job", "train", 2, npus, consent, settings=settings)
+def scene(npus=1, bound=True, consent=False, settings=None, through=PLUGIN, broken=None, granted=None, **changes):
+    job = users.workload("Job", "train", 2, npus, consent, settings=settings, through=through)
     pods = [copy.deepcopy(job["spec"]["template"]) | {"status": {"phase": "Running"}} for _ in NODES]
     for pod, uid, node in zip(pods, "ab", NODES, strict=True):
         pod["metadata"] |= {"name": uid, "uid": uid}
         pod["spec"]["nodeName"] = node if bound else None
-    granted = {"a": ("node-0", (2,)), "b": ("node-1", (5,))} if bound else {}
-    running = dict.fromkeys(granted, START.digest)
-    right = quiet.Scene([job], pods, [table()], [], {node: set() for node in NODES}, granted, running, 0)
+    own = {"a": ("node-0", (2,)), "b": ("node-1", (5,))} if bound else {}
+    granted, nodes = own if granted is None else granted, {}
+    for node in NODES:
+        held = {uid: given for uid, (where, given) in granted.items() if where == node}
+        nodes[node] = offers.Node(broken=(broken or {}).get(node, set()), from_plugin=held)
+    right = quiet.Scene([job], pods, [table()], nodes, dict.fromkeys(own, START.digest), 0)
     return dataclasses.replace(right, **changes)
 
 
@@ -259,7 +263,26 @@ def half_placed(npus, **changes):
 
 
 FAILED = [scene().workloads[0] | {"status": {"conditions": [{"type": "Failed", "reason": "BackoffLimitExceeded"}]}}]
-NPU_NODE = {"metadata": {"name": "node-0"}, "status": {}}
+DRA = offers.Node(CLAIM)
+
+
+def waiting(npus, through, *nodes):
+    return scene(npus, bound=False, through=through, tables=WAITING, nodes=dict(zip(NODES, nodes, strict=True)))
+
+
+def behind(through):
+    """A job on the device plugin that would fit, and says that it waits for an older one."""
+    found = scene(bound=False, tables=[table(reason="WaitingForCapacity", message="ahead in the queue")])
+    found.workloads.append(users.workload("Job", "older", 2, 8, through=through))
+    found.tables.append(table("older", reason="WaitingForCapacity"))
+    for workload in found.workloads:
+        workload["metadata"]["creationTimestamp"] = ""
+    return found
+
+
+def test_a_job_may_wait_only_behind_one_on_its_own_interface():
+    assert "Job train would fit" not in " ".join(quiet.review(behind(PLUGIN))[1])
+    assert "Job train would fit" in " ".join(quiet.review(behind(CLAIM))[1])
 
 
 @pytest.mark.parametrize(
@@ -273,6 +296,10 @@ NPU_NODE = {"metadata": {"name": "node-0"}, "status": {}}
         (scene(8, bound=False, broken=BROKEN, tables=WAITING), "WaitingForCapacity"),
         # Seven NPUs are free and sound, but the scheduler sees seven allocatable and one of them requested.
         (scene(7, bound=False, broken=BROKEN, granted={"c": ("node-0", (2,))}, tables=WAITING), "WaitingForCapacity"),
+        (waiting(8, CLAIM, DRA, offers.Node()), "WaitingForCapacity"),
+        (waiting(8, PLUGIN, DRA, offers.Node()), "WaitingForCapacity"),
+        (waiting(8, CLAIM, DRA, offers.Node(CLAIM, to_share={7})), "WaitingForCapacity"),
+        (waiting(1, CLAIM, offers.Node(), offers.Node(CLAIM, from_plugin={"c": (0,)})), "WaitingForCapacity"),
     ],
 )
 def test_a_job_at_rest_passes(found, state):
@@ -302,14 +329,106 @@ def test_a_job_at_rest_passes(found, state):
         (scene(tables=[table(reason="WaitingForNPUs")]), "has not come to rest"),
         (scene(tables=[]), "has not come to rest"),
         (scene(workloads=[]), "has outlived its workload"),
-        (scene(npu_nodes=[NPU_NODE]), "has the allocations {}"),
+        (waiting(8, CLAIM, DRA, DRA), "would fit"),
+        # Claims name their NPUs, so one that is both broken and held counts once.
+        (waiting(7, CLAIM, DRA, offers.Node(CLAIM, broken={2}, from_claims={"c": (2,)})), "would fit"),
+        (scene(shown={"node-0": offers.Shown({"status": {}}, {}, [], set(), set(), set())}), "has the allocations {}"),
     ],
 )
 def test_a_job_that_is_stuck_or_told_a_lie_is_named(found, words):
     assert words in " ".join(quiet.review(found)[1])
 
 
-@pytest.mark.parametrize("module", [checker, journal, quiet, recovery, trainer])
+def holder(uid, through, npus=(2,), slot=None, memory_mib=25, **changes):
+    return dataclasses.replace(holders.Holder(uid, uid, "node-0", through, npus, slot, memory_mib), **changes)
+
+
+@pytest.mark.parametrize(
+    ("new", "old"),
+    [
+        (holder("b", CLAIM, (3,)), holder("a", PLUGIN)),
+        (holder("b", CLAIM), holder("a", PLUGIN, node="node-1")),
+        (holder("b", SHARE, slot=3), holder("a", SHARE, slot=0)),
+        (holder("b", PLUGIN), holder("a", PLUGIN, is_gone=True)),
+        (holder("b", SHARE, slot=0, memory_mib=60), holder("a", SHARE, slot=0, memory_mib=60, is_gone=True)),
+    ],
+)
+def test_holders_that_may_run_together_pass(new, old):
+    assert list(holders.clashes(new, [old], 100)) == []
+
+
+@pytest.mark.parametrize(
+    ("new", "old", "words"),
+    [
+        (holder("b", PLUGIN, (1, 2)), holder("a", PLUGIN), "while pod a"),
+        (holder("b", CLAIM), holder("a", PLUGIN, is_gone=True), "while pod a"),
+        (holder("b", PLUGIN), holder("a", CLAIM, is_gone=True), "while pod a"),
+        (holder("b", CLAIM), holder("a", CLAIM, is_gone=True), "while pod a"),
+        (holder("b", SHARE, slot=0), holder("a", PLUGIN, is_gone=True), "while pod a"),
+        (holder("b", CLAIM), holder("a", SHARE, slot=0, is_gone=True), "while pod a"),
+        (holder("b", SHARE, slot=1), holder("a", SHARE, slot=1), "while pod a"),
+        (holder("b", SHARE, slot=4), holder("a", SHARE, slot=1), "number 5 of 4"),
+        (holder("b", SHARE, slot=0, memory_mib=76), holder("a", SHARE, slot=1), "100 MiB are promised"),
+        (holder("b", SHARE, slot=0, memory_mib=0), holder("a", SHARE, slot=1), "100 MiB are promised"),
+        (holder("b", CLAIM, ()), holder("a", CLAIM), "which is none"),
+    ],
+)
+def test_a_second_holder_or_a_share_too_many_is_named(new, old, words):
+    assert words in " ".join(holders.clashes(new, [old], 100))
+
+
+@pytest.mark.parametrize(("through", "right", "wrong"), [(SHARE, {2}, {3}), (PLUGIN, {3}, {2}), (CLAIM, {3}, {2})])
+def test_only_a_share_starts_in_share_mode(through, right, wrong):
+    assert list(holders.wrong_mode(holder("a", through), right)) == []
+    assert "share mode of NPU 2" in " ".join(holders.wrong_mode(holder("a", through), wrong))
+
+
+MIXED = offers.Node(CLAIM, to_share={7}, broken={0}, from_claims={"a": (1, 2)}, shares={"s": (7, 3)})
+
+
+def falsehoods(node=MIXED, status=None, **changes):
+    right = {
+        "interface": "DRA",
+        "allocations": [{"podUid": "a", "npus": [1, 2]}],
+        "npus": [{"physicalId": npu, "health": "Healthy"} for npu in range(1, 8)],
+        "sharing": {"npus": [7], "holders": [{"podUid": "s", "npu": 7, "slot": 3}]},
+        "conditions": [{"type": kind, "reason": "Serving"} for kind in ("Ready", "InterfaceReady", "SharingReady")],
+    }
+    npu_node = {"status": right | (status or {})}
+    shown = offers.Shown(npu_node, {"huawei.com/npu.shared": "4"}, [1, 2, 3, 4, 5, 6], {7}, {"of-a"}, {"of-a"})
+    return " ".join(offers.falsehoods("node-0", node, dataclasses.replace(shown, **changes), {"a": "of-a"}, {"a"}))
+
+
+def test_a_node_with_claims_and_shares_passes():
+    assert falsehoods() == ""
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"in_slices": []}, "NPUs in slices"),
+        ({"in_slices": [0, 1, 2, 3, 4, 5, 6]}, "NPUs in slices"),
+        ({"in_slices": [1, 2, 3, 4, 5, 6, 7]}, "NPUs in slices"),
+        ({"in_slices": [1, 2, 3, 4, 5, 6] * 2}, "NPUs in slices"),
+        ({"allocatable": {"huawei.com/npu": "6", "huawei.com/npu.shared": "4"}}, "allocatable NPUs"),
+        ({"allocatable": {"huawei.com/npu.shared": "8"}}, "allocatable shares"),
+        ({"in_share_mode": set()}, "NPUs in share mode"),
+        ({"in_share_mode": {6, 7}}, "NPUs in share mode"),
+        ({"records": {"of-a", "old"}}, "claims on record"),
+        ({"cdi_files": {"of-a", "old"}}, "has outlived its pod"),
+        ({"cdi_files": set()}, "could not restart"),
+        ({"status": {"interface": "None"}}, "interface None, and should have DRA"),
+        ({"status": {"sharing": {"npus": [7]}}}, "shares in use"),
+        ({"status": {"conditions": [{"type": "SharingReady", "reason": "WaitingForPods"}]}}, "SharingReady Waiting"),
+        ({"node": dataclasses.replace(MIXED, chosen=PLUGIN)}, "interface DRA, and should have None"),
+        ({"node": dataclasses.replace(MIXED, to_share={2, 7})}, "SharingReady Serving, and should have Waiting"),
+    ],
+)
+def test_a_false_offer_or_a_switch_that_waits_for_nobody_is_named(change, words):
+    assert words in falsehoods(**change)
+
+
+@pytest.mark.parametrize("module", [checker, holders, journal, offers, quiet, recovery, trainer])
 def test_the_checker_shares_no_code_with_the_product(module):
     imports = [
         node

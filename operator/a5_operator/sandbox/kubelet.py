@@ -51,6 +51,8 @@ class Kubelet:
         self.devices = _DeviceManagerWithClaims(host / "var/lib/kubelet", self._advertise, self.claims)
         self.forget_seconds = 300.0
         """How long the Node keeps the capacity of a device plugin that has gone."""
+        self.forced_grace_seconds = 0
+        """How much of its own grace period a pod gets after a forced deletion. A real kubelet gives it all."""
         self._runtime = runtime
         self._pod_ips = pod_ips
         self._tasks: set[asyncio.Task[None]] = set()
@@ -79,6 +81,7 @@ class Kubelet:
         if uid not in self.workers:
             ip = self.address if new["spec"].get("hostNetwork") else str(next(self._pod_ips))
             self.workers[uid] = PodWorker(new, ip, self.address, self._runtime, self.host, self.devices, self.claims)
+            self.workers[uid].forced_grace_seconds = self.forced_grace_seconds
             if self._backlog is None:
                 self._start(self.workers[uid])
             else:

@@ -71,6 +71,7 @@ class PodWorker:
         self.grants: dict[str, Grant] = {}
         self.cdi_edits: dict[str, cdi.Edits] = {}
         """What the runtime added to each container when it last created it."""
+        self.forced_grace_seconds = 0
         self._runtime = runtime
         self._claims = claims
         self._has_sandbox = not pod["spec"].get("resourceClaims")
@@ -265,11 +266,10 @@ class PodWorker:
         return await child.stop(self._grace_seconds())
 
     def _grace_seconds(self) -> int:
-        """As with kubelet, a pod that is deleted by force still gets the grace period of its spec."""
         if not self._deleted.is_set():
             return 0
-        own = self.pod["spec"].get("terminationGracePeriodSeconds", 0)
-        return int(self.pod["metadata"].get("deletionGracePeriodSeconds") or own)
+        after_force = min(self.pod["spec"].get("terminationGracePeriodSeconds", 0), self.forced_grace_seconds)
+        return int(self.pod["metadata"].get("deletionGracePeriodSeconds") or after_force)
 
     async def _answers(self, container: Json) -> bool:
         """Of all probes, only the first success of a TCP or HTTP readiness probe is simulated."""
