@@ -346,10 +346,11 @@ class Faults:
                 await (self._users.remove(pod, 0) if by_force else self._evict(pod))
 
     async def _flip_interface(self, random):
+        """The node is of the interface that has more, so that both have room for jobs."""
         rig = self._rig
         nodes = Counter(machine.chosen for machine in rig.machines.values())
-        spare = [name for name, machine in rig.machines.items() if nodes[machine.chosen] > 1]
-        with self._one_of("interface", spare or rig.machines, random) as node:
+        spare = [name for name, machine in rig.machines.items() if nodes[machine.chosen] == max(nodes.values())]
+        with self._one_of("interface", spare, random) as node:
             if node is None:
                 return False
             machine = rig.machines[node]
@@ -368,7 +369,9 @@ class Faults:
 
     async def _change_shared(self, random):
         rig = self._rig
-        with self._one_of("sharing", rig.machines, random) as node:
+        # At most two nodes share, so that there is room for pods of 8 NPUs.
+        sharing = {name for name, machine in rig.machines.items() if machine.to_share}
+        with self._one_of("sharing", sharing if len(sharing) > 1 else rig.machines, random) as node:
             if node is None:
                 return False
             machine = rig.machines[node]
@@ -376,14 +379,11 @@ class Faults:
             def said():
                 return checker.condition(rig.npu_nodes[node], "SharingReady")
 
-            # Most nodes stay whole, so that there is room for pods of 8 NPUs.
-            others = sum(bool(each.to_share) for each in rig.machines.values() if each is not machine)
-            if others >= 2 and not machine.to_share:
-                machine = random.choice([each for each in rig.machines.values() if each.to_share])
-                node = machine.name
-            count = random.choice((0, 1, 2) if machine.to_share and others else (1, 2))
+            count = random.choice((0, 1, 2) if len(sharing) > 1 else (1, 2))
             before = said()
-            await rig.choose_shared(machine, random.sample(range(8), count))
+            await rig.choose_shared(
+                machine, random.sample([npu for npu in range(8) if {npu} != machine.to_share], count)
+            )
             noticed = await within(_TRAP_SECONDS, lambda: said() != before)
             if random.random() < 0.6:
                 named = (

@@ -30,6 +30,12 @@ GUARDS = {
         "return retries.as_disrupted(failed, now, _INTERRUPTED)",
         "return body",
     ),
+    "claim-hold": (
+        "agent/dra/preparer.py",
+        "table = await self.delivery.fetch_when_ready(record.pod, record.npus, wait, self.tables.watching)",
+        "pass",
+    ),
+    "holders": ("agent/holders.py", "return tuple(sorted(set(map(str, found))))", "return ()"),
 }
 
 

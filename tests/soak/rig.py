@@ -122,7 +122,7 @@ class Rig:
         return [body for body in self._slices.values() if body["spec"]["nodeName"] == node]
 
     def in_slices(self, node):
-        return _npus(device["name"] for body in self.slices_of(node) for device in body["spec"].get("devices", ()))
+        return _npus(device["name"] for body in self.slices_of(node) for device in body["spec"].get("devices") or ())
 
     def processes(self):
         return {

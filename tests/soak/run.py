@@ -15,8 +15,9 @@ from tests.soak import quiet, recovery, users
 from tests.soak.faults import Faults
 from tests.soak.holders import CLAIM, PLUGIN
 
-_FAULTS_A_SECOND = 3
-_ACTIONS_A_SECOND = 1.5
+_FAULTS_A_SECOND = 4
+_ACTIONS_A_SECOND = 2
+_UNLABELLED_A_SECOND = 0.5
 _QUIET_SECONDS = 90
 _POLL_SECONDS = 0.5
 _FIRST_SETTINGS = {keys.RESTART: "in-place", keys.MAX_RESTARTS: "5", keys.HANG_TIMEOUT: "3s"}
@@ -57,7 +58,7 @@ class Soak:
         self._scene = None
         self._first_interfaces = (PLUGIN, CLAIM) if seed % 2 else (CLAIM, PLUGIN)
 
-    async def run(self, count, in_a_round=50, leave_out=()):
+    async def run(self, count, in_a_round=80, leave_out=()):
         """Stops at the first round with a violation."""
         report, deck = self.report, self._deck(leave_out)
         rig, (of_bystander, of_other) = self._rig, self._first_interfaces
@@ -75,7 +76,9 @@ class Soak:
 
         await waiting.until(both_run, "the first jobs")
         while report.faults.total() < count and not report.violations:
-            await self._storm([next(deck) for _ in range(min(in_a_round, count - report.faults.total() + 2))])
+            # About one fault in four finds nothing to spoil.
+            wanted = (count - report.faults.total()) * 3 // 2 + 2
+            await self._storm([next(deck) for _ in range(min(in_a_round, wanted))])
             await self._rest()
             self._judge()
             await self._faults.mend()
@@ -99,14 +102,15 @@ class Soak:
             else:
                 self.report.missed[kind] += 1
 
-        async def work():
+        async def work(act, rate):
             while striking:
-                await self._users.act()
-                await asyncio.sleep(1 / _ACTIONS_A_SECOND)
+                await act()
+                await asyncio.sleep(1 / rate)
 
         striking = True
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(work())
+            tasks.create_task(work(self._users.act, _ACTIONS_A_SECOND))
+            tasks.create_task(work(self._users.act_without_label, _UNLABELLED_A_SECOND))
             for kind in kinds:
                 await asyncio.sleep(self._random.expovariate(_FAULTS_A_SECOND))
                 task = tasks.create_task(strike(kind, random.Random(self._random.random())))

@@ -85,7 +85,12 @@ class Users:
     async def act(self):
         crowded = len(self._present) >= self._most
         choices = {self.delete: 4} if crowded else {self.submit: 8, self.delete: 1}
-        choices |= {self.scale: 2, self.delete_pod: 2, self.unlabelled: 2, self.share: 3}
+        await self._do_one_of(choices | {self.scale: 2, self.delete_pod: 2})
+
+    async def act_without_label(self):
+        await self._do_one_of({self.unlabelled: 1, self.share: 1})
+
+    async def _do_one_of(self, choices):
         (action,) = self._random.choices(list(choices), list(choices.values()))
         try:
             if what := await action():
@@ -96,7 +101,7 @@ class Users:
     async def submit(self):
         dice = self._random
         (kind,) = dice.choices(list(WORKLOADS), (5, 1, 2))
-        pods, npus = dice.choice((1, 2, 2, 3)), dice.choice((1, 1, 2, 2, 4, 4, 8))
+        pods, npus = dice.choice((1, 2, 2, 3)), dice.choice((1, 1, 1, 2, 2, 2, 4, 4, 8))
         pods = pods if kind == "Job" else max(pods, 2)  # With one, the replicas would be no gang.
         in_place = dice.random() < 0.55
         seconds = dice.choice((2, 4, 8, _FOR_EVER, _FOR_EVER) if in_place else (1, 2, 4, _FOR_EVER, _FOR_EVER))
@@ -147,7 +152,8 @@ class Users:
         return "gang scaled"
 
     async def delete_pod(self):
-        pods = await self._client.items(Query(kinds.POD, NAMESPACE, f"soak!={BYSTANDER}"))
+        label = self._random.choice((keys.MANAGED, keys.MANAGED, f"!{keys.MANAGED}"))
+        pods = await self._client.items(Query(kinds.POD, NAMESPACE, f"{label},soak!={BYSTANDER}"))
         if not pods:
             return None
         pod, grace = self._random.choice(pods), self._random.choice((0, 1))
@@ -177,7 +183,7 @@ class Users:
         # It takes its whole grace period to die, also after a forced deletion.
         command = ("sh", "-c", f"trap '' TERM; exec sleep {_FOR_EVER if is_server else dice.choice((2, 5, 20))}")
         spec = _pod_spec(
-            1 if node else dice.choice((1, 2, 4)), command, dice.choice((1, 3)), through, dice.random() < 0.5
+            1 if node else dice.choice((1, 1, 2, 4)), command, dice.choice((1, 3)), through, dice.random() < 0.5
         )
         spec["restartPolicy"] = "Always" if is_server else "Never"
         if node:
