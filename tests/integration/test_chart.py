@@ -218,6 +218,7 @@ def test_dra_adds_nothing_until_it_is_enabled(helm):
 
     on = render(helm, "dra.enabled=true", "dra.runtimeHasCDI=true", "dra.templateNamespaces={2026}")
     assert agent_config(on).dra.runtime_has_cdi
+    assert agent_config(render(helm, "dra.enabled=true", "agent.kubeletRoot=/data/k")).dra.kubelet_root == "/data/k"
     assert on["DeviceClass", keys.DRA_DRIVER]["spec"]["extendedResourceName"] == keys.RESOURCE
     template = on["ResourceClaimTemplate", "npu-2x4"]
     constraints = [{"requests": [name], "matchAttribute": keys.MESH_ATTRIBUTE} for name in ("mesh-0", "mesh-1")]

@@ -14,9 +14,11 @@ from pathlib import Path
 
 import pytest
 
+from a5_operator.agent import holders as agent_holders
 from a5_operator.agent import main
 from a5_operator.agent.config import DraConfig, SharingConfig
 from a5_operator.agent.deviceplugin import sockets
+from a5_operator.agent.dra import preparer
 from a5_operator.agent.dra.protocol import health_pb2, health_pb2_grpc
 from a5_operator.agent.dra.registration import MINDCLUSTER_SOCKET, DraRegistration
 from a5_operator.agent.sharing import manager
@@ -250,6 +252,40 @@ async def test_after_a_forced_deletion_the_next_claim_waits_for_unprepare(rig):
     call = asyncio.create_task(rig.prepare(new))
     await rig.unprepare(old)
     assert rig.create_container(await call) and not rig.create_container(old_names)
+
+
+@pytest.mark.parametrize("ending", ["kubelet removes its directory", "its grace period is over"])
+async def test_a_force_deleted_pod_that_kubelet_unprepares_early_keeps_its_npus_until(rig, ending, monkeypatch):
+    old, pod = rig.add_claim("old", [0, 1], terminationGracePeriodSeconds=600)
+    directory = rig.host.root / "var/lib/kubelet/pods" / pod["metadata"]["uid"]
+    directory.mkdir(parents=True)
+    old_names = await rig.prepare(old)
+    rig.api.delete(pod, gracePeriodSeconds=0)
+    rig.api.delete(old)
+    await until(lambda: not rig.preparer.delivery.local_pods.values(), "the agent to see the deletion")
+    await rig.unprepare(old)
+    await rig.stop_agent()
+    rig.start_agent()
+    new, _ = rig.add_claim("new", [1, 2])
+    await rig.until_held(new, "npu-1 is still prepared for ResourceClaim team/old of pod old")
+    assert not rig.create_container(old_names)
+
+    if "directory" in ending:
+        directory.rmdir()
+    else:
+        skip_time(monkeypatch, 610)
+        monkeypatch.setattr(preparer, "time", agent_holders.time)
+    await until(lambda: not holders(rig), "the NPUs to be free")
+    assert rig.create_container(await rig.prepare(new))
+
+
+async def test_a_pod_that_ends_as_usual_returns_its_npus_while_kubelet_still_has_its_directory(rig):
+    claim, pod = rig.add_claim("a", [0])
+    (rig.host.root / "var/lib/kubelet/pods" / pod["metadata"]["uid"]).mkdir(parents=True)
+    await rig.prepare(claim)
+    await until(lambda: rig.preparer.delivery.local_pods.values(), "the agent to see the pod")
+    await rig.unprepare(claim)
+    assert rig.preparer.store.claims == {}
 
 
 async def test_of_two_claims_on_one_npu_one_is_prepared_and_a_forgotten_one_is_dropped(rig):

@@ -169,6 +169,20 @@ async def test_a_claim_is_unprepared_after_its_last_pod_which_cannot_end_without
     await node.until_phase("b", "Failed")
 
 
+async def test_a_force_deleted_pod_is_unprepared_while_it_runs_and_keeps_its_directory_until_it_ends(node):
+    node.kubelet.forced_grace_seconds = 600
+    worker = node.add_pod("a")
+    worker.pod["spec"]["terminationGracePeriodSeconds"] = 600
+    worker.pod["spec"]["containers"][0]["command"] = ["sh", "-c", "trap '' TERM; echo ready; exec sleep 600"]
+    await until(lambda: worker.children and worker.children["main"].tail() == "ready", "the start")
+    node.kubelet.on_pod_change(worker.pod, None)
+    await until(lambda: UNPREPARE in node.calls, "the sweep")
+    directory = node.kubelet.host / "var/lib/kubelet/pods/a"
+    assert worker.children["main"].running and directory.is_dir()
+    worker.children["main"].send(signal.SIGKILL)
+    await until(lambda: not directory.exists(), "the directory to go")
+
+
 async def test_a_pod_that_is_not_in_reserved_for_or_has_no_driver_causes_no_call_and_can_be_deleted(node):
     stranger = node.add_pod("c")
     await node.until_warned("pod c (c) is not allowed to use ResourceClaim claim")

@@ -55,6 +55,7 @@ class Node:
         self._control_plane = control_plane
         self._cgroups = machine.new_cgroup(f"{directory.name}/{self.name}")
         self._boots = 0
+        self._peers = ()
 
     async def install(self):
         root = self.host.root
@@ -75,7 +76,7 @@ class Node:
         self._configure()
 
     async def boot(self, peers):
-        self._boots += 1
+        self._boots, self._peers = self._boots + 1, peers
         script = (Path(__file__).with_name("boot.sh"), self.host.root)
         lists = (" ".join(machine.own_cgroups()), " ".join(machine.KUBELET_SETTINGS))
         apart = ("unshare", *(f"--{name}" for name in _NAMESPACES), "--kill-child")
@@ -108,6 +109,16 @@ class Node:
             return not any(file.read_text() for file in self._cgroups[0].rglob("cgroup.procs"))
 
         await waiting.until(empty, f"the processes of {self.name} to end")
+
+    async def reboot(self):
+        await self.power_off()
+        for file in self.share_mode_files():
+            file.unlink()
+        await self.boot(self._peers)
+
+    def share_mode_files(self):
+        """The stand-in driver has one for each NPU that is in share mode."""
+        return sorted(self.host.root.glob("var/lib/a5-operator/stand-in.txt.shared-*"))
 
     def start_kubelet(self):
         files = ("--config=/etc/kubernetes/kubelet.json", "--kubeconfig=/etc/kubernetes/kubelet.conf")

@@ -8,7 +8,7 @@ import pytest
 from a5_operator.api import keys, meta, npunode
 from tests.nodes import images, test_restarts
 from tests.nodes.cluster import WITH_DRA
-from tests.nodes.lab import NodeLab, reader
+from tests.nodes.lab import reader
 from tests.nodes.node import CDI_DIRECTORY
 from tests.nodes.test_delivery import assert_equipped
 from tests.support.side_by_side import side_by_side
@@ -53,11 +53,11 @@ async def seconds_from_event_to_start(lab, name, event):
     return seconds
 
 
-async def until_cdi_files(lab, node, count):
+async def until_cdi_files(lab, node, count, seconds=60):
     async def probe():
         return len(await node.cdi_files()) == count
 
-    await lab.until(probe, f"{node.name} to have {count} CDI files")
+    await lab.until(probe, f"{node.name} to have {count} CDI files", seconds)
 
 
 async def test_a_gang_on_claims_has_its_devices_and_table_from_its_first_instruction(lab):
@@ -90,9 +90,7 @@ async def test_without_the_agent_containers_restart_and_pods_neither_start_nor_e
         await lab.until_npus(node, 0)
         print(f"Kubelet deleted the slice {time.monotonic() - left:.0f} s after the agent's pod had gone.")
         assert time.monotonic() - left > 20
-        ending = await lab.status("ending")
-        print(json.dumps(ending))
-        assert ending["phase"] == "Running"
+        assert (await lab.until_status("ending", '"terminated"'))["phase"] == "Running"
     await lab.until_gone("ending")
 
     await lab.report("late", seconds=100)
@@ -109,7 +107,6 @@ async def test_a_held_pod_has_no_sandbox_and_a_late_table_does_not_wait_for_kube
         for name, event in events.items():
             assert "a5-operator holds this pod: RankTable train is" in event["message"]
             status = await lab.status(name)
-            print(json.dumps(status))
             assert (status["phase"], status.get("podIP")) == ("Pending", None)
             assert "a5-operator" not in json.dumps(status)
     for pod, report in await lab.reports(2):
@@ -156,23 +153,6 @@ async def test_a_container_does_not_restart_while_its_gang_lacks_a_pod(lab):
         await lab.until_status(kept.name, *NO_CDI_FILE)
     await lab.table(generation=2)
     await equipped(lab, kept, await lab.report(kept.name, restarts=1))
-
-
-@side_by_side
-async def test_after_a_forced_deletion_the_next_claim_waits_for_the_container_that_still_runs(lab):
-    stubborn = claiming(reader(manner=("stay", "stubborn")))
-    await pod_on_claim(lab, "old", 8, stubborn, terminationGracePeriodSeconds=120)
-    old, container = await lab.report("old"), await lab.container_id("old")
-    await lab.kubectl("delete", "pod", "old", "--wait=false")
-    await lab.event("old", "Killing")
-    await lab.kubectl("delete", "pod", "old", "--force")
-    await pod_on_claim(lab, "new", 8)
-    await lab.event("new", NOT_PREPARED, "is still prepared for ResourceClaim")
-
-    await lab.node.ctr("tasks", "kill", "--signal=KILL", container)  # This fails unless it still runs.
-    await until_cdi_files(lab, lab.node, 0)
-    await lab.kubectl("annotate", "pod", "new", "example.com/try=again")
-    assert (await lab.report("new", seconds=30))["devices"] == old["devices"]
 
 
 @side_by_side
@@ -245,25 +225,40 @@ async def test_a_job_on_claims_restarts_in_place(lab):
     await test_restarts.interrupt_in_three_ways(lab)
 
 
-async def test_after_a_reboot_pods_on_claims_wait_for_the_agent_and_start_again(installed):
-    node = installed.nodes[0]
-    async with NodeLab(installed.only(node)) as lab:
-        await job_on_claims(lab, 2, pods=1, pod_spec=ON_FAILURE)
-        await job_on_claims(lab, 2, "once", pods=1, backoffLimit=0)
-        ((pod, first),), ((once, _),) = await lab.reports(1), await lab.reports(1, "once")
-        await node.power_off()
-        await node.boot(installed.nodes)
-        try:
-            refused = await lab.event(pod.name, NOT_PREPARED)
-            print(json.dumps(await lab.status(pod.name)))
-            second = await lab.report(pod.name, restarts=1, seconds=120)
-            await seconds_from_event_to_start(lab, pod.name, refused)
-        finally:
-            print(await lab.kubectl("get", "jobs,pods,ranktables", "-o=json"), await lab.kubectl("get", "events"))
-            print(await node.claimed_devices(lab.namespace), (await lab.npu_node(node.name)).allocations)
-        assert second["devices"] == first["devices"]
-        await equipped(lab, pod, second)
-        await lab.until_status(once.name, '"Failed"')
+@side_by_side
+async def test_after_a_forced_deletion_the_next_claim_waits_for_the_container_that_still_runs(lab):
+    stubborn = claiming(reader(manner=("stay", "stubborn")))
+    await pod_on_claim(lab, "old", 8, stubborn, terminationGracePeriodSeconds=240)
+    old, container = await lab.report("old"), await lab.container_id("old")
+    await lab.kubectl("delete", "pod", "old", "--force")
+    # Kubelet's sweep unprepares the claim within a minute, although the container runs on.
+    await until_cdi_files(lab, lab.node, 0, seconds=90)
+    await pod_on_claim(lab, "new", 8)
+    await lab.event("new", NOT_PREPARED, "is still prepared for ResourceClaim")
+
+    await lab.node.ctr("tasks", "kill", "--signal=KILL", container)  # This fails unless it still runs.
+    await lab.kubectl("annotate", "pod", "new", "example.com/try=again")
+    assert (await lab.report("new", seconds=40))["devices"] == old["devices"]
+
+
+@side_by_side  # It takes a replica of the operator down, which the test above does not need.
+async def test_after_a_reboot_pods_on_claims_wait_for_the_agent_and_start_again(lab):
+    node = lab.node
+    await job_on_claims(lab, 2, pods=1, pod_spec=ON_FAILURE)
+    await job_on_claims(lab, 2, "once", pods=1, backoffLimit=0)
+    ((pod, first),), ((once, _),) = await lab.reports(1), await lab.reports(1, "once")
+    await node.reboot()
+    try:
+        refused = await lab.event(pod.name, NOT_PREPARED)
+        print("@@S", json.dumps(await lab.status(pod.name)))
+        second = await lab.report(pod.name, restarts=1, seconds=120)
+        await seconds_from_event_to_start(lab, pod.name, refused)
+    finally:
+        print("@@J", await lab.kubectl("get", "jobs,pods,ranktables", "-o=json"), await lab.kubectl("get", "events"))
+        print("@@K", await node.claimed_devices(lab.namespace), (await lab.npu_node(node.name)).allocations)
+    assert second["devices"] == first["devices"]
+    await equipped(lab, pod, second)
+    await lab.until_status(once.name, '"Failed"')
 
 
 @pytest.mark.skipif(not images.HAS_CONTAINERD_1, reason="containerd 2 is known to apply CDI files")

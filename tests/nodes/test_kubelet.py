@@ -109,7 +109,5 @@ async def test_a_pods_own_volume_does_not_hide_the_plugins_mount(lab):
 async def test_after_a_reboot_a_pod_is_rejected_and_counts_as_disrupted(lab):
     await lab.submit(pods=1, pod_spec={"restartPolicy": "OnFailure"}, backoffLimit=0)
     ((pod, _),) = await lab.reports(1)
-    node = lab.node_of(pod)
-    await node.power_off()
-    await node.boot(lab.sandbox.nodes)
+    await lab.node_of(pod).reboot()
     await lab.until_status(pod.name, *REJECTED, "DisruptionTarget")

@@ -51,10 +51,6 @@ async def sharing(cluster, tmp_path_factory):
     await cluster.uninstall()
 
 
-def share_mode_files(node):
-    return sorted(node.host.root.glob("var/lib/a5-operator/stand-in.txt.shared-*"))
-
-
 async def share(lab, npus, whole, shares):
     """Returns once the node offers so many whole NPUs and shares."""
 
@@ -123,10 +119,10 @@ async def test_a_share_beside_a_claim_outlasts_a_kubelet_restart_and_keeps_its_n
 
     await share(lab, "none", whole=7, shares=0)
     await lab.npu_node(node.name, npunode.SHARING_READY, "WaitingForPods")
-    assert len(share_mode_files(node)) == 1
+    assert len(node.share_mode_files()) == 1
     await lab.kubectl("delete", "pods", "--all")
     await lab.until_npus(node, 8)
-    assert share_mode_files(node) == []
+    assert node.share_mode_files() == []
     await lab.kubectl("label", "node", node.name, f"{keys.INTERFACE}-")
     await lab.until_described("Interface: DevicePlugin", "npunode", node.name)
 
@@ -147,14 +143,11 @@ async def test_after_a_reboot_a_deployment_gets_a_share_again(installed):
             Kind("apps/v1", "deployments"), {"metadata": {"namespace": lab.namespace, "name": "model"}, "spec": spec}
         )
         old = await lab.until(running, "the pod to run")
-        await node.power_off()
-        for file in share_mode_files(node):
-            file.unlink()
-        await node.boot(installed.nodes)
+        await node.reboot()
 
         await lab.until_status(old, '"Failed"', "UnexpectedAdmissionError")
         npu, _ = await limited(lab, await lab.until(lambda: running(old), "a new pod to run"))
-        assert (npu, len(share_mode_files(node))) == (3, 1)
+        assert (npu, len(node.share_mode_files())) == (3, 1)
         print(await lab.kubectl("get", "pods"))
         await lab.kubectl("delete", "deployment", "model")
         await share(lab, "none", whole=8, shares=0)

@@ -59,7 +59,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- $_ := set $config "networkProbes" .Values.networkProbes.enabled }}
 {{- $_ = set $config "health" .Values.health }}
 {{- if .Values.dra.enabled }}
-  {{- $_ = set $config "dra" (pick .Values.dra "default" "runtimeHasCDI") }}
+  {{- $_ = set $config "dra" (merge (pick .Values.dra "default" "runtimeHasCDI") (pick .Values.agent "kubeletRoot")) }}
 {{- end }}
 {{- if .Values.sharing.enabled }}{{ $_ = set $config "sharing" (omit .Values.sharing "enabled") }}{{ end }}
 {{- if .Values.simulate.product }}

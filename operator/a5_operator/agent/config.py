@@ -16,6 +16,7 @@ class DraConfig(documents.Lenient):
 
     default: bool = False
     runtime_has_cdi: bool = pydantic.Field(False, alias="runtimeHasCDI")
+    kubelet_root: str = pydantic.Field("/var/lib/kubelet", alias="kubeletRoot")
 
 
 class SharingConfig(documents.Lenient):

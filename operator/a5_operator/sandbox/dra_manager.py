@@ -61,7 +61,7 @@ class DRAManager:
         for driver, claims in _by_driver(list(unused.values())):
             await self._call(driver, "NodeUnprepareResources", claims)
         for key in unused:
-            del self._claims[key]
+            self._claims.pop(key, None)
 
     def cdi_names(self, pod: Json, container: Json) -> list[str]:
         return [

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import random
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,6 +81,7 @@ class PodWorker:
         self._devices = devices
         self._directory = runtime.pod_directory / self.uid
         self._deleted = asyncio.Event()
+        self._vanished = asyncio.Event()
         self._stopping = asyncio.Event()
         self._reporting = asyncio.Lock()
         self._phase = "Pending"
@@ -108,6 +110,7 @@ class PodWorker:
         if pod is None:
             # After a forced deletion the devices are given out again while the processes may still run.
             self._devices.release(self.uid)
+            self._vanished.set()
         else:
             if _synced_fields(pod) != _synced_fields(self.pod):
                 self._changed.set()
@@ -136,12 +139,17 @@ class PodWorker:
         self._stopping.set()
 
     async def run(self) -> None:
+        on_host = self._host / "var/lib/kubelet/pods" / self.uid
+        on_host.mkdir(parents=True, exist_ok=True)
+        sweep = asyncio.create_task(self._sweep_claims())
         try:
             succeeded = not self._refusal and await self._prepare_claims() and await self._run_containers()
         finally:
+            sweep.cancel()
             for child in self.children.values():
                 await child.stop()
         await self._unprepare_claims()
+        shutil.rmtree(on_host, ignore_errors=True)
         self._devices.release(self.uid)
         self._phase = "Succeeded" if succeeded else "Failed"
         # Like kubelet, it repeats a last status that is refused, and lets the pod go only once that is stored.
@@ -167,6 +175,13 @@ class PodWorker:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._changed.wait(), self._claims.retry_seconds * random.uniform(1, 1.5))
         return self._has_sandbox
+
+    async def _sweep_claims(self) -> None:
+        """Every minute, kubelet unprepares the claims of force-deleted pods that still run. Here it does so at once."""
+        await self._vanished.wait()
+        if any(child.running for child in self.children.values()):
+            with contextlib.suppress(PluginError):
+                await self._claims.unprepare(self.uid)
 
     async def _unprepare_claims(self) -> None:
         """The pod gets no final phase before this is done, so it cannot end while its driver is away."""

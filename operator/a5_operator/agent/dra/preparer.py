@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+import time
 from dataclasses import dataclass, field
 
 from a5_operator.agent.config import Config
@@ -11,7 +12,7 @@ from a5_operator.agent.dra.claims import Claim
 from a5_operator.agent.dra.follower import ClaimFiles, Follower
 from a5_operator.agent.dra.tables import TableWatches
 from a5_operator.agent.hardware.inventory import Inventory
-from a5_operator.agent.holders import Holders
+from a5_operator.agent.holders import KILL_SECONDS, Holders
 from a5_operator.agent.prepare import delivery, devices
 from a5_operator.agent.prepare.delivery import Held, TableDelivery, Wait
 from a5_operator.agent.prepare.store import ClaimRecord, Npus, PodRef, Store
@@ -52,11 +53,15 @@ class Preparer:
 
     def unprepare(self, uid: str) -> None:
         """Needs only the disk, because the claim may be gone and its pod cannot end without this. Raises OSError."""
-        self._stop_following(uid)
-        # The file goes first, so that it never leads to the directory of the next claim on these NPUs.
-        self.files.cdi.remove(uid)
-        self.store.remove_claim(uid)
-        self.holders.tracker.sync_due.notify()
+        record = self.store.claims.get(uid)
+        if record and record.prepared:
+            deadline = int(time.time()) + record.grace_seconds + KILL_SECONDS
+            record = record.model_copy(update={"prepared": False, "may_run_until": deadline})
+        if record and self._may_still_run(record):
+            self._withdraw(uid)
+            self.store.save_claim(record)
+        else:
+            self._release(uid)
 
     def resume(self) -> None:
         """Follows the claims that the previous agent prepared. Kubelet does not ask again for running pods."""
@@ -70,13 +75,40 @@ class Preparer:
 
     async def drop_orphans(self) -> None:
         """Unprepares the claims that kubelet has forgotten, as it does when its checkpoint is lost."""
+        self._release_ended()
         for record in self.holders.orphaned_claims(self.orphan_seconds):
             await self.holders.tracker.sync()
             body = await self.client.get(kinds.RESOURCE_CLAIM, record.name, record.pod.namespace)
             is_in_use = body and body["metadata"]["uid"] == record.uid and (body.get("status") or {}).get("reservedFor")
             if not is_in_use and record in self.holders.orphaned_claims(self.orphan_seconds):
                 _log.warning("Kubelet never unprepared ResourceClaim %s, whose pod is gone.", record.key)
-                self.unprepare(record.uid)
+                self._release(record.uid)
+
+    def _may_still_run(self, record: ClaimRecord) -> bool:
+        """Within a minute of a forced deletion, kubelet unprepares the pod's claims even if its containers still run.
+
+        It keeps the pod's directory until they have ended. Any other pod is unprepared only after they have.
+        """
+        assert self.config.dra is not None
+        pod = self.delivery.local_pods.get(Key(record.pod.namespace, record.pod.name))
+        if time.time() >= record.may_run_until or (pod is not None and pod.uid == record.pod.uid):
+            return False
+        return self.host.exists(f"{self.config.dra.kubelet_root}/pods/{record.pod.uid}")
+
+    def _release_ended(self) -> None:
+        for record in list(self.store.claims.values()):
+            if record.may_run_until and not self._may_still_run(record):
+                self._release(record.uid)
+
+    def _withdraw(self, uid: str) -> None:
+        self._stop_following(uid)
+        self.files.cdi.remove(uid)
+
+    def _release(self, uid: str) -> None:
+        # The file goes first, so that it never leads to the directory of the next claim on these NPUs.
+        self._withdraw(uid)
+        self.store.remove_claim(uid)
+        self.holders.tracker.sync_due.notify()
 
     async def _attempt(self, key: Key, uid: str, wait: Wait) -> Claim:
         claim = await self._live_claim(key, uid)
@@ -142,8 +174,9 @@ class Preparer:
 
     async def _take_npus(self, claim: Claim, pod: Pod) -> ClaimRecord:
         """Records the claim as the holder of its NPUs. Raises UserError while another holder has one of them."""
+        self._release_ended()
         if (known := self.store.claims.get(claim.uid)) and known.npus != claim.npus:
-            self.unprepare(claim.uid)
+            self._release(claim.uid)
         if claim.uid not in self.store.claims:
             await self.holders.tracker.sync()
         if claim.uid not in self.store.claims:

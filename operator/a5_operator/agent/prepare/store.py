@@ -80,6 +80,8 @@ class ClaimRecord(pydantic.BaseModel, frozen=True):
     """False while its pod is held."""
     table: str | None = None
     """The name of the RankTable that its containers need."""
+    may_run_until: int = 0
+    """Once kubelet has unprepared it, the Unix time by which its pod's containers have surely been killed."""
 
     @property
     def key(self) -> Key:
