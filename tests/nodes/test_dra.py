@@ -230,6 +230,9 @@ async def test_after_a_forced_deletion_the_next_claim_waits_for_the_container_th
     stubborn = claiming(reader(manner=("stay", "stubborn")))
     await pod_on_claim(lab, "old", 8, stubborn, terminationGracePeriodSeconds=240)
     old, container = await lab.report("old"), await lab.container_id("old")
+    # Force alone would leave the container 2 s. One that is already stopping keeps its grace period.
+    await lab.kubectl("delete", "pod", "old", "--wait=false")
+    await lab.event("old", "Killing")
     await lab.kubectl("delete", "pod", "old", "--force")
     # Kubelet's sweep unprepares the claim within a minute, although the container runs on.
     await until_cdi_files(lab, lab.node, 0, seconds=90)
