@@ -65,6 +65,14 @@ def cgroups(name):
             _remove_when_empty(directory, deadline)
 
 
+def clear_cgroup(directories):
+    """Removes the empty cgroups below one that `new_cgroup` has made."""
+    deadline = time.monotonic() + _DRAIN_SECONDS
+    for directory in directories:
+        for child in filter(Path.is_dir, directory.iterdir()):
+            _remove_when_empty(child, deadline)
+
+
 def _remove_when_empty(directory, deadline):
     for child in filter(Path.is_dir, directory.iterdir()):
         _remove_when_empty(child, deadline)

@@ -112,6 +112,7 @@ class Node:
 
     async def reboot(self):
         await self.power_off()
+        machine.clear_cgroup(self._cgroups)  # A real reboot leaves none, and kubelet would look into each one.
         for file in self.share_mode_files():
             file.unlink()
         await self.boot(self._peers)

@@ -251,17 +251,18 @@ async def test_after_a_reboot_pods_on_claims_wait_for_the_agent_and_start_again(
     await job_on_claims(lab, 2, "once", pods=1, backoffLimit=0)
     ((pod, first),), ((once, _),) = await lab.reports(1), await lab.reports(1, "once")
     await node.reboot()
-    try:
-        refused = await lab.event(pod.name, NOT_PREPARED)
-        print("@@S", json.dumps(await lab.status(pod.name)))
-        second = await lab.report(pod.name, restarts=1, seconds=120)
-        await seconds_from_event_to_start(lab, pod.name, refused)
-    finally:
-        print("@@J", await lab.kubectl("get", "jobs,pods,ranktables", "-o=json"), await lab.kubectl("get", "events"))
-        print("@@K", await node.claimed_devices(lab.namespace), (await lab.npu_node(node.name)).allocations)
+    # Kubelet prepares the claim again before the agent's own pod has started.
+    refused = await lab.event(pod.name, NOT_PREPARED, "not registered")
+    second = await lab.report(pod.name, restarts=1, seconds=120)
+    await seconds_from_event_to_start(lab, pod.name, refused)
     assert second["devices"] == first["devices"]
     await equipped(lab, pod, second)
-    await lab.until_status(once.name, '"Failed"')
+    assert "DisruptionTarget" not in json.dumps(await lab.until_status(once.name, '"Failed"', '"exitCode": 255'))
+
+    # Kubelet appends the second answer to the first.
+    devices = [f"{keys.DRA_DRIVER}/{node.name}/npu-{npu}" for npu in first["minors"]]
+    assert await node.claimed_devices(lab.namespace) == {pod.name: {"train": sorted(devices * 2)}}
+    assert [list(each.npus) for each in (await lab.npu_node(node.name)).allocations] == [first["minors"]]
 
 
 @pytest.mark.skipif(not images.HAS_CONTAINERD_1, reason="containerd 2 is known to apply CDI files")

@@ -148,6 +148,5 @@ async def test_after_a_reboot_a_deployment_gets_a_share_again(installed):
         await lab.until_status(old, '"Failed"', "UnexpectedAdmissionError")
         npu, _ = await limited(lab, await lab.until(lambda: running(old), "a new pod to run"))
         assert (npu, len(node.share_mode_files())) == (3, 1)
-        print(await lab.kubectl("get", "pods"))
         await lab.kubectl("delete", "deployment", "model")
         await share(lab, "none", whole=8, shares=0)
