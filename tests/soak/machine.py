@@ -32,7 +32,7 @@ class Machine:
         self.kubelet = kubelet
         kubelet.claims.retry_seconds, kubelet.claims.unprepare_retry_seconds = 2, 0.5
         kubelet.plugins.wipe_seconds, kubelet.forget_seconds = 3, 5
-        kubelet.forced_grace_seconds = 3  # No pod of the soak has a longer grace period.
+        kubelet.forced_grace_seconds = 3  # No user's pod has a longer grace period.
 
     def break_npus(self, npus):
         self.broken = frozenset(npus)

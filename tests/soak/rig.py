@@ -216,6 +216,7 @@ class Rig:
         config = json.loads(kubeconfig.read_bytes())
         if name not in self._token_files:
             self._token_files[name] = kubeconfig.with_name("token")
+            kubeconfig.with_name("namespace").write_text(start.pod["metadata"]["namespace"])
             self.give_token(name, config["users"][0]["user"]["token"])
         server = config["clusters"][0]["cluster"]
         if not self._first_kubeconfig.done():
