@@ -76,8 +76,8 @@ class Soak:
 
         await waiting.until(both_run, "the first jobs")
         while report.faults.total() < count and not report.violations:
-            # About one fault in four finds nothing to spoil.
-            wanted = (count - report.faults.total()) * 3 // 2 + 2
+            # Some faults find nothing to spoil, and another round for them would take long.
+            wanted = (count - report.faults.total()) * 5 // 4 + 2
             await self._storm([next(deck) for _ in range(min(in_a_round, wanted))])
             await self._rest()
             self._judge()
