@@ -189,6 +189,8 @@ class Rig:
             file = Path(env["RANK_TABLE_FILE"])
             table = file.read_bytes() if file.is_file() and not file.is_symlink() else None
             self.starts.append(checker.Started(holder.name, holder.uid, holder.node, holder.npus, env, table, in_gap))
+            if table is None:  # This needs no history, and spares a quiet period that would not come to rest.
+                self.violations += self.history.judge(self.starts[-1])
         self.counts[f"{'labelled' if is_labelled else 'unlabelled'} containers started through {holder.through}"] += 1
         return start.launch
 
