@@ -100,10 +100,11 @@ async def test_only_a_forced_deletion_frees_the_npus_of_a_pod_that_still_runs(la
     await node.ctr("tasks", "kill", "--signal=KILL", container)  # This fails unless it still runs.
 
 
-async def test_a_pods_own_volume_does_not_hide_the_plugins_mount(lab):
+async def test_an_unlabelled_pods_own_volume_hides_the_plugins_mount(lab):
+    """The webhook therefore drops such a mount from a labelled pod."""
     container = reader(1, volumeMounts=[{"name": "own", "mountPath": keys.TABLE_DIRECTORY}])
     await lab.unlabelled("own", lab.sandbox.nodes[0], container, volumes=[{"name": "own", "emptyDir": {}}])
-    assert (await lab.report("own"))["write"] == "EROFS"
+    assert (await lab.report("own"))["write"] == "ok"
 
 
 async def test_after_a_reboot_a_pod_is_rejected_and_counts_as_disrupted(lab):
