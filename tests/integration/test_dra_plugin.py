@@ -279,6 +279,30 @@ async def test_a_force_deleted_pod_that_kubelet_unprepares_early_keeps_its_npus_
     assert rig.create_container(await rig.prepare(new))
 
 
+@pytest.mark.parametrize("npu", [0, 1])
+async def test_the_next_pod_on_a_force_deleted_pods_own_claim_waits_for_it_too(rig, npu):
+    """A claim that pods name outlives them, and the scheduler may give it the same NPUs again, or others."""
+    claim, pod = rig.add_claim("kept", [0], terminationGracePeriodSeconds=600)
+    directory = rig.host.root / "var/lib/kubelet/pods" / pod["metadata"]["uid"]
+    directory.mkdir(parents=True)
+    await rig.prepare(claim)
+    rig.api.delete(pod, gracePeriodSeconds=0)
+    await until(lambda: not rig.preparer.delivery.local_pods.values(), "the agent to see the deletion")
+    await rig.unprepare(claim)
+
+    successor = rig.add_pod("next", resourceClaims=pod["spec"]["resourceClaims"])
+    results = [{"request": "npus", "driver": keys.DRA_DRIVER, "pool": NAME, "device": f"npu-{npu}"}]
+    reserved = [{"resource": "pods", "name": "next", "uid": successor["metadata"]["uid"]}]
+    status = {"allocation": {"devices": {"results": results}}, "reservedFor": reserved}
+    claim = rig.api.change(claim, {"status": status}, "status")
+    await rig.until_held(claim, "pod kept was deleted by force, and may still run on ResourceClaim kept")
+    await until(lambda: holders(rig) == {"kept": (0,)}, "the old pod to be reported")
+
+    directory.rmdir()
+    assert rig.create_container(await rig.prepare(claim))
+    await until(lambda: holders(rig) == {"next": (npu,)}, "the new pod to be reported")
+
+
 async def test_a_pod_that_ends_as_usual_returns_its_npus_while_kubelet_still_has_its_directory(rig):
     claim, pod = rig.add_claim("a", [0])
     (rig.host.root / "var/lib/kubelet/pods" / pod["metadata"]["uid"]).mkdir(parents=True)

@@ -175,7 +175,12 @@ class Preparer:
     async def _take_npus(self, claim: Claim, pod: Pod) -> ClaimRecord:
         """Records the claim as the holder of its NPUs. Raises UserError while another holder has one of them."""
         self._release_ended()
-        if (known := self.store.claims.get(claim.uid)) and known.npus != claim.npus:
+        known = self.store.claims.get(claim.uid)
+        if known and known.may_run_until and known.pod.uid != pod.uid:
+            raise UserError(
+                f"pod {known.pod.name} was deleted by force, and may still run on ResourceClaim {claim.name}"
+            )
+        if known and known.npus != claim.npus:
             self._release(claim.uid)
         if claim.uid not in self.store.claims:
             await self.holders.tracker.sync()

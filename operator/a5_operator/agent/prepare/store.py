@@ -10,7 +10,7 @@ allocations/<ids>/supervisor          mounted as /usr/local/bin/a5-run
 allocations/<ids>/logical-ids         the N of each /dev/davinciN that Allocate handed out
 allocations/<ids>/holder.json         the pod that has these NPUs
 allocations/<ids>/validation-only     present if one of the NPUs was quarantined when kubelet gave it out
-allocations/<ids>/claim.json          the ResourceClaim that has these NPUs, until kubelet unprepares it
+allocations/<ids>/claim.json          the ResourceClaim that has these NPUs, until its pod can no longer run
 interface                             the interface to which the node last switched, if it ever did
 holders.json                          with DRA or sharing, the device plugins' pods, until they can no longer run
 tables/<digest>                       one copy for the node, linked into allocations
@@ -65,7 +65,10 @@ class PodRef(pydantic.BaseModel, frozen=True):
 
 
 class ClaimRecord(pydantic.BaseModel, frozen=True):
-    """A ResourceClaim that has NPUs of this node, from kubelet's first call to prepare it until it is unprepared."""
+    """A ResourceClaim that has NPUs of this node, from kubelet's first call to prepare it.
+
+    It lasts until kubelet has unprepared the claim and its pod can no longer run.
+    """
 
     version: Literal[1] = 1
     uid: str
