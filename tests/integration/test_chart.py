@@ -209,6 +209,11 @@ def test_only_limited_shares_give_the_agent_another_host_path(helm):
         render(helm, "sharing.sharesPerNpu=33")
 
 
+def test_the_policy_on_shares_takes_a_namespace_of_digits_for_a_string(helm):
+    objects = render(helm, "dra.enabled=true", "sharing.enabled=true", "dra.templateNamespaces={team,2026}")
+    assert re.findall(r"request\.namespace in (\[.*?\])", str(objects)) == ['["team","2026"]']
+
+
 def test_dra_adds_nothing_until_it_is_enabled(helm):
     off = render(helm)
     assert not re.search(r"resource\.k8s\.io|\bnodes/status|plugins.registry|/cdi|--dra", str(off))

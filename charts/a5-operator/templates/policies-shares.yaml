@@ -30,7 +30,7 @@ to refuse a wrong request, and a Deployment would go on replacing its failed pod
     {{- if .Values.dra.enabled }}
     # A policy cannot read the template that a pod names, so it knows only the chart's own, by their names.
     - expression: >-
-        size(variables.sharing) == 0 || !(request.namespace in {{ toJson .Values.dra.templateNamespaces }}) ||
+        size(variables.sharing) == 0 || !(request.namespace in {{ toStrings .Values.dra.templateNamespaces | toJson }}) ||
         variables.spec.?resourceClaims.orValue([]).all(claim, !(claim.?resourceClaimTemplateName.orValue('') in
           {{ include "a5.claimTemplates" . | fromYaml | keys | sortAlpha | toJson }}))
       message: >-
