@@ -79,6 +79,14 @@ def test_workloads_take_the_shares_that_nobody_holds_in_the_files_order():
     assert [(each.fits, each.pods, each.free_shares) for each in found] == [(True, 5, 7), (False, 2, 2)]
 
 
+def test_each_workload_with_a_generated_name_takes_shares_and_one_that_is_named_twice_counts_once():
+    generated = on_shares("", 5) | {"metadata": {"generateName": "embed-"}}
+    assert [each.pods for each in rooms(sharing(0, 1), generated, generated)] == [5, 3]
+    found = plan_manifests.read([on_shares("a", 5), on_shares("a", 2)], "default")
+    assert [each.pods for each in found.sharing] == [2]
+    assert "more than once. The last one counts" in found.warnings[0]
+
+
 @pytest.mark.parametrize(
     ("spec", "pods"), [({"nodeSelector": {"pool": "other"}}, 0), ({"overhead": {"example.com/nic": "1"}}, 2)]
 )

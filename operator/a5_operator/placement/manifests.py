@@ -157,15 +157,17 @@ def read(items: Iterable[Json], namespace: str, templates: Mapping[str, Known] |
     with_shares = _outermost(
         objects, [(name, item) for name, item in objects if _asks_only_for_shares(item, known[name.namespace])]
     )
-    of_shares = {name: _sharing(name, _read(name, item, known[name.namespace])) for name, item in with_shares}
-    sharing = [each for each in of_shares.values() if isinstance(each, SharingWorkload)]
-    unanswered = [each for each in of_shares.values() if isinstance(each, Unanswered)]
     asking = {name for name, _ in (*chosen, *with_shares)}
     warnings = [
         f"{name} is left out: {_NO_CLAIMED_NPUS}"
         for name, item in _outermost(objects, objects)
         if asking and name not in asking and _is_readable(item) and _has_labelled_claims(item)
     ]
+    of_shares = [
+        _sharing(name, _read(name, item, known[name.namespace])) for name, item in _applied(with_shares, warnings)
+    ]
+    sharing = [each for each in of_shares if isinstance(each, SharingWorkload)]
+    unanswered = [each for each in of_shares if isinstance(each, Unanswered)]
     if not chosen and with_shares:
         return Manifest([*unanswered], warnings, sharing)
     # With no NPUs anywhere, the first workload is read so that its error can be shown.
@@ -174,14 +176,8 @@ def read(items: Iterable[Json], namespace: str, templates: Mapping[str, Known] |
         kinds = listed([quoted(item.get("kind")) for _, item in objects]) or "nothing"
         raise UserError(f"should hold a workload that asks for {keys.RESOURCE}, such as a Job, found {kinds}")
 
-    applied: dict[object, _Read | Unanswered] = {}
-    for position, (name, item) in enumerate(chosen):
-        # Volcano's Job and the batch Job may share a name. Each object with a generateName is a new one.
-        key = (name, adapters.of_manifest(item)) if name.name and "name" in item["metadata"] else position
-        if key in applied:
-            warnings.append(f"{name} is in the file more than once. The last one counts, as with `kubectl apply`")
-        applied[key] = _read(name, item, known[name.namespace])
-    found = [part for each in applied.values() for part in _parts(each)]
+    applied = (_read(name, item, known[name.namespace]) for name, item in _applied(chosen, warnings))
+    found = [part for each in applied for part in _parts(each)]
     if active := [each for each in found if not _has_no_replicas(each)]:
         warnings += [f"{each.name} has no replicas, and is left out" for each in found if _has_no_replicas(each)]
         found = active
@@ -191,6 +187,18 @@ def read(items: Iterable[Json], namespace: str, templates: Mapping[str, Known] |
     found = [each if isinstance(each, Unanswered) else _with_pod_group(each, minimums) for each in found]
     gangs = [each if isinstance(each, Unanswered) else _workload(each) for each in _grouped(found)]
     return Manifest([*gangs, *unanswered], warnings, sharing)
+
+
+def _applied(objects: list[tuple[Name, Json]], warnings: list[str]) -> list[tuple[Name, Json]]:
+    """Returns the objects that the cluster would have, and adds a warning for each that replaces an earlier one."""
+    applied: dict[object, tuple[Name, Json]] = {}
+    for position, (name, item) in enumerate(objects):
+        # Volcano's Job and the batch Job may share a name. Each object with a generateName is a new one.
+        key = (name, adapters.of_manifest(item)) if name.name and "name" in item["metadata"] else position
+        if key in applied:
+            warnings.append(f"{name} is in the file more than once. The last one counts, as with `kubectl apply`")
+        applied[key] = name, item
+    return list(applied.values())
 
 
 def _sharing(name: Name, found: _Read | Unanswered) -> SharingWorkload | Unanswered:
