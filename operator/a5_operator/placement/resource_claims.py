@@ -5,11 +5,8 @@ from typing import NamedTuple
 
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
-from a5_operator.errors import UserError
 from a5_operator.fabric.ids import PhysicalId, physical_ids
-from a5_operator.workloads import claims
 from a5_operator.workloads.info import Owner
-from a5_operator.workloads.needs import ClaimRequest
 
 
 class AllocatedDevice(NamedTuple):
@@ -26,8 +23,6 @@ class ResourceClaim(NamedTuple):
     uid: str
     owner: Owner | None
     """For a claim that was made from a template, its pod."""
-    requests: tuple[ClaimRequest, ...] = ()
-    """Those for NPUs."""
     reserved_for: tuple[str, ...] = ()
     """The UIDs of the pods that may use it."""
     node: str | None = None
@@ -50,7 +45,6 @@ def parse(body: Json) -> ResourceClaim:
         metadata["name"],
         metadata["uid"],
         Owner.of(metadata),
-        _requests(body),
         tuple(consumer["uid"] for consumer in status.get("reservedFor") or ()),
     )
     # Admin access uses no device up.
@@ -72,10 +66,3 @@ def devices_of(body: Json) -> list[AllocatedDevice]:
         for each in (allocation.get("devices") or {}).get("results") or ()
         if each["driver"] == keys.DRA_DRIVER
     ]
-
-
-def _requests(body: Json) -> tuple[ClaimRequest, ...]:
-    try:
-        return claims.parse_claim(body).requests
-    except UserError:
-        return claims.unreadable(body).requests

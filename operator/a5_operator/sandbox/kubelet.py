@@ -52,7 +52,10 @@ class Kubelet:
         self.forget_seconds = 300.0
         """How long the Node keeps the capacity of a device plugin that has gone."""
         self.forced_grace_seconds = 0
-        """How much of its own grace period a pod gets after a forced deletion. A real kubelet gives it all."""
+        """How much of its own grace period a pod gets after a forced deletion.
+
+        A real kubelet gives it 2 s, or all of it if the pod was already stopping.
+        """
         self._runtime = runtime
         self._pod_ips = pod_ips
         self._tasks: set[asyncio.Task[None]] = set()
