@@ -11,11 +11,11 @@ from a5_operator.kube.client import Client, Query
 from a5_operator.sandbox import programs, waiting
 from a5_operator.sandbox.cluster import CHART, NAMESPACE
 from a5_operator.sandbox.control_plane import ControlPlane
-from tests.nodes import images, machine
+from tests.nodes import machine
 from tests.nodes.node import BRIDGE, GATEWAY, Node, run
 
 RELEASE = "a5-operator"
-WITH_DRA = f"--set=dra.enabled=true,dra.runtimeHasCDI={str(images.HAS_CONTAINERD_1).lower()}"
+WITH_DRA = "--set=dra.enabled=true,dra.runtimeHasCDI=true"
 _SERVICES, _API_SERVICE = "10.79.0.0/24", "10.79.0.1"
 
 

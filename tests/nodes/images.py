@@ -14,9 +14,6 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "a5-o
 BASE = "localhost/base:latest"
 """Stands in for python:3.11-slim-trixie. It is also the pause image, and the one that training pods run."""
 PRODUCT = f"docker.io/library/a5-operator:{__version__}"
-SUITE = os.environ.get("A5_NODE_SUITE") or "trixie"
-"""The nodes' release of Debian, which chooses the runtime: trixie has containerd 1.7, and forky has containerd 2."""
-HAS_CONTAINERD_1 = SUITE == "trixie"
 
 _WITH_PS = "localhost/with-ps:latest"
 _NODE_PACKAGES = "containerd,runc,containernetworking-plugins,iptables,iproute2,mount,tini"
@@ -25,7 +22,7 @@ _SOURCES = ("Dockerfile", "hack/dist.py", "pyproject.toml", "constraints.txt", "
 
 
 def node_root():
-    return _cached(f"node-{SUITE}", _NODE_PACKAGES.encode(), lambda archive: _debian(SUITE, _NODE_PACKAGES, archive))
+    return _cached("node-trixie", _NODE_PACKAGES.encode(), lambda archive: _debian("trixie", _NODE_PACKAGES, archive))
 
 
 def base():

@@ -32,7 +32,7 @@ restrict_oom_score_adj = true
 disable_hugetlb_controller = true
 disable_apparmor = true
 cni.bin_dir = "/usr/lib/cni"
-{"enable_cdi = true" if images.HAS_CONTAINERD_1 else ""}
+enable_cdi = true
 """
 
 

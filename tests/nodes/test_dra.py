@@ -6,7 +6,7 @@ import time
 import pytest
 
 from a5_operator.api import keys, meta, npunode
-from tests.nodes import images, test_restarts
+from tests.nodes import test_restarts
 from tests.nodes.cluster import WITH_DRA
 from tests.nodes.lab import reader
 from tests.nodes.node import CDI_DIRECTORY
@@ -265,7 +265,6 @@ async def test_after_a_reboot_pods_on_claims_wait_for_the_agent_and_start_again(
     assert [list(each.npus) for each in (await lab.npu_node(node.name)).allocations] == [first["minors"]]
 
 
-@pytest.mark.skipif(not images.HAS_CONTAINERD_1, reason="containerd 2 is known to apply CDI files")
 async def test_no_npu_is_offered_while_the_runtime_is_not_known_to_have_cdi(lab):
     await lab.sandbox.helm("upgrade", "--reuse-values", "--set=dra.runtimeHasCDI=false")
     for node in lab.sandbox.nodes:
