@@ -1,6 +1,7 @@
 """The agent as a DRA kubelet plugin, over real gRPC sockets, on a host that has the stand-in driver."""
 
 import asyncio
+import errno
 import json
 import os
 import re
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -295,7 +297,7 @@ async def test_the_next_pod_on_a_force_deleted_pods_own_claim_waits_for_it_too(r
     reserved = [{"resource": "pods", "name": "next", "uid": successor["metadata"]["uid"]}]
     status = {"allocation": {"devices": {"results": results}}, "reservedFor": reserved}
     claim = rig.api.change(claim, {"status": status}, "status")
-    await rig.until_held(claim, "pod kept was deleted by force, and may still run on ResourceClaim kept")
+    await rig.until_held(claim, "pod kept may still run on ResourceClaim kept")
     await until(lambda: holders(rig) == {"kept": (0,)}, "the old pod to be reported")
 
     directory.rmdir()
@@ -303,13 +305,32 @@ async def test_the_next_pod_on_a_force_deleted_pods_own_claim_waits_for_it_too(r
     await until(lambda: holders(rig) == {"next": (npu,)}, "the new pod to be reported")
 
 
-async def test_a_pod_that_ends_as_usual_returns_its_npus_while_kubelet_still_has_its_directory(rig):
+async def running_on_claim(rig):
     claim, pod = rig.add_claim("a", [0])
     (rig.host.root / "var/lib/kubelet/pods" / pod["metadata"]["uid"]).mkdir(parents=True)
     await rig.prepare(claim)
     await until(lambda: rig.preparer.delivery.local_pods.values(), "the agent to see the pod")
+    return claim, pod
+
+
+async def test_a_pod_that_ends_as_usual_returns_its_npus_while_kubelet_still_has_its_directory(rig):
+    claim, pod = await running_on_claim(rig)
     await rig.unprepare(claim)
+    rig.end(pod)
+    await until(lambda: not rig.preparer.delivery.local_pods.values(), "the agent to see the deletion")
     assert rig.preparer.store.claims == {}
+
+
+@pytest.mark.parametrize("disk", ["has room", "is full"])
+async def test_a_force_deleted_pod_keeps_its_npus_if_kubelet_is_quicker_than_the_watch(rig, disk, monkeypatch):
+    claim, pod = await running_on_claim(rig)
+    with monkeypatch.context() as patch:
+        if disk == "is full":
+            patch.setattr(rig.preparer.store, "save_claim", mock.Mock(side_effect=OSError(errno.ENOSPC, "full")))
+        await rig.unprepare(claim)
+    rig.api.delete(pod, gracePeriodSeconds=0)
+    rig.api.delete(claim)
+    await rig.until_held(rig.add_claim("b", [0])[0], "npu-0 is still prepared for ResourceClaim team/a of pod a")
 
 
 async def test_of_two_claims_on_one_npu_one_is_prepared_and_a_forgotten_one_is_dropped(rig):

@@ -66,7 +66,9 @@ _FILE = pydantic.TypeAdapter(list[Holder])
 def names(holders: Iterable[Holder], use: Use, npu: PhysicalId | None = None) -> tuple[str, ...]:
     """Names the pods that may use this NPU in this way, or any NPU if none is given."""
     found = (each for each in holders if each.use is use and (npu is None or each.npus is None or npu in each.npus))
-    return tuple(sorted(set(map(str, found))))
+    # A pod that has just been deleted may also be in kubelet's last list. It is named once, as deleted.
+    by_pod = {each.pod: each for each in sorted(found, key=lambda each: each.is_gone)}
+    return tuple(sorted(map(str, by_pod.values())))
 
 
 def surely_held(holders: Iterable[Holder], use: Use) -> set[PhysicalId]:

@@ -246,6 +246,8 @@ class Agent:
     def _on_pod(self, old: pods.Pod | None, new: pods.Pod | None) -> None:
         self._pod_metrics.on_pod(old, new)
         self._tracker.on_pod(old, new)
+        if self._dra:
+            self._dra.preparer.on_pod(new)
         if self._holders:
             self._holders.update()
         self._pods_changed.notify()

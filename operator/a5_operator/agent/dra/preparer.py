@@ -1,6 +1,7 @@
 """Prepares and unprepares claims. A labelled pod is held in NodePrepareResources until its rank table is on disk."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 import time
@@ -59,9 +60,18 @@ class Preparer:
             record = record.model_copy(update={"prepared": False, "may_run_until": deadline})
         if record and self._may_still_run(record):
             self._withdraw(uid)
-            self.store.save_claim(record)
+            # A full disk must not keep the pod from ending. The older file keeps the NPUs too.
+            self.store.claims[uid] = record
+            with contextlib.suppress(OSError):
+                self.store.save_claim(record)
         else:
             self._release(uid)
+
+    def on_pod(self, pod: Pod | None) -> None:
+        """Kubelet deletes a pod just after it has written its last status, so this cannot wait for the next poll."""
+        if pod is not None and pod.finished:
+            with contextlib.suppress(OSError):  # `drop_orphans` tries again, and reports it.
+                self._release_ended()
 
     def resume(self) -> None:
         """Follows the claims that the previous agent prepared. Kubelet does not ask again for running pods."""
@@ -87,11 +97,12 @@ class Preparer:
     def _may_still_run(self, record: ClaimRecord) -> bool:
         """Within a minute of a forced deletion, kubelet unprepares the pod's claims even if its containers still run.
 
-        It keeps the pod's directory until they have ended. Any other pod is unprepared only after they have.
+        The call looks like any other, and may come before the watch shows the deletion. So only the pod's last status,
+        the end of its grace period or the removal of its directory by kubelet shows that the containers have ended.
         """
         assert self.config.dra is not None
         pod = self.delivery.local_pods.get(Key(record.pod.namespace, record.pod.name))
-        if time.time() >= record.may_run_until or (pod is not None and pod.uid == record.pod.uid):
+        if time.time() >= record.may_run_until or (pod is not None and pod.uid == record.pod.uid and pod.finished):
             return False
         return self.host.exists(f"{self.config.dra.kubelet_root}/pods/{record.pod.uid}")
 
@@ -177,9 +188,7 @@ class Preparer:
         self._release_ended()
         known = self.store.claims.get(claim.uid)
         if known and known.may_run_until and known.pod.uid != pod.uid:
-            raise UserError(
-                f"pod {known.pod.name} was deleted by force, and may still run on ResourceClaim {claim.name}"
-            )
+            raise UserError(f"pod {known.pod.name} may still run on ResourceClaim {claim.name}")
         if known and known.npus != claim.npus:
             self._release(claim.uid)
         if claim.uid not in self.store.claims:
