@@ -293,3 +293,17 @@ def test_plan_says_what_is_wrong_with_a_claim(ask):
     ]:
         status, _, messages = ask(job(), *items, **flags)
         assert (status, words in messages) == (2, True), messages
+
+
+@pytest.mark.parametrize("managed", [True, False])
+def test_plan_does_not_blame_an_unlabelled_pod_for_the_rules_of_labelled_ones(ask, managed):
+    status, _, messages = ask(job(managed=managed), template(request(selectors=SELECTORS)))
+    assert status == 2 and "has selectors" in messages
+    assert ("it may run as it is" in messages) is not managed
+
+
+@pytest.mark.parametrize("selectors", [SELECTORS, []])
+def test_plan_says_that_it_leaves_out_the_selectors_of_a_job_with_placement_off(ask, selectors):
+    status, _, messages = ask(job(annotations=OFF), template(request(selectors=selectors)))
+    assert status == 0
+    assert ("'npu-8' has selectors, which the answer leaves out" in messages) is bool(selectors)

@@ -141,11 +141,7 @@ def test_shares_are_answered_for_beside_a_gang(ask):
     assert (status, answer["fits"]) == (1, False)
     assert summary(answer) == [("Job", "train", True, 2), ("Deployment", "embed", False, 0)]
     status, text, _ = ask(embed, output=Format.TEXT, pods=5)
-    assert (status, text.strip()) == (
-        1,
-        "Deployment 'embed' does not fit. There is room for 0 of 5 pods with huawei.com/npu.shared. The cluster has 0 "
-        "free shares.",
-    )
+    assert status == 1 and text.startswith("Deployment 'embed' does not fit. No node offers shares for its 5 pods.")
 
 
 @pytest.mark.parametrize(

@@ -87,3 +87,23 @@ def test_a_free_share_is_of_no_use_on_a_node_that_cannot_take_the_pod(spec, pods
     node["status"]["allocatable"]["example.com/nic"] = "2"
     (room,) = rooms([node, npu_node], on_shares("a", 3, pod_spec=spec))
     assert room.pods == pods and "8 free shares, but their nodes are closed" in str(room)
+
+
+@pytest.mark.parametrize(("shared", "is_told"), [((), True), ((0,), False)])
+def test_a_cluster_without_any_share_is_told_from_a_full_one(shared, is_told):
+    _, room = rooms(sharing(*shared), on_shares("a", 4), on_shares("b", 1))
+    assert (room.fits, room.free_shares) == (False, 0)
+    assert ("No node offers shares" in str(room), keys.SHARED_NPUS in str(room)) == (is_told, is_told)
+
+
+@pytest.mark.parametrize("name", ["huawei.com/npu-shared", "huawei.com/npu.share", "Huawei.com/NPU.shared"])
+def test_a_misspelt_share_is_named_without_the_label_too(name):
+    job = manifests.job(containers=[container(0) | {"resources": {"limits": {name: 1}}}], managed=False)
+    (found,) = plan_manifests.read([job, on_shares("other", 1)], "default").workloads
+    assert found.reason == f"the resource '{name}' should be spelt {keys.SHARED_RESOURCE}"
+
+
+def test_mindclusters_soft_sharing_gets_the_equivalent_request_without_the_label_too():
+    quota = {"huawei.com/scheduler.softShareDev.aicoreQuota": "25"}
+    job = manifests.job(containers=[container(25)], annotations=quota, managed=False)
+    assert "sharing.sharesPerNpu is 4 or less" in manifests.to_plan([job]).unplaced

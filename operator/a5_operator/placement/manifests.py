@@ -28,6 +28,7 @@ from a5_operator.workloads import (
     runtimes,
     settings,
     shares,
+    spelling,
     volumes,
 )
 from a5_operator.workloads.adapters import apps, group, job
@@ -181,6 +182,9 @@ def read(items: Iterable[Json], namespace: str, templates: Mapping[str, Known] |
         if key in applied:
             warnings.append(f"{name} is in the file more than once. The last one counts, as with `kubectl apply`")
         applied[key] = _read(name, item, known[name.namespace])
+    for each in applied.values():
+        if isinstance(each, _Read):
+            warnings += _unplanned_parts_of_claims(each, known[each.name.namespace])
     found = [part for each in applied.values() for part in _parts(each)]
     if active := [each for each in found if not _has_no_replicas(each)]:
         warnings += [f"{each.name} has no replicas, and is left out" for each in found if _has_no_replicas(each)]
@@ -224,7 +228,13 @@ def _may_ask_for_npus(item: Json, known: Known) -> bool:
 
 
 def _asks_only_for_shares(item: Json, known: Known) -> bool:
-    return not _may_ask_for_npus(item, known) and any(each.has_shares for each in outline.Outline(item).templates)
+    has_shares = any(each.has_shares for each in outline.Outline(item).templates) or bool(_misspelt_share(item))
+    return has_shares and not _may_ask_for_npus(item, known)
+
+
+def _misspelt_share(item: Json) -> str | None:
+    asked = (resource for each in outline.Outline(item).templates for resource in each.resources)
+    return next(filter(spelling.is_like_share, asked), None)
 
 
 def _problem_of_shares(item: Json) -> str | None:
@@ -314,6 +324,8 @@ def _read(name: Name, item: Json, known: Known) -> _Read | Unanswered:
         return Unanswered(name, reason)
     if misspelt := sorted(resources - {keys.RESOURCE}):
         return Unanswered(name, f"the resource {quoted(misspelt[0])} should be spelt {keys.RESOURCE}")
+    if share := _misspelt_share(item):
+        return Unanswered(name, f"the resource {quoted(share)} should be spelt {keys.SHARED_RESOURCE}")
     if not item.get("kind"):
         return Unanswered(name, "it asks for NPUs, but its kind is missing")
     try:
@@ -329,15 +341,38 @@ def _read(name: Name, item: Json, known: Known) -> _Read | Unanswered:
                 f"{source} is not in the files, the snapshot or the cluster, in namespace {quoted(name.namespace)}. "
                 "Add its file with another -f"
             )
+        opted_in = mindcluster.opts_in(adapter.kind, metadata, info.roles)
         for role in info.roles:
-            if pod_claims.asks_for_npus(role.template["spec"], known):
-                claim_rules.check(
-                    role.template["spec"], known, settings.of([role.template["metadata"], metadata]).placement
-                )
+            _check_claims(role.template, metadata, known, opted_in)
         in_group = adapter.info(body, "").problem if adapter is apps.STATEFUL_SET else None
         return _Read(name, adapter, metadata, info, bool(body["spec"].get("volumeClaimTemplates")), "", in_group)
     except UserError as error:
         return Unanswered(name, str(error))
+
+
+def _check_claims(template: Json, workload_metadata: Json, known: Known, opted_in: bool) -> None:
+    if not pod_claims.asks_for_npus(template["spec"], known):
+        return
+    placement = settings.of([template["metadata"], workload_metadata]).placement
+    try:
+        claim_rules.check(template["spec"], known, placement)
+    except UserError as error:
+        if opted_in or pod_claims.is_labelled(template):
+            raise
+        raise UserError(
+            f"it lacks the label {keys.MANAGED}, so it may run as it is, but a5ctl can plan only the claims that a "
+            f"labelled pod may have. With the label it would be refused: {error}"
+        ) from None
+
+
+def _unplanned_parts_of_claims(found: _Read, known: Known) -> list[str]:
+    """Only a job with placement off can have these, and the planner knows just the counts and meshes of its claim."""
+    sources = (each for role in found.roles for each in pod_claims.for_npus(role.template["spec"], known).values())
+    return [
+        f"{found.name}: {source} has {part}, which the answer leaves out. There may be less room than it says"
+        for source in dict.fromkeys(sources)
+        if (part := known[source].unpredictable)
+    ]
 
 
 def _parts(found: _Read | Unanswered) -> list[_Read | Unanswered]:
@@ -466,7 +501,9 @@ def _why_unplaced(
     is_replaced = replace_volcano and schedulers == {mindcluster.VOLCANO}
     opted_in = all(mindcluster.opts_in(each.adapter.kind, each.metadata, each.info.roles) for each in members)
     if not (opted_in or is_replaced or all(pod.managed for pod in samples)):
-        return f'Its pod template lacks the label {keys.MANAGED}: "true".'
+        templates = [role.template for member in members for role in member.roles]
+        soft_sharing = mindcluster.soft_sharing(templates, members[0].metadata)
+        return soft_sharing or f'Its pod template lacks the label {keys.MANAGED}: "true".'
     for member in members:
         in_group = member.problem_in_group if _group_name(member) else None
         if problem := gang.obstacle(member.info, member.metadata) or in_group:

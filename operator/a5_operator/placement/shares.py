@@ -19,6 +19,8 @@ class Room(NamedTuple):
     """How many of its pods fit."""
     free_shares: int
     """On all nodes, once the earlier workloads have theirs."""
+    is_offered: bool
+    """Whether any node offers shares, free or not."""
 
     @property
     def fits(self) -> bool:
@@ -28,6 +30,12 @@ class Room(NamedTuple):
         asked, free = counted(self.workload.pods, "pod"), counted(self.free_shares, "free share")
         if self.fits:
             return f"{asked} with {keys.SHARED_RESOURCE}. The cluster has {free}."
+        if not self.is_offered:
+            return (
+                f"No node offers shares for its {asked}. An admin must set the chart value sharing.enabled, and name "
+                f"NPUs in a node's annotation {keys.SHARED_NPUS}. If that is done, see the NPUNode's condition "
+                "SharingReady."
+            )
         shares = sum(count * dict(each.resources).get(keys.SHARED_RESOURCE, 0) for count, each in self.workload.roles)
         why = ", but their nodes are closed to these pods or short of other resources" * (self.free_shares >= shares)
         return f"There is room for {self.pods:,} of {asked} with {keys.SHARED_RESOURCE}. The cluster has {free}{why}."
@@ -49,7 +57,7 @@ def place(
             nodes.append((info, left))
     for workload in workloads:
         free = sum(left[keys.SHARED_RESOURCE] for _, left in nodes)
-        yield Room(workload, sum(_take(nodes, count, needs) for count, needs in workload.roles), free)
+        yield Room(workload, sum(_take(nodes, count, needs) for count, needs in workload.roles), free, bool(nodes))
 
 
 def _take(nodes: list[tuple[NodeInfo, Counter[str]]], pods: int, needs: Needs) -> int:

@@ -371,7 +371,7 @@ class _Review:
         has_npus |= any(each.is_labelled and bool(each.spec.get("resourceClaims")) for each in self._templates)
         for path, names in asked:
             for name in names[:MAX_MISTAKES]:
-                if spelling.is_like_npu(name) and "shar" in name.lower():
+                if spelling.is_like_share(name):
                     problem = f"{path} asks for {quoted(name)}, which no node offers."
                     yield Mistake(problem, f"Did you mean {keys.SHARED_RESOURCE}?")
                 # Beside NPUs, another of Huawei's resources may be a NIC.

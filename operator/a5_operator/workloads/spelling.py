@@ -49,5 +49,10 @@ def is_like_npu(resource: str) -> bool:
     return not is_ours and (mindcluster.is_older_chip(resource) or (is_huawei and is_chip))
 
 
+def is_like_share(resource: str) -> bool:
+    """Whether this is a misspelling of the resource for shares."""
+    return is_like_npu(resource) and "shar" in resource.lower()
+
+
 def _is_like(text: str, right: str) -> bool:
     return difflib.SequenceMatcher(None, text, right).ratio() >= 0.75
