@@ -368,3 +368,8 @@ async def test_doctor_reads_only_the_metadata_of_controllers_pods_and_names_what
     stray = controlled(workload("Pod"), "example.com/v1", "Fleet")
     stray["metadata"]["namespace"] = "team"
     assert await workloads.read(Server(pods=[*copies, stray]), "team") == ([stray], "")
+
+
+def test_the_charts_own_objects_get_no_warning():
+    found = examples.load_all(ROOT / "deploy/install.yaml")
+    assert [warning for body in found for warning in mistakes.warnings(body, BARE)] == []

@@ -114,6 +114,8 @@ INJECT_CA_FROM = "cert-manager.io/inject-ca-from"
 """On a webhook configuration whose caBundle cert-manager writes."""
 ELECTS = f"{GROUP}/elects"
 """A label of the operator's pods."""
+CONFIG_CHECKSUM = f"{GROUP}/config-checksum"
+"""This annotation of the agents' pod template restarts them when their settings change."""
 
 # An agent's Lease.
 AGENT_LEASE_PREFIX = "a5-agent-"
