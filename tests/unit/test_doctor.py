@@ -123,6 +123,26 @@ def runtime_without_cdi(it):
     offers_nothing(it, "RuntimeWithoutCDI")
 
 
+def shares_nothing(it, reason):
+    condition = {"type": "SharingReady", "status": "False", "reason": reason, "message": "The agent's words."}
+    it.npu_nodes[0]["status"]["conditions"].append(condition)
+
+
+@finds("npunodes", "warning", "neither whole nor as shares", "or delete them")
+def shares_wait_for_pods(it):
+    shares_nothing(it, "WaitingForPods")
+
+
+@finds("npunodes", "warning", "refuses to change the share mode", keys.SHARED_NPUS)
+def share_mode_refused(it):
+    shares_nothing(it, "ShareModeRefused")
+
+
+@finds("npunodes", "warning", "vCANN-RT is missing", "sharing.library")
+def no_limit_library(it):
+    shares_nothing(it, "NoLimitLibrary")
+
+
 @finds("kubernetes", "error", "v1.29.9 is too old", "1.30")
 def old_kubernetes(it):
     it.kubernetes = "v1.29.9"

@@ -45,6 +45,18 @@ _CONDITIONS: dict[str, tuple[str, str]] = {
         "The API server refuses the node's ResourceSlice.",
         "Run `helm upgrade` to restore the agent's rights, and exempt it from the policy named.",
     ),
+    Reason.WAITING_FOR_PODS: (
+        "A change to sharing waits for pods, so some NPUs are offered neither whole nor as shares.",
+        "Wait until the pods named have ended, or delete them.",
+    ),
+    Reason.SHARE_MODE_REFUSED: (
+        "The driver refuses to change the share mode, so some NPUs are offered neither whole nor as shares.",
+        f"Do what the message says. If the driver has no share mode, take the NPUs out of {keys.SHARED_NPUS}.",
+    ),
+    Reason.NO_LIMIT_LIBRARY: (
+        "vCANN-RT is missing, so some NPUs are offered neither whole nor as shares.",
+        "Install it on the node, or correct the chart value sharing.library.",
+    ),
     Reason.UNKNOWN_PRODUCT: ("The product label names no product.", f"kubectl label node NODE {keys.PRODUCT}-"),
     Reason.PRODUCT_MISMATCH: ("The product label is not the hardware's.", f"kubectl label node NODE {keys.PRODUCT}-"),
     Reason.MISSING_ADDRESS: ("An NPU lacks an address.", "Bring up the port or NIC named, and give it an address."),
