@@ -57,6 +57,7 @@ class Kubelet:
         self._pod_ips = pod_ips
         self._tasks: set[asyncio.Task[None]] = set()
         self._admitting = asyncio.Lock()
+        self._advertising = asyncio.Lock()
         self._backlog: list[PodWorker] | None = None
         self._missed_changes: list[tuple[Json | None, Json | None]] | None = None
 
@@ -172,9 +173,11 @@ class Kubelet:
                     endpoint.registrations = 0
 
     async def _advertise(self) -> None:
-        status = self.devices.node_status()
-        with ignoring(404):
-            await self._runtime.client.patch(kinds.NODE.path(None, self.name, "status"), {"status": status})
+        # Both plugins may send a list at once, and the older counts must not reach the Node last.
+        async with self._advertising:
+            status = self.devices.node_status()
+            with ignoring(404):
+                await self._runtime.client.patch(kinds.NODE.path(None, self.name, "status"), {"status": status})
 
 
 async def _answers(endpoint: Endpoint) -> bool:
