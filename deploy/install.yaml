@@ -533,6 +533,13 @@ spec:
                       - slot
                       type: object
                     type: array
+                  withdrawn:
+                    description: Those of `npus` whose shares no new pod can get. The condition SharingReady says
+                      why.
+                    items:
+                      type: integer
+                    maxItems: 65
+                    type: array
                 required:
                 - sharesPerNpu
                 - level
@@ -3174,32 +3181,32 @@ webhooks:
                 owner.apiVersion.matches('^(apps|batch|batch.volcano.sh|jobset.x-k8s.io|kubeflow.org|leaderworkerset.x-k8s.io|mindxdl.gitee.com|ray.io|trainer.kubeflow.org)/'))
               : oldObject == null || !program || request.resource.resource != 'pods' &&
                 ['generation', 'labels', 'annotations'].exists(f, object.metadata[?f] != oldObject.metadata[?f])) &&
-          (['labels', 'annotations'].exists(f, object.metadata[?f].orValue({}).exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)'))) ||
+          (['labels', 'annotations'].exists(f, object.metadata[?f].orValue({}).exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator|huawei.com/scheduler.softshare)'))) ||
           has(object.spec) && [object.spec].exists(v,
           (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
-          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator|huawei.com/scheduler.softshare)')) ||
           (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
-          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator|huawei.com/scheduler.softshare)')) ||
           (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
-          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator|huawei.com/scheduler.softshare)')) ||
           (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
-          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator|huawei.com/scheduler.softshare)')) ||
           (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
-          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator|huawei.com/scheduler.softshare)')) ||
           (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
-          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator|huawei.com/scheduler.softshare)')) ||
           (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
-          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator|huawei.com/scheduler.softshare)')) ||
           (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
-          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator|huawei.com/scheduler.softshare)')) ||
           (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
-          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator|huawei.com/scheduler.softshare)')) ||
           (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
-          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator|huawei.com/scheduler.softshare)')) ||
           (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
-          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator|huawei.com/scheduler.softshare)')) ||
           (type(v) == list ? v : type(v) == map && !('containers' in v) ? dyn(v.map(k, v[k])) : dyn([])).exists(v,
-          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')) ||
+          type(v) == map && v.exists(k, k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator|huawei.com/scheduler.softshare)')) ||
           false))))))))))))))
     failurePolicy: Ignore
     timeoutSeconds: 2

@@ -54,6 +54,9 @@ async def test_apply_plan_and_doctor_say_the_same(lab, tmp_path):
         workload("Deployment", template({keys.MANAGED: "True"}, **elsewhere), name="capital"),
         workload("CronJob", template(annotations=TYPO), name="typo"),
         workload("CronJob", template(schedulerName="nobody"), name="lost"),
+        workload(
+            "CronJob", template({}, annotations={"huawei.com/scheduler.softShareDev.aicoreQuota": "8"}), name="soft"
+        ),
         workload("CronJob", template(schedulerName="volcano"), name="replaced"),
         workload("CronJob", template(schedulerName="second"), name="leased"),
     ]
@@ -63,9 +66,11 @@ async def test_apply_plan_and_doctor_say_the_same(lab, tmp_path):
     )
     try:
         warnings = await apply(lab, tmp_path, *bodies, dry_run="none")
-        assert [warning.split("'")[1] for warning in warnings] == ["outside", "capital", "typo", "lost"], warnings
+        assert [warning.split("'")[1] for warning in warnings] == ["outside", "capital", "typo", "lost", "soft"], (
+            warnings
+        )
         planned = await lab.a5ctl("plan", "-f", tmp_path / "applied.json")
-        assert planned.stderr.splitlines()[:4] == [f"warning: {warning}" for warning in warnings]
+        assert planned.stderr.splitlines()[:5] == [f"warning: {warning}" for warning in warnings]
         report = json.loads((await lab.a5ctl("doctor", "-o", "json")).stdout)
         assert set(warnings) == {
             f"{each['name'].replace(f'{lab.namespace}/', chr(39))}': {found['problem']} {found['fix']}"

@@ -631,15 +631,14 @@ async def test_without_dra_the_agent_touches_no_claim_and_reports_the_label(rig,
     rig.start_agent()
     await rig.until_condition(INTERFACE_READY, "BadSetting", "dra.enabled")
     await until(lambda: rig.devices.healthy, "the device plugin")
-    with pytest.raises(DeviceError, match="npu-0 is still prepared"):
-        await rig.devices.admit(rig.add_pod("early", containers=[manifests.container(8)]))
+    assert rig.devices.healthy == {f"npu-{npu}" for npu in range(1, 8)}
     rig.api.delete(pod, gracePeriodSeconds=0)
     await until(lambda: len(rig.agent._pods) == 1, "the agent to see the deletion")
     await rig.agent._tracker.sync()
     assert rig.agent._store.claims, "its pod may still run"
     await until(lambda: rig.agent._holders.orphaned_claims(-600), "the grace period to begin")
     skip_time(monkeypatch, 610)
-    await until(lambda: not holders(rig), "all NPUs to be free")
+    await until(lambda: len(rig.devices.healthy) == 8, "all NPUs to be offered")
     await rig.devices.admit(rig.add_pod("plain", containers=[manifests.container(8)]))
     rig.label(None)
     await until(lambda: rig.status.interface is None, "the report to be as without DRA")

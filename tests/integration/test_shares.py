@@ -188,6 +188,7 @@ async def test_shares_outlive_a_reboot_and_end_when_the_chart_turns_them_off(nod
     rig.end("small")
     await rig.offers(shares=0, whole=8)
     assert not rig.in_share_mode
+    await rig.condition("BadSetting", "has no effect without the chart value sharing.enabled")
 
 
 async def test_new_settings_wait_for_all_of_the_nodes_shares(rig):
@@ -232,8 +233,11 @@ async def test_nothing_is_offered_while_the_library_is_missing_or_the_driver_ref
     node.plug(cards(faults=(f"process {logical_id(0)} 77",)))
     await rig.condition("ShareModeRefused", "while a container has the NPU open")
     assert not rig.shares.health and rig.status.problem is None, "the whole NPUs stay in service"
+    assert rig.status.sharing.withdrawn == (0,)
     node.plug(cards())
     await rig.offers(shares=4, whole=7)
+    await rig.condition("Serving", "4 shares")
+    assert not rig.status.sharing.withdrawn
 
     grant = await rig.admit("small")
     node.write(f"/dev/davinci{device_number(0)}", "1")

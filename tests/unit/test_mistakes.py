@@ -238,7 +238,7 @@ def test_no_example_and_no_part_of_the_install_gets_a_warning():
 def test_of_the_reference_manifests_only_the_wrong_ones_get_warnings():
     paths = [path for name in ("samples/jobs", "cases/*") for path in reference.DIRECTORY.glob(f"{name}/*.yaml")]
     found = {path.stem: len(each) for path in paths if path.parent.name != "files" and (each := warnings_in(path))}
-    assert found == {"label-on-workload": 1, "typo-annotation": 3}
+    assert found == {"label-on-workload": 1, "typo-annotation": 3, "pytorch_acjob_infer_950_softsharedev": 2}
 
 
 def test_warnings_are_bounded_and_have_no_control_characters():

@@ -109,9 +109,3 @@ def test_a_misspelt_share_is_named_without_the_label_too(name):
     job = manifests.job(containers=[container(0) | {"resources": {"limits": {name: 1}}}], managed=False)
     (found,) = plan_manifests.read([job, on_shares("other", 1)], "default").workloads
     assert found.reason == f"the resource '{name}' should be spelt {keys.SHARED_RESOURCE}"
-
-
-def test_mindclusters_soft_sharing_gets_the_equivalent_request_without_the_label_too():
-    quota = {"huawei.com/scheduler.softShareDev.aicoreQuota": "25"}
-    job = manifests.job(containers=[container(25)], annotations=quota, managed=False)
-    assert "sharing.sharesPerNpu is 4 or less" in manifests.to_plan([job]).unplaced

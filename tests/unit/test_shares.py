@@ -87,6 +87,16 @@ def test_mindclusters_labels_are_answered_with_the_equivalent_request():
     assert soft_sharing(aicoreQuota="0", hbmQuota="lots", policy="\x1b[2J").endswith("in a Deployment or a Job.")
 
 
+@pytest.mark.parametrize("quota", ["5", 5])
+def test_soft_sharing_without_our_label_gets_a_warning_and_one_for_an_older_chip_none(quota):
+    workload = job(containers=[container(5)], annotations={SOFT_SHARE + "aicoreQuota": quota}, managed=False)
+    (warning,) = warnings(workload)
+    assert mistakes.has_keys(workload)
+    assert "gets one whole NPU for each" in warning and "sharing.sharesPerNpu is 20 or less" in warning
+    workload["spec"]["template"]["spec"]["containers"][0]["resources"] = {"limits": {"huawei.com/Ascend910": 5}}
+    assert warnings(workload) == []
+
+
 @pytest.fixture
 def cluster():
     cluster = Snapshot(2)
@@ -107,6 +117,16 @@ def test_the_picture_has_shared_npus_and_does_not_count_them_as_free(cluster):
     assert picture.nodes[0].npus[2].shares.pods == ("team/d",)
 
 
+def test_what_no_new_pod_can_get_is_not_shown_as_free(cluster):
+    cluster.status(0)["sharing"]["withdrawn"] = [0, 1]
+    cluster.status(1)["interface"] = "None"
+    picture = builder.picture(cluster.items)
+    assert [npu.use for npu in picture.nodes[0].npus[:2]] == ["shared", "unavailable"]
+    assert {npu.use for npu in picture.nodes[1].npus} == {"unavailable"}
+    assert picture.json_object()["totals"]["shares"] == 3 + 4 + 4
+    assert listing.columns(listing.rows(cluster.npu_nodes[0])[1])[3] == "0 of 4 shares (withdrawn)"
+
+
 def test_a_node_that_shares_all_its_npus_has_no_problem():
     cluster = Snapshot(1)
     cluster.share(0, dict.fromkeys(range(8), ()))
@@ -124,7 +144,12 @@ def test_the_list_of_npus_names_the_holders(cluster):
         "team/notebook",
         "team/train-0",
     ]
-    assert rows[0]["shares"] == {"total": 4, "level": "Counted", "pods": ["team/a", "team/b", "team/c"]}
+    assert rows[0]["shares"] == {
+        "total": 4,
+        "level": "Counted",
+        "pods": ["team/a", "team/b", "team/c"],
+        "withdrawn": False,
+    }
     assert (rows[0]["pod"], rows[4]["shares"]) == (None, None)
 
 

@@ -404,6 +404,13 @@ spec:
                       - slot
                       type: object
                     type: array
+                  withdrawn:
+                    description: Those of `npus` whose shares no new pod can get. The condition SharingReady says
+                      why.
+                    items:
+                      type: integer
+                    maxItems: 65
+                    type: array
                 required:
                 - sharesPerNpu
                 - level

@@ -209,7 +209,7 @@ webhooks:
   # This one only warns. It admits everything, and is skipped if the operator is down or slow, or the condition errs.
   - name: mistakes.a5-operator.io
     {{- $namespaces | nindent 4 }}
-    {{- $trace := "k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)')" }}
+    {{- $trace := "k.matches('(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator|huawei.com/scheduler.softshare)')" }}
     {{- $kinds := dict
       "" "pods"
       "apps" "deployments, statefulsets, replicasets, daemonsets"

@@ -103,6 +103,7 @@ class Agent:
         self._serving: RegistrationState = dra.switch if dra else self._registration
         self._publisher = Publisher(
             node,
+            config,
             client,
             self._nodes,
             self._npu_nodes,

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 
 from a5_operator import documents
 from a5_operator.agent import offer
+from a5_operator.agent.config import Config
 from a5_operator.agent.hardware.inventory import Inventory
 from a5_operator.agent.kubelet.allocations import AllocationTracker
 from a5_operator.agent.kubelet.sockets import STARTING, RegistrationState
 from a5_operator.agent.offer import Offer
+from a5_operator.agent.sharing import ignored_choice
 from a5_operator.api import describe, keys, meta, npunode
 from a5_operator.api.meta import Condition, Json
 from a5_operator.api.npunode import Allocation, NPUNode, NPUNodeStatus
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 @dataclass
 class Publisher:
     name: str
+    config: Config
     client: Client
     nodes: Informer[Json]
     npu_nodes: Informer[Json]
@@ -91,7 +94,8 @@ class Publisher:
             if offering := self.current_offer() or offer.without_dra(labels):
                 interface = offering.interface
                 conditions.append(offering.condition)
-        if self.sharing and (sharing_ready := self.sharing.condition()):
+        sharing_ready = self.sharing.condition() if self.sharing else None
+        if sharing_ready := sharing_ready or ignored_choice(self.config, node["metadata"]):
             conditions.append(sharing_ready)
         # Keep the stored allocations until kubelet has answered.
         allocations = old.allocations

@@ -212,6 +212,8 @@ class SharingStatus(Model):
     level: Literal["Counted", "Limited"]
     """Counted shares limit nothing. Limited ones have quotas, which vCANN-RT enforces."""
     holders: tuple[ShareHolder, ...] = ()
+    withdrawn: tuple[PhysicalId, ...] = Field((), max_length=MAX_NPUS)
+    """Those of `npus` whose shares no new pod can get. The condition SharingReady says why."""
 
     def pods_on(self, npu: PhysicalId) -> tuple[str, ...]:
         """Returns the namespace/name of the pod that holds each of the NPU's shares in use, in the order of slots."""

@@ -40,7 +40,8 @@ def rows(body: Json) -> list[Json]:
 def _shares(npu: PhysicalId | None, sharing: SharingStatus | None) -> Json | None:
     if sharing is None or npu is None or npu not in sharing.npus:
         return None
-    return {"total": sharing.shares_per_npu, "level": sharing.level, "pods": list(sharing.pods_on(npu))}
+    pods, withdrawn = list(sharing.pods_on(npu)), npu in sharing.withdrawn
+    return {"total": sharing.shares_per_npu, "level": sharing.level, "pods": pods, "withdrawn": withdrawn}
 
 
 def agents_down(rows: Iterable[Json]) -> list[str]:
@@ -63,5 +64,6 @@ def _holders(row: Json) -> str:
     """An NPU that is about to be shared still has the pod that holds it whole."""
     if row["pod"] or not (shares := row["shares"]):
         return row["pod"] or "-"
-    in_use = f"{len(shares['pods'])} of {shares['total']} shares ({shares['level']})"
+    state = "withdrawn" if shares["withdrawn"] else shares["level"]
+    in_use = f"{len(shares['pods'])} of {shares['total']} shares ({state})"
     return f"{in_use}: {listed(shares['pods'], 2)}" if shares["pods"] else in_use

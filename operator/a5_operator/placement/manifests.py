@@ -509,9 +509,7 @@ def _why_unplaced(
     is_replaced = replace_volcano and schedulers == {mindcluster.VOLCANO}
     opted_in = all(mindcluster.opts_in(each.adapter.kind, each.metadata, each.info.roles) for each in members)
     if not (opted_in or is_replaced or all(pod.managed for pod in samples)):
-        templates = [role.template for member in members for role in member.roles]
-        soft_sharing = mindcluster.soft_sharing(templates, members[0].metadata)
-        return soft_sharing or f'Its pod template lacks the label {keys.MANAGED}: "true".'
+        return f'Its pod template lacks the label {keys.MANAGED}: "true".'
     for member in members:
         in_group = member.problem_in_group if _group_name(member) else None
         if problem := gang.obstacle(member.info, member.metadata) or in_group:

@@ -8,7 +8,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from a5_operator import documents
 from a5_operator.api import keys, meta, npunode, ranktable
 from a5_operator.api.meta import Condition, Json, Model
-from a5_operator.api.npunode import HAS_HEALTHY_NPUS, MAX_NPUS, READY, Allocation, Fault, Place, SharingStatus
+from a5_operator.api.npunode import (
+    HAS_HEALTHY_NPUS,
+    MAX_NPUS,
+    READY,
+    Allocation,
+    Fault,
+    Interface,
+    Place,
+    SharingStatus,
+)
 from a5_operator.api.ranktable import Phase, RankTable
 from a5_operator.errors import UserError
 from a5_operator.fabric.faults import Handling
@@ -139,7 +148,7 @@ def _npus(info: NodeInfo, report: _Report, jobs_by_pod: Mapping[str, str]) -> It
             Use.OTHER_POD: holder,
             Use.SHARED: shares,
             Use.PLANNED: npu in planned,
-            Use.UNAVAILABLE: info.node.unfit or info.hardware.unfit or _offers_nothing(info),
+            Use.UNAVAILABLE: info.node.unfit or info.hardware.unfit or not _offers(info, npu),
         }
         use = next((use for use, holds in facts.items() if holds), Use.FREE)
         pod = f"{holder.namespace}/{holder.pod}" if holder else None
@@ -147,7 +156,17 @@ def _npus(info: NodeInfo, report: _Report, jobs_by_pod: Mapping[str, str]) -> It
 
 
 def _shares(npu: PhysicalId, sharing: SharingStatus | None) -> Shares | None:
-    return Shares(sharing.shares_per_npu, sharing.pods_on(npu)) if sharing and npu in sharing.npus else None
+    """An NPU whose shares are withdrawn has only those that pods still hold."""
+    if sharing is None or npu not in sharing.npus:
+        return None
+    pods = sharing.pods_on(npu)
+    total = len(pods) if npu in sharing.withdrawn else sharing.shares_per_npu
+    return Shares(total, pods) if total else None
+
+
+def _offers(info: NodeInfo, npu: PhysicalId) -> bool:
+    """Whether a new pod can get the NPU whole."""
+    return not (info.hardware.interface is Interface.NONE or npu in info.hardware.shared or _offers_nothing(info))
 
 
 def _health(info: NodeInfo, report: _Report) -> dict[PhysicalId, bool]:

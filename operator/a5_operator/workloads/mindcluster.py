@@ -60,12 +60,14 @@ def with_table_volume(spec: Json, job: str) -> Json:
 
 def unsupported(pods: Sequence[Json], workload_metadata: Json) -> str | None:
     """Names a feature of MindCluster that these pods or templates ask for, and that we do not have."""
-    if problem := soft_sharing(pods, workload_metadata):
+    asked: dict[str, str] = {}
+    for metadata in (workload_metadata, *(pod["metadata"] for pod in pods)):
+        asked |= (metadata.get("labels") or {}) | (metadata.get("annotations") or {})
+    if problem := soft_sharing(asked):
         return problem
     # Whoever sets our label has read what we do, and may have these keys for another tool.
     if all((pod["metadata"].get("labels") or {}).get(keys.MANAGED) == "true" for pod in pods):
         return None
-    asked = _keys_of(pods, workload_metadata)
     if asked.get(_POLICY, "").strip().lower() == "multilevel":
         return f"{_POLICY}: multilevel is not supported. Use sp-block and ra-block."
     if asked.get("tor-affinity", "").strip().lower() not in ("", "null"):
@@ -83,20 +85,12 @@ def unsupported(pods: Sequence[Json], workload_metadata: Json) -> str | None:
     return None
 
 
-def soft_sharing(pods: Sequence[Json], workload_metadata: Json) -> str | None:
-    """Says what to ask for instead, if these pods or templates have the keys of MindCluster's soft sharing."""
-    asked = _keys_of(pods, workload_metadata)
+def soft_sharing(asked: Mapping[str, str]) -> str | None:
+    """Says what to ask for instead, if these labels and annotations have keys of MindCluster's soft sharing."""
     policy = asked.get(_POLICY, "").lower()
     if shared := [key for key in sorted(asked) if key.startswith(_SOFT_SHARE)] + [_POLICY] * ("softshare" in policy):
         return f"Soft sharing of an NPU ({shared[0]}) is not supported in MindCluster's form. {_as_share(asked)}"
     return None
-
-
-def _keys_of(pods: Sequence[Json], workload_metadata: Json) -> dict[str, str]:
-    asked: dict[str, str] = {}
-    for metadata in (workload_metadata, *(pod["metadata"] for pod in pods)):
-        asked |= (metadata.get("labels") or {}) | (metadata.get("annotations") or {})
-    return asked
 
 
 def _as_share(asked: Mapping[str, str]) -> str:

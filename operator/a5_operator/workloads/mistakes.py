@@ -394,6 +394,10 @@ class _Review:
                 yield Mistake(problem, "Create it in the same namespace, or correct the name.")
 
     def _of_shares(self) -> Iterator[Mistake]:
+        for each in self._with_npus:
+            # A labelled one is refused with the same words.
+            if not each.is_labelled and (fix := mindcluster.soft_sharing(self._text_keys(each))):
+                yield Mistake(f"{each.path}spec gets one whole NPU for each {keys.RESOURCE} that it asks for.", fix)
         for each in self._templates:
             if not (each.is_labelled and each.has_shares):
                 continue
@@ -405,6 +409,11 @@ class _Review:
                     "no rank table.",
                     f"Remove the label {keys.MANAGED}, or ask for {keys.RESOURCE} if it needs a table.",
                 )
+
+    def _text_keys(self, template: Place) -> dict[str, str]:
+        """The labels and annotations of the object and of one pod template. A file may hold numbers for text."""
+        places = (self._found.places[0], template)
+        return {str(key): str(value) for place in places for each in FIELDS for key, value in place[each].items()}
 
     def _of_schedulers(self) -> Iterator[Mistake]:
         for path, name in _schedulers(self._found):

@@ -7,8 +7,11 @@ import re
 from a5_operator.api import keys
 from a5_operator.workloads import mindcluster
 
-TRACE = "(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator)"
-"""A key that may be meant as ours. The chart has the same pattern, and calls the webhook only for such keys."""
+TRACE = "(?i)^(a-?5[-_.]?(op|[a-z.]*/)|(a.?|.?5|5a)-operator|huawei.com/scheduler.softshare)"
+"""A key that may be meant as ours, or one of MindCluster's soft sharing.
+
+The chart has the same pattern, and calls the webhook only for such keys.
+"""
 _PREFIX = f"{keys.GROUP}/"
 _KNOWN = frozenset(key for key in vars(keys).values() if isinstance(key, str) and key.startswith(_PREFIX))
 _NAMES = sorted(key.removeprefix(_PREFIX) for key in keys.FOR_USERS)
@@ -22,7 +25,7 @@ def has_trace(key: object) -> bool:
 
 def meant(key: object) -> str | None:
     """The key itself if we know it, or else the nearest that users write: "" if none is near, None if not ours."""
-    if not isinstance(key, str) or not has_trace(key):
+    if not isinstance(key, str) or not has_trace(key) or key.lower().startswith("huawei"):
         return None
     return key if key in _KNOWN else _nearest(key[:_MAX_LENGTH].strip().lower())
 

@@ -139,10 +139,13 @@ class DevicePlugin(Servicer[PhysicalId]):
     def devices(self) -> Iterable[Device]:
         # Kubelet counts no unhealthy device as allocatable, and leaves alone the pods that have one.
         is_offered = self.inventory.interface is Interface.DEVICE_PLUGIN
+        # Claims remain on such a node only if DRA was turned off under them.
+        claimed = {npu for claim in self.store.claims.values() for npu in claim.npus}
+        health = {npu.physical_id: npu.healthy for npu in self._facts.hardware.devices}
         return (
-            Device(device_name(npu.physical_id), npu.physical_id, npu.healthy and is_offered)
-            for npu in self._facts.hardware.devices
-            if npu.physical_id not in self.inventory.shared
+            Device(device_name(npu), npu, healthy and is_offered and npu not in claimed)
+            for npu, healthy in health.items()
+            if npu not in self.inventory.shared
         )
 
     def preferred(self, count: int, available: Npus, required: Npus) -> Iterable[str]:

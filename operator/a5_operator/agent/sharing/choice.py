@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from a5_operator.agent import sharing
 from a5_operator.api import keys
 from a5_operator.api.meta import Json
 from a5_operator.errors import UserError, listed
@@ -15,11 +16,9 @@ def npus_to_share(metadata: Json, known: Collection[PhysicalId], expected: int) 
 
     `known` are the NPUs that the driver has listed, of the `expected` number that the node has.
     """
-    for kind in ("annotation", "label"):
-        if (text := (metadata.get(f"{kind}s") or {}).get(keys.SHARED_NPUS)) is not None:
-            break
-    if text is None or text.strip().lower() in ("", "none"):
+    if (written := sharing.written_choice(metadata)) is None:
         return frozenset()
+    kind, text = written
     try:
         chosen = npu_choice.parse([text])
         if chosen and len(known) >= expected and (unknown := sorted(chosen.difference(known))):

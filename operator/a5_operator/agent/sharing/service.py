@@ -58,6 +58,7 @@ class Sharing:
             count, level = (old.shares_per_npu, old.level) if old else (2, "Counted")
         return SharingStatus(
             npus=tuple(sorted(manager.npus)),
+            withdrawn=tuple(sorted(manager.npus.keys() & manager.waits.keys())),
             shares_per_npu=count,
             level=level,
             holders=manager.share_holders() if manager.holders.are_known else old.holders if old else (),
