@@ -145,7 +145,8 @@ async def _commands_show(lab, node, holders):
     assert [npu["use"] for npu in drawn["npus"]] == ["shared"] * 2 + ["job"] * 6
     assert [npu["shares"]["pods"] for npu in drawn["npus"][:2]] == on_npu
     rows = (await ask("npu", "list", node.kubelet.name))["npus"]
-    assert [row["shares"] for row in rows[:2]] == [{"total": 4, "level": "Limited", "pods": each} for each in on_npu]
+    offered = {"total": 4, "level": "Limited", "withdrawn": False}
+    assert [row["shares"] for row in rows[:2]] == [offered | {"pods": each} for each in on_npu]
 
     started = pods.parse(await lab.client.get(kinds.POD, "model-0", lab.namespace)).started_at
     before, usage, after = time.time(), await ask("usage"), time.time()

@@ -35,7 +35,7 @@ GUARDS = {
         "table = await self.delivery.fetch_when_ready(record.pod, record.npus, wait, self.tables.watching)",
         "pass",
     ),
-    "holders": ("agent/holders.py", "return tuple(sorted(set(map(str, found))))", "return ()"),
+    "holders": ("agent/holders.py", "return tuple(sorted(map(str, by_pod.values())))", "return ()"),
 }
 
 

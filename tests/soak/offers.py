@@ -60,6 +60,8 @@ class Shown:
     """The UIDs of the claims that the agent has on record."""
     cdi_files: set[str]
     """The UIDs of the claims that have one."""
+    kubelet_status: dict | None = None
+    """The kubelet stand-in's own counts. If `allocatable` is wrong, the saved scene shows whether the agent was."""
 
 
 def falsehoods(name, node, shown, claims, may_restart):

@@ -174,7 +174,12 @@ class Rig:
 
     def _shown(self, machine, allocatable):
         cdi_files = {file.stem.rpartition("_")[2] for file in machine.cdi_files()}
-        on_node = (machine.in_share_mode(), machine.claims_on_record(), cdi_files)
+        on_node = (
+            machine.in_share_mode(),
+            machine.claims_on_record(),
+            cdi_files,
+            machine.kubelet.devices.node_status(),
+        )
         return offers.Shown(self.npu_nodes[machine.name], allocatable, self.in_slices(machine.name), *on_node)
 
     def _on_start(self, start):
