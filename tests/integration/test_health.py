@@ -13,6 +13,7 @@ from a5_operator.agent.deviceplugin.registration import Registration
 from a5_operator.agent.hardware.health_file import HealthFile
 from a5_operator.agent.hardware.health_monitor import HealthMonitor
 from a5_operator.agent.hardware.inventory import Inventory
+from a5_operator.agent.prepare.store import Store
 from a5_operator.drivers import simulated
 from a5_operator.drivers.base import DriverError
 from a5_operator.drivers.dcmi import DcmiDriver
@@ -56,7 +57,7 @@ class Rig:
         self.inventory = Inventory("node-a", config, host, changed)
         self.monitor = HealthMonitor(config, HealthFile(self.state, config.state_directory), driver, self.inventory)
         self.monitor.set_allocated(frozenset())
-        servicer = DevicePlugin(config, host, self.inventory, None, None, changed, None)
+        servicer = DevicePlugin(config, host, self.inventory, Store(self.state), None, changed, None)
         with tempfile.TemporaryDirectory(dir="/tmp") as short:  # A socket's path is limited to 107 bytes.
             self.kubelet = DeviceManager(Path(short), nothing)
             await self.kubelet.start()
