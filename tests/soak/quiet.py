@@ -93,7 +93,9 @@ def _state(scene, workload, table):
             unbound = [pod for pod in live if not pod["spec"].get("nodeName")]
             keeps_pods = is_in_place(template) and table["status"].get("pods")
             _require(unbound and (unbound == live or keeps_pods), "waits while it holds a node")
-            _require(_has_no_room(scene, table, unbound, message), "would fit")
+            # A job avoids a node for five minutes with all its pods, so one that is already there needs a place too.
+            to_move = [pod for pod in live if pod["spec"].get("nodeName") in _avoided(scene, table)]
+            _require(_has_no_room(scene, table, unbound + to_move, message), "would fit")
         case "WaitingForPods":
             # Kubernetes' controllers back off for minutes after rejected pods.
             _require(len(live) < size, "has all its pods")
@@ -131,6 +133,10 @@ def _running(scene, workload, table, pods, digests):
     return "running, and told of a fault" if on_broken else "running"
 
 
+def _avoided(scene, table):
+    return {node for node, until in table["status"].get("avoided", {}).items() if until > scene.now}
+
+
 def _has_no_room(scene, table, pods, message):
     others = [other for other in scene.tables if other is not table]
     through, each = _request(pods[0]["spec"])
@@ -145,7 +151,7 @@ def _has_no_room(scene, table, pods, message):
                 arrived[granted[uid][0]] += len(granted[uid][1])
         for node, npus in (promised(other) - arrived).items():
             free[node] -= npus
-    avoided = {node for node, until in table["status"].get("avoided", {}).items() if until > scene.now}
+    avoided = _avoided(scene, table)
     return sum(max(npus, 0) // each for node, npus in free.items() if node not in avoided) < len(pods)
 
 

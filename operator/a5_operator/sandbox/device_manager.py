@@ -81,6 +81,8 @@ class Endpoint:
             return await getattr(self._plugin, method)(request, timeout=seconds)
         except grpc.aio.AioRpcError as error:
             raise DeviceError(error.details()) from None
+        except grpc.aio.UsageError:
+            raise DeviceError("the connection to the device plugin has closed") from None
         except asyncio.CancelledError:
             # gRPC also cancels the calls of a channel that closes, and their pods must outlive that.
             if (task := asyncio.current_task()) and task.cancelling():

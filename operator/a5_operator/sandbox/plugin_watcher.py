@@ -90,6 +90,8 @@ class PluginWatcher:
             return await getattr(stub, method)(request, timeout=_CALL_SECONDS)
         except grpc.aio.AioRpcError as error:
             raise PluginError(f"{method}: rpc error: code = {error.code().name} desc = {error.details()}") from None
+        except grpc.aio.UsageError:
+            raise PluginError(f"{method}: the connection to the plugin has closed") from None
         except asyncio.CancelledError:
             # gRPC also cancels the calls of a channel that closes, and their pods must outlive that.
             if (task := asyncio.current_task()) and task.cancelling():
