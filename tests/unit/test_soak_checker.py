@@ -280,6 +280,15 @@ def behind(through):
     return found
 
 
+@pytest.mark.parametrize(("seconds_left", "may_wait"), [(60, True), (-1, False)])
+def test_a_pod_on_a_node_that_its_job_avoids_needs_a_new_place_too(seconds_left, may_wait):
+    found = half_placed(8)
+    (waiting_table,) = found.tables
+    status = waiting_table["status"] | {"avoided": {"node-0": found.now + seconds_left}}
+    found = dataclasses.replace(found, tables=[waiting_table | {"status": status}])
+    assert (quiet.review(found)[1] == []) is may_wait
+
+
 def test_a_job_may_wait_only_behind_one_on_its_own_interface():
     assert "Job train would fit" not in " ".join(quiet.review(behind(PLUGIN))[1])
     assert "Job train would fit" in " ".join(quiet.review(behind(CLAIM))[1])
