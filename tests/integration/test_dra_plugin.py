@@ -16,10 +16,8 @@ from unittest import mock
 
 import pytest
 
-from a5_operator.agent import holders as agent_holders
 from a5_operator.agent import main
 from a5_operator.agent.config import DraConfig, SharingConfig
-from a5_operator.agent.dra import preparer
 from a5_operator.agent.dra.protocol import health_pb2, health_pb2_grpc
 from a5_operator.agent.dra.registration import MINDCLUSTER_SOCKET, DraRegistration
 from a5_operator.agent.kubelet import sockets
@@ -264,7 +262,7 @@ async def test_a_force_deleted_pod_that_kubelet_unprepares_early_keeps_its_npus_
     old_names = await rig.prepare(old)
     rig.api.delete(pod, gracePeriodSeconds=0)
     rig.api.delete(old)
-    await until(lambda: not rig.preparer.delivery.local_pods.values(), "the agent to see the deletion")
+    await until(lambda: not rig.preparer.holders.pods.values(), "the agent to see the deletion")
     await rig.unprepare(old)
     await rig.stop_agent()
     rig.start_agent()
@@ -276,7 +274,6 @@ async def test_a_force_deleted_pod_that_kubelet_unprepares_early_keeps_its_npus_
         directory.rmdir()
     else:
         skip_time(monkeypatch, 610)
-        monkeypatch.setattr(preparer, "time", agent_holders.time)
     await until(lambda: not holders(rig), "the NPUs to be free")
     assert rig.create_container(await rig.prepare(new))
 
@@ -289,7 +286,7 @@ async def test_the_next_pod_on_a_force_deleted_pods_own_claim_waits_for_it_too(r
     directory.mkdir(parents=True)
     await rig.prepare(claim)
     rig.api.delete(pod, gracePeriodSeconds=0)
-    await until(lambda: not rig.preparer.delivery.local_pods.values(), "the agent to see the deletion")
+    await until(lambda: not rig.preparer.holders.pods.values(), "the agent to see the deletion")
     await rig.unprepare(claim)
 
     successor = rig.add_pod("next", resourceClaims=pod["spec"]["resourceClaims"])
@@ -309,7 +306,7 @@ async def running_on_claim(rig):
     claim, pod = rig.add_claim("a", [0])
     (rig.host.root / "var/lib/kubelet/pods" / pod["metadata"]["uid"]).mkdir(parents=True)
     await rig.prepare(claim)
-    await until(lambda: rig.preparer.delivery.local_pods.values(), "the agent to see the pod")
+    await until(lambda: rig.preparer.holders.pods.values(), "the agent to see the pod")
     return claim, pod
 
 
@@ -317,7 +314,7 @@ async def test_a_pod_that_ends_as_usual_returns_its_npus_while_kubelet_still_has
     claim, pod = await running_on_claim(rig)
     await rig.unprepare(claim)
     rig.end(pod)
-    await until(lambda: not rig.preparer.delivery.local_pods.values(), "the agent to see the deletion")
+    await until(lambda: not rig.preparer.holders.pods.values(), "the agent to see the deletion")
     assert rig.preparer.store.claims == {}
 
 

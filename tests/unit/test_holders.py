@@ -73,7 +73,7 @@ def test_the_record_outlives_the_agent_but_neither_a_reboot_nor_damage(tmp_path)
             informer.put({"metadata": {"namespace": "n", "name": "p", "resourceVersion": "1"}})
         informer.has_synced.set()
         tracker, store = SimpleNamespace(through_plugin={}, shares={}), SimpleNamespace(claims={})
-        return Holders("node", tmp_path, None, informer, tracker, store, Notifier(), False).possible()
+        return Holders("node", tmp_path, None, informer, tracker, store, Notifier(), None, None).possible()
 
     restart(pod())
     assert [holder.is_gone for holder in restart()] == [True]

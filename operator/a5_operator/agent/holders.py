@@ -4,8 +4,10 @@ Kubelet's list is not enough. It leaves out init containers, pods that are bound
 were deleted by force and still run. An agent that has never had DRA or sharing does not load this module.
 """
 
+import contextlib
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -13,9 +15,11 @@ from pathlib import Path
 
 import pydantic
 
+from a5_operator.agent.config import DraConfig
 from a5_operator.agent.files import write_atomically
 from a5_operator.agent.kubelet.allocations import AllocationTracker
 from a5_operator.agent.prepare.store import ClaimRecord, Npus, Store
+from a5_operator.drivers.host import Host
 from a5_operator.fabric.ids import PhysicalId, physical_ids
 from a5_operator.kube import kinds
 from a5_operator.kube.client import Client, Query
@@ -28,7 +32,7 @@ _log = logging.getLogger(__name__)
 STATE_FILE = "holders.json"
 _LAST_DATE = 253402300799
 """The end of the year 9999. A grace period may be any int64."""
-KILL_SECONDS = 2
+_KILL_SECONDS = 2
 """Kubelet gives a container this long after its preStop hook, even if the grace period is over."""
 
 
@@ -83,12 +87,15 @@ def of_device_plugins(
     `earlier` is the previous result. `listed` has an entry for each NPU and each share in kubelet's list.
     """
     known = {(each.uid, each.use): each for each in earlier}
+    listed_npus = defaultdict[tuple[str, Use], list[PhysicalId]](list)
+    for each in listed:
+        listed_npus[each.pod, each.use] += each.npus or ()
     holders = []
     for pod in pods:
         name = str(Key(pod.namespace, pod.name))
         for use, count in _asked(pod).items():
             before = known.get((pod.uid, use)) or Holder(name, use, None, pod.uid, pod.grace_seconds)
-            npus = [npu for each in listed if (each.pod, each.use) == (name, use) for npu in each.npus or ()]
+            npus = listed_npus[name, use]
             # After a forced deletion, kubelet's list may lose the pod before the watch does.
             held = tuple(sorted(npus)) if len(npus) >= count else before.npus
             holders.append(replace(before, npus=held, deadline=max(before.deadline, pod.deadline or 0), is_gone=False))
@@ -107,7 +114,7 @@ def _as_gone(holder: Holder, now: float) -> Holder:
     """An agent that was down cannot tell when the pod was deleted, so the grace period counts from now."""
     if holder.is_gone:
         return holder
-    return replace(holder, is_gone=True, deadline=max(holder.deadline, int(now) + holder.grace_seconds) + KILL_SECONDS)
+    return replace(holder, is_gone=True, deadline=max(holder.deadline, int(now) + holder.grace_seconds) + _KILL_SECONDS)
 
 
 @dataclass
@@ -119,7 +126,8 @@ class Holders:
     tracker: AllocationTracker
     store: Store
     changed: Notifier
-    reads_claims: bool
+    host: Host
+    dra: DraConfig | None
     """The agent may read ResourceClaims only while DRA is enabled."""
     _of_plugins: list[Holder] = field(default_factory=list)
     _of_claims: list[Holder] = field(default_factory=list)
@@ -162,6 +170,9 @@ class Holders:
 
     def update(self) -> None:
         """Call this after each change of a pod or of kubelet's list, so that no pod's end is missed."""
+        # Kubelet deletes a pod just after it has written its last status, so this cannot wait for the next poll.
+        with contextlib.suppress(OSError):  # That poll tries again, and reports the error.
+            self.release_ended_claims()
         if not self.pods.has_synced.is_set():
             return
         of_plugins = of_device_plugins(self._of_plugins, self.pods.values(), self.admitted(), time.time())
@@ -195,6 +206,29 @@ class Holders:
         await self.read_claims(again=True)
         await self.tracker.sync()
 
+    def release(self, claim_uid: str) -> None:
+        """Frees the claim's NPUs. Raises OSError."""
+        self.store.remove_claim(claim_uid)
+        self.tracker.sync_due.notify()
+
+    def release_after_pod(self, claim_uid: str) -> None:
+        """Frees the NPUs of a claim that kubelet has unprepared, as soon as its pod cannot run. Raises OSError."""
+        claim = self.store.claims.get(claim_uid)
+        if claim and claim.prepared:
+            deadline = int(time.time()) + claim.grace_seconds + _KILL_SECONDS
+            claim = claim.model_copy(update={"prepared": False, "may_run_until": deadline})
+        if claim and self._may_still_run(claim):
+            # A full disk must not keep the pod from ending.
+            self.store.save_claim_if_possible(claim)
+        else:
+            self.release(claim_uid)
+
+    def release_ended_claims(self) -> None:
+        """Frees the NPUs that `release_after_pod` has kept for a pod that has now ended. Raises OSError."""
+        for claim in list(self.store.claims.values()):
+            if self.dra and claim.may_run_until and not self._may_still_run(claim):
+                self.release(claim.uid)
+
     def orphaned_claims(self, extra_seconds: float) -> list[ClaimRecord]:
         """Returns the prepared claims whose pod has been gone for its grace period and this much longer."""
         now = time.time()
@@ -204,18 +238,32 @@ class Holders:
 
     async def drop_orphaned_claims(self) -> None:
         """This is for an agent without DRA, which kubelet cannot ask to unprepare the claims from before."""
-        for claim in self.orphaned_claims(KILL_SECONDS):
-            self.store.remove_claim(claim.uid)
-            self.tracker.sync_due.notify()
+        for claim in self.orphaned_claims(_KILL_SECONDS):
+            self.release(claim.uid)
+
+    def _may_still_run(self, claim: ClaimRecord) -> bool:
+        """Within a minute of a forced deletion, kubelet unprepares the pod's claims even if its containers still run.
+
+        The call looks like any other, and may come before the watch shows the deletion. So only the pod's last status,
+        the end of its grace period or the removal of its directory by kubelet shows that the containers have ended.
+        """
+        assert self.dra is not None
+        pod = self._pod_of(claim)
+        if time.time() >= claim.may_run_until or (pod is not None and pod.finished):
+            return False
+        return self.host.exists(f"{self.dra.kubelet_root}/pods/{claim.pod.uid}")
 
     def _has_no_pod(self, claim: ClaimRecord) -> bool:
         """Kubelet's list alone will not do, since it is incomplete while kubelet starts."""
+        pod = self._pod_of(claim)
+        return self.are_known and (pod is None or pod.finished) and claim.key not in self.tracker.listed_claims
+
+    def _pod_of(self, claim: ClaimRecord) -> Pod | None:
         pod = self.pods.get(Key(claim.pod.namespace, claim.pod.name))
-        is_running = pod is not None and pod.uid == claim.pod.uid and not pod.finished
-        return self.are_known and not is_running and claim.key not in self.tracker.listed_claims
+        return pod if pod and pod.uid == claim.pod.uid else None
 
     def _with_claims(self) -> Iterator[Pod]:
-        pods = list(self.pods.values()) if self.reads_claims else []
+        pods = list(self.pods.values()) if self.dra else []
         return (pod for pod in pods if pod.resource_claims and not pod.finished)
 
     async def _npus_of_claims(self, pod: Pod) -> Npus | None:

@@ -183,9 +183,16 @@ class Agent:
     def _load_holders(self, mounts: Mounts) -> "Holders":
         from a5_operator.agent.holders import Holders
 
-        reads_claims = self._config.dra is not None
         return Holders(
-            self._name, mounts.state, self._client, self._pods, self._tracker, self._store, self._changed, reads_claims
+            self._name,
+            mounts.state,
+            self._client,
+            self._pods,
+            self._tracker,
+            self._store,
+            self._changed,
+            self._host,
+            self._config.dra,
         )
 
     def _load_dra(self, mounts: Mounts, holders: "Holders", delivery: TableDelivery) -> "DraDriver":
@@ -247,8 +254,6 @@ class Agent:
     def _on_pod(self, old: pods.Pod | None, new: pods.Pod | None) -> None:
         self._pod_metrics.on_pod(old, new)
         self._tracker.on_pod(old, new)
-        if self._dra:
-            self._dra.preparer.on_pod(new)
         if self._holders:
             self._holders.update()
         self._pods_changed.notify()

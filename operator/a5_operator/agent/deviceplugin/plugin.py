@@ -140,7 +140,7 @@ class DevicePlugin(Servicer[PhysicalId]):
         # Kubelet counts no unhealthy device as allocatable, and leaves alone the pods that have one.
         is_offered = self.inventory.interface is Interface.DEVICE_PLUGIN
         # Claims remain on such a node only if DRA was turned off under them.
-        claimed = {npu for claim in self.store.claims.values() for npu in claim.npus}
+        claimed = self.store.claims_by_npu()
         health = {npu.physical_id: npu.healthy for npu in self._facts.hardware.devices}
         return (
             Device(device_name(npu), npu, healthy and is_offered and npu not in claimed)

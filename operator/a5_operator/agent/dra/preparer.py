@@ -1,10 +1,8 @@
 """Prepares and unprepares claims. A labelled pod is held in NodePrepareResources until its rank table is on disk."""
 
 import asyncio
-import contextlib
 import functools
 import logging
-import time
 from dataclasses import dataclass, field
 
 from a5_operator.agent.config import Config
@@ -13,7 +11,7 @@ from a5_operator.agent.dra.claims import Claim
 from a5_operator.agent.dra.follower import ClaimFiles, Follower
 from a5_operator.agent.dra.tables import TableWatches
 from a5_operator.agent.hardware.inventory import Inventory
-from a5_operator.agent.holders import KILL_SECONDS, Holders
+from a5_operator.agent.holders import Holders
 from a5_operator.agent.prepare import delivery, devices
 from a5_operator.agent.prepare.delivery import Held, TableDelivery, Wait
 from a5_operator.agent.prepare.store import ClaimRecord, Npus, PodRef, Store
@@ -54,24 +52,8 @@ class Preparer:
 
     def unprepare(self, uid: str) -> None:
         """Needs only the disk, because the claim may be gone and its pod cannot end without this. Raises OSError."""
-        record = self.store.claims.get(uid)
-        if record and record.prepared:
-            deadline = int(time.time()) + record.grace_seconds + KILL_SECONDS
-            record = record.model_copy(update={"prepared": False, "may_run_until": deadline})
-        if record and self._may_still_run(record):
-            self._withdraw(uid)
-            # A full disk must not keep the pod from ending. The older file keeps the NPUs too.
-            self.store.claims[uid] = record
-            with contextlib.suppress(OSError):
-                self.store.save_claim(record)
-        else:
-            self._release(uid)
-
-    def on_pod(self, pod: Pod | None) -> None:
-        """Kubelet deletes a pod just after it has written its last status, so this cannot wait for the next poll."""
-        if pod is not None and pod.finished:
-            with contextlib.suppress(OSError):  # `drop_orphans` tries again, and reports it.
-                self._release_ended()
+        self._withdraw(uid)
+        self.holders.release_after_pod(uid)
 
     def resume(self) -> None:
         """Follows the claims that the previous agent prepared. Kubelet does not ask again for running pods."""
@@ -85,7 +67,7 @@ class Preparer:
 
     async def drop_orphans(self) -> None:
         """Unprepares the claims that kubelet has forgotten, as it does when its checkpoint is lost."""
-        self._release_ended()
+        self.holders.release_ended_claims()
         for record in self.holders.orphaned_claims(self.orphan_seconds):
             await self.holders.tracker.sync()
             body = await self.client.get(kinds.RESOURCE_CLAIM, record.name, record.pod.namespace)
@@ -94,32 +76,14 @@ class Preparer:
                 _log.warning("Kubelet never unprepared ResourceClaim %s, whose pod is gone.", record.key)
                 self._release(record.uid)
 
-    def _may_still_run(self, record: ClaimRecord) -> bool:
-        """Within a minute of a forced deletion, kubelet unprepares the pod's claims even if its containers still run.
-
-        The call looks like any other, and may come before the watch shows the deletion. So only the pod's last status,
-        the end of its grace period or the removal of its directory by kubelet shows that the containers have ended.
-        """
-        assert self.config.dra is not None
-        pod = self.delivery.local_pods.get(Key(record.pod.namespace, record.pod.name))
-        if time.time() >= record.may_run_until or (pod is not None and pod.uid == record.pod.uid and pod.finished):
-            return False
-        return self.host.exists(f"{self.config.dra.kubelet_root}/pods/{record.pod.uid}")
-
-    def _release_ended(self) -> None:
-        for record in list(self.store.claims.values()):
-            if record.may_run_until and not self._may_still_run(record):
-                self._release(record.uid)
-
     def _withdraw(self, uid: str) -> None:
+        """This comes before a release, so that a CDI file never leads to the directory of its NPUs' next claim."""
         self._stop_following(uid)
         self.files.cdi.remove(uid)
 
     def _release(self, uid: str) -> None:
-        # The file goes first, so that it never leads to the directory of the next claim on these NPUs.
         self._withdraw(uid)
-        self.store.remove_claim(uid)
-        self.holders.tracker.sync_due.notify()
+        self.holders.release(uid)
 
     async def _attempt(self, key: Key, uid: str, wait: Wait) -> Claim:
         claim = await self._live_claim(key, uid)
@@ -160,12 +124,8 @@ class Preparer:
 
     async def _consumer(self, claim: Claim) -> Pod:
         """Kubelet's call names no pod. If several share the claim, a labelled one comes first, so that it is held."""
-        found = []
-        for name, uid in claim.pods:
-            body = await self.client.get(kinds.POD, name, claim.namespace)
-            pod = None if body is None else pods.parse(body)
-            if pod and (pod.uid, pod.node) == (uid, self.inventory.node) and pod.is_live:
-                found.append(pod)
+        live = [await self._live_pod(claim.namespace, name, uid) for name, uid in claim.pods]
+        found = [pod for pod in live if pod and pod.node == self.inventory.node]
         if not found:
             # Kubelet cannot finish deleting a pod while a call for it is open.
             raise Held("the pod is being deleted")
@@ -175,17 +135,21 @@ class Preparer:
         """Kubelet prepares a claim once, so a labelled pod that came to it second would not be held."""
         if claim.owner is None or claim.owner.kind != "Pod" or claim.owner.uid == consumer.uid:
             return
-        body = await self.client.get(kinds.POD, claim.owner.name, claim.namespace)
-        owner = None if body is None else pods.parse(body)
-        if owner and owner.uid == claim.owner.uid and owner.managed and owner.is_live:
+        owner = await self._live_pod(claim.namespace, claim.owner.name, claim.owner.uid)
+        if owner and owner.managed:
             raise Held(
                 f"ResourceClaim {claim.name} belongs to labelled pod {owner.name}, which would start without its rank "
                 f"table. Give pod {consumer.name} a claim of its own"
             )
 
+    async def _live_pod(self, namespace: str, name: str, uid: str) -> Pod | None:
+        body = await self.client.get(kinds.POD, name, namespace)
+        pod = None if body is None else pods.parse(body)
+        return pod if pod and pod.uid == uid and pod.is_live else None
+
     async def _take_npus(self, claim: Claim, pod: Pod) -> ClaimRecord:
         """Records the claim as the holder of its NPUs. Raises UserError while another holder has one of them."""
-        self._release_ended()
+        self.holders.release_ended_claims()
         known = self.store.claims.get(claim.uid)
         if known and known.may_run_until and known.pod.uid != pod.uid:
             raise UserError(f"pod {known.pod.name} may still run on ResourceClaim {claim.name}")

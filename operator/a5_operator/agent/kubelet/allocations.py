@@ -112,8 +112,7 @@ class AllocationTracker:
     def _claimed(self) -> dict[PhysicalId, Container]:
         return {
             npu: self.listed_claims.get(claim.key) or Container(claim.pod.namespace, claim.pod.name, "")
-            for claim in self._store.claims.values()
-            for npu in claim.npus
+            for npu, claim in self._store.claims_by_npu().items()
         }
 
     async def _identify(self, namespace: str, name: str) -> PodRef | None:

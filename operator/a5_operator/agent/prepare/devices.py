@@ -16,11 +16,10 @@ from a5_operator.fabric.ids import device_name
 def allocate(npus: Npus, inventory: Inventory, store: Store, config: Config, host: Host) -> edits.ContainerEdits:
     """Creates a new allocation on disk, and returns what the runtime must add. Raises UserError or OSError."""
     facts = _known_facts(inventory)
-    for claim in store.claims.values():
-        if taken := set(claim.npus).intersection(npus):
-            raise UserError(
-                f"{device_name(min(taken))} is still prepared for ResourceClaim {claim.key} of pod {claim.pod.name}"
-            )
+    claims = store.claims_by_npu()
+    if taken := claims.keys() & npus:
+        claim = claims[npu := min(taken)]
+        raise UserError(f"{device_name(npu)} is still prepared for ResourceClaim {claim.key} of pod {claim.pod.name}")
     numbers = inventory.device_numbers(npus)
     container_edits = edits.for_container(npus, numbers, facts, config, host)
     store.start_allocation(npus, numbers)

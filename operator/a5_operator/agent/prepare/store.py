@@ -162,10 +162,19 @@ class Store:
         write_atomically(self._root / relative_path(record.npus) / _CLAIM, [record.model_dump_json().encode()])
         self.claims[record.uid] = record
 
+    def save_claim_if_possible(self, record: ClaimRecord) -> None:
+        """If the disk is full, this agent still knows the new record, and the next agent reads the earlier one."""
+        self.claims[record.uid] = record
+        with contextlib.suppress(OSError):
+            self.save_claim(record)
+
     def remove_claim(self, uid: str) -> None:
         if record := self.claims.get(uid):
             (self._root / relative_path(record.npus) / _CLAIM).unlink(missing_ok=True)
             del self.claims[uid]
+
+    def claims_by_npu(self) -> dict[PhysicalId, ClaimRecord]:
+        return {npu: claim for claim in self.claims.values() for npu in claim.npus}
 
     def npus_claimed_by(self, pod_uid: str) -> int:
         return sum(len(claim.npus) for claim in self.claims.values() if claim.pod.uid == pod_uid)

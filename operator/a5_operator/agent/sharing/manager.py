@@ -198,6 +198,7 @@ class ShareManager:
         except DriverError as error:
             share_mode = Wait(error.reason, str(error))
         while True:
+            # A pod may have come while the driver was asked, so each step reads the holders again.
             found, divided = self.holders.possible(), self.npus.get(npu)
             state = NpuState(
                 wanted=wanted,
