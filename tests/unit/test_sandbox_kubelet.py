@@ -1,12 +1,19 @@
-"""The kubelet stand-in reports its device plugins' lists on the Node."""
+"""The kubelet stand-in copes with plugins that report or go at an unlucky moment."""
 
 import asyncio
 import itertools
 from ipaddress import IPv4Address
 from types import SimpleNamespace
 
+import pytest
+
+from a5_operator.agent.deviceplugin.protocol import deviceplugin_pb2, deviceplugin_pb2_grpc
+from a5_operator.agent.dra.protocol import dra_pb2, dra_pb2_grpc
+from a5_operator.agent.kubelet import sockets
 from a5_operator.api import keys
+from a5_operator.sandbox.device_manager import DeviceError, Endpoint
 from a5_operator.sandbox.kubelet import Kubelet
+from a5_operator.sandbox.plugin_watcher import PluginError, PluginWatcher
 
 
 async def test_a_slow_report_for_one_plugin_does_not_undo_a_later_one_for_the_other(tmp_path):
@@ -29,3 +36,16 @@ async def test_a_slow_report_for_one_plugin_does_not_undo_a_later_one_for_the_ot
         tasks.create_task(kubelet._advertise())
         asyncio.get_running_loop().call_soon(may_land.set)
     assert written == ["0", "1"]
+
+
+async def test_a_call_on_a_channel_that_has_just_closed_fails_like_any_other(tmp_path):
+    async with sockets.channel(tmp_path / "plugin.sock") as channel:
+        endpoint, watcher = Endpoint(keys.RESOURCE, None), PluginWatcher("node", tmp_path, None)
+        endpoint._plugin = deviceplugin_pb2_grpc.DevicePluginStub(channel)
+        watcher._plugins.append(
+            SimpleNamespace(driver=keys.DRA_DRIVER, stub=dra_pb2_grpc.DRAPluginStub(channel), connected=True)
+        )
+    with pytest.raises(DeviceError, match="has closed"):
+        await endpoint.call("Allocate", deviceplugin_pb2.AllocateRequest())
+    with pytest.raises(PluginError, match="has closed"):
+        await watcher.call(keys.DRA_DRIVER, "NodePrepareResources", dra_pb2.ClaimsRequest())

@@ -45,6 +45,10 @@ class _Plugin:
     driver: str
     channel: grpc.aio.Channel
 
+    def __post_init__(self) -> None:
+        # gRPC may hang if it is asked for a stub after the channel has closed.
+        self.stub = dra_rpc.DRAPluginStub(self.channel)
+
     @property
     def connected(self) -> bool:
         return self.channel.get_state(try_to_connect=True) is grpc.ChannelConnectivity.READY
@@ -85,7 +89,7 @@ class PluginWatcher:
         """Calls the driver's newest plugin, and prefers one that is connected. Raises PluginError."""
         self.require(driver)
         newest_first = (plugin for plugin in reversed(self._plugins) if plugin.driver == driver)
-        stub = dra_rpc.DRAPluginStub(max(newest_first, key=lambda plugin: plugin.connected).channel)
+        stub = max(newest_first, key=lambda plugin: plugin.connected).stub
         try:
             return await getattr(stub, method)(request, timeout=_CALL_SECONDS)
         except grpc.aio.AioRpcError as error:
