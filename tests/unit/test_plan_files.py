@@ -310,3 +310,14 @@ def test_of_several_files_the_bad_one_is_named(cluster, tmp_path):
             plan.plan(files=["-", "-"], cluster=[cluster])
     finally:
         gc.enable()
+
+
+def test_a_malformed_npunode_is_named_although_the_job_fits(tmp_path):
+    snapshot = Snapshot(3)
+    for npu_node in snapshot.npu_nodes[1:]:
+        npu_node["status"]["npus"] = "eight"
+    (path := tmp_path / "cluster.json").write_bytes(snapshot.encoded())
+    result = CliRunner().invoke(app, ["plan", "--pods", "1", "--cluster", str(path)])
+    gc.enable()
+    assert result.exit_code == 0
+    assert "with a malformed NPUNode. In node-0001: status.npus" in result.stderr and "node-0002" in result.stderr

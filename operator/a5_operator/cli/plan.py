@@ -231,6 +231,7 @@ def _cluster(
     snapshots: list[str] | None, saved: "Callable[[], list[Json]] | None", kubeconfig: Path | None, context: str | None
 ) -> "Cluster":
     from a5_operator.placement import sources
+    from a5_operator.placement.nodeinfo import MALFORMED
 
     if not snapshots or not saved:
         from a5_operator.kube.cluster import read
@@ -240,6 +241,10 @@ def _cluster(
         objects = saved()
         with _about_all(snapshots):
             found = sources.cluster(objects)
+    unfit = ((info.node.name, info.hardware.unfit) for info in found.node_infos)
+    if malformed := sorted((name, each.detail) for name, each in unfit if each and each.reason == MALFORMED):
+        names, (first, cause) = listed([name for name, _ in malformed]), malformed[0]
+        common.say(f"warning: the answer leaves out {names}, {MALFORMED}. In {first}: {cause}")
     if queued := found.queued_jobs:
         common.say(f"warning: the answer leaves out {counted(queued, 'queued job')}, for which nodes may be reserved")
     return found
