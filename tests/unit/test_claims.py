@@ -233,6 +233,17 @@ def test_kueues_pod_sets_with_claims_count():
     assert kueue.pods_with_npus(pod_claims.resolved({"spec": {"podSets": pod_sets}}, KNOWN)) == 3
 
 
+@pytest.mark.parametrize("name", ["npu.huawei.con", "npus.huawei.com", "nup.huawei.com", "npu", "ascend.huawei.com"])
+def test_a_class_that_looks_like_ours_gets_a_warning(name):
+    (warning,) = mistakes.warnings(job(), Evidence(claim_templates=known(template(request(device_class=name)))))
+    assert f"DeviceClass '{name}'" in warning and warning.endswith("deviceClassName: npu.huawei.com.")
+
+
+@pytest.mark.parametrize("name", ["rdma.huawei.com", "dpu.huawei.com", "gpu.nvidia.com", "npu.example.com"])
+def test_the_class_of_another_device_gets_none(name):
+    assert not mistakes.warnings(job(), Evidence(claim_templates=known(template(request(device_class=name)))))
+
+
 def test_warnings_say_that_dra_is_off_or_that_a_template_is_missing():
     assert "Set the chart value dra.enabled" in mistakes.warnings(job(), Evidence(dra=False))[0]
     assert "'npu-8', which does not exist" in mistakes.warnings(job(), Evidence(claim_templates={}))[0]

@@ -143,6 +143,28 @@ def no_limit_library(it):
     shares_nothing(it, "NoLimitLibrary")
 
 
+@finds("node-keys", "warning", "'a5-operator.io/interfce'", "the label a5-operator.io/interface.", "node-0000")
+def misspelt_node_label(it):
+    it.nodes[0]["metadata"]["labels"]["a5-operator.io/interfce"] = "dra"
+
+
+@finds("node-keys", "warning", "The annotation 'a5-operator.io/interface'", "the label a5-operator.io/interface.")
+def interface_as_annotation(it):
+    it.nodes[0]["metadata"]["annotations"] = {keys.INTERFACE: "dra"}
+
+
+@finds("node-keys", "warning", "the annotation a5-operator.io/shared-npus.")
+def node_annotation_with_a_misspelt_prefix(it):
+    it.nodes[0]["metadata"]["annotations"] = {"a5operator.io/shared-npu": "0"}
+
+
+@finds("node-keys", "warning", "quarantine-3'", "the annotation a5-operator.io/quarantine-npu-ID.")
+def misspelt_quarantine_among_right_and_foreign_keys(it):
+    names = ("quarantine-3", "quarantine-npu-2", "release-npu-1", "shared-npus", "stack", "derived-product", "owner")
+    it.nodes[0]["metadata"]["annotations"] = {f"{keys.GROUP}/{name}": "x" for name in names} | {"a.io/interface": "x"}
+    it.nodes[0]["metadata"]["labels"] |= {keys.SHARED_NPUS: "all", keys.INTERFACE: "device-plugin"}
+
+
 @finds("kubernetes", "error", "v1.29.9 is too old", "1.30")
 def old_kubernetes(it):
     it.kubernetes = "v1.29.9"

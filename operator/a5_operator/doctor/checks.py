@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from a5_operator import __version__
-from a5_operator.doctor import dra, findings, install, jobs, nodes
+from a5_operator.doctor import dra, findings, install, jobs, node_keys, nodes
 from a5_operator.doctor.facts import NAME, NEEDS, Facts, Source, has_dra
 from a5_operator.doctor.findings import CheckResult, Report, Severity, Symptom
 
@@ -36,6 +36,7 @@ CHECKS = (
     Check("pod-security", install.pod_security, (Source.NAMESPACE,)),
     Check("agents", nodes.agents, (Source.DAEMON_SETS, Source.OWN_PODS, Source.NODES), (*_NODES, Source.OWN_EVENTS)),
     Check("npunodes", nodes.conditions, _NODES, (Source.OWN_PODS,)),
+    Check("node-keys", node_keys.ignored, (Source.NODES,)),
     Check("faults", nodes.faults, _NODES),
     Check("allocatable", nodes.allocatable, _NODES),
     Check("device-class", dra.device_class, wants=(Source.DEVICE_CLASSES, *_NODES), of_dra=True),

@@ -43,6 +43,8 @@ class Devices(NamedTuple):
     """Why no labelled pod may use it, and the fix. It follows the object's name in a message."""
     unpredictable: str | None = None
     """The field that keeps the planner from knowing where the claim fits."""
+    other_classes: tuple[str, ...] = ()
+    """The DeviceClasses of its other requests."""
 
 
 Known = Mapping[Source, Devices]
@@ -172,7 +174,8 @@ def _devices(claim: _DeviceClaim) -> Devices:
     problems = [*filter(None, map(_problem, ours))]
     if (npus := sum(each.npus for each in requests)) > MAX_NPUS:
         problems.append(f"asks for {npus:,} NPUs, and a claim can have {MAX_NPUS}. Use more pods")
-    return Devices(requests, names, next(iter(problems), None), next(iter(unpredictable), None))
+    others = (each.device_class_name for request in claim.requests for each in request.choices if not each.is_for_npus)
+    return Devices(requests, names, next(iter(problems), None), next(iter(unpredictable), None), tuple(others))
 
 
 def _problem(request: _Request) -> str | None:

@@ -392,6 +392,8 @@ class _Review:
             elif known is not None and (source := pod_claims.missing({"spec": each.spec}, known)):
                 problem = f"{each.path}spec names {source}, which does not exist, so its pods are refused for now."
                 yield Mistake(problem, "Create it in the same namespace, or correct the name.")
+            elif known is not None and not each.has_npus:
+                yield from _of_device_classes(each, known)
 
     def _of_shares(self) -> Iterator[Mistake]:
         for each in self._with_npus:
@@ -442,6 +444,16 @@ class _Review:
                     f"a5-operator does not know the kind {quoted(maker.get('kind'))}, so {pods} is a job of its own.",
                     f'Set {keys.PODS} {where} to the size of the gang, or to "1" if that is meant.',
                 )
+
+
+def _of_device_classes(template: Place, known: Known) -> Iterator[Mistake]:
+    for source in sorted(pod_claims.sources({"spec": template.spec}) & known.keys()):
+        for name in filter(spelling.is_like_npu_class, known[source].other_classes):
+            yield Mistake(
+                f"{template.path}spec names {source}, which asks for the DeviceClass {quoted(name)}, so its pods get "
+                "no gang or rank table.",
+                f"For NPUs, make the {source.kind} again with deviceClassName: {keys.DRA_DRIVER}.",
+            )
 
 
 def _in_wrong_field(place: Place, key: str, wrong: str) -> Mistake:

@@ -1,4 +1,4 @@
-"""Says which of our names a misspelt key or resource was meant to be."""
+"""Says which of our names a misspelt key, resource or class was meant to be."""
 
 import difflib
 import functools
@@ -14,7 +14,6 @@ The chart has the same pattern, and calls the webhook only for such keys.
 """
 _PREFIX = f"{keys.GROUP}/"
 _KNOWN = frozenset(key for key in vars(keys).values() if isinstance(key, str) and key.startswith(_PREFIX))
-_NAMES = sorted(key.removeprefix(_PREFIX) for key in keys.FOR_USERS)
 _MAX_LENGTH = 317
 """Of a key that the API server accepts."""
 
@@ -23,15 +22,15 @@ def has_trace(key: object) -> bool:
     return isinstance(key, str) and re.match(TRACE, key) is not None
 
 
-def meant(key: object) -> str | None:
-    """The key itself if we know it, or else the nearest that users write: "" if none is near, None if not ours."""
+def meant(key: object, among: frozenset[str] = keys.FOR_USERS) -> str | None:
+    """The key itself if we know it, or else the nearest among these: "" if none is near, None if it is not ours."""
     if not isinstance(key, str) or not has_trace(key) or key.lower().startswith("huawei"):
         return None
-    return key if key in _KNOWN else _nearest(key[:_MAX_LENGTH].strip().lower())
+    return key if key in _KNOWN else _nearest(key[:_MAX_LENGTH].strip().lower(), among)
 
 
 @functools.lru_cache(1024)
-def _nearest(key: str) -> str | None:
+def _nearest(key: str, among: frozenset[str]) -> str | None:
     prefix, slash, name = key.partition("/")
     if not slash:
         prefix, name = keys.GROUP, re.sub("^.*?operator([-_.]io)?[-_.]?", "", key)
@@ -39,7 +38,7 @@ def _nearest(key: str) -> str | None:
     if prefix not in ("a5", "a5.io") and not _is_like(prefix, keys.GROUP):
         return None
     # Under another prefix the key may be another program's, so its name must be close.
-    close = difflib.get_close_matches(name, _NAMES, 1, 0.6 if is_ours else 0.8)
+    close = difflib.get_close_matches(name, [each.removeprefix(_PREFIX) for each in among], 1, 0.6 if is_ours else 0.8)
     return _PREFIX + close[0] if close else "" if is_ours else None
 
 
@@ -55,6 +54,12 @@ def is_like_npu(resource: str) -> bool:
 def is_like_share(resource: str) -> bool:
     """Whether this is a misspelling of the resource for shares."""
     return is_like_npu(resource) and "shar" in resource.lower()
+
+
+def is_like_npu_class(device_class: str) -> bool:
+    """Whether this other DeviceClass is a misspelling of ours, or may be an admin's own class of NPUs."""
+    name, _, vendor = device_class.partition(".")
+    return is_like_npu(f"{vendor}/{name}")
 
 
 def _is_like(text: str, right: str) -> bool:
