@@ -233,13 +233,24 @@ def test_kueues_pod_sets_with_claims_count():
     assert kueue.pods_with_npus(pod_claims.resolved({"spec": {"podSets": pod_sets}}, KNOWN)) == 3
 
 
-@pytest.mark.parametrize("name", ["npu.huawei.con", "npus.huawei.com", "nup.huawei.com", "npu", "ascend.huawei.com"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "npu.huawei.con",
+        "npus.huawei.com",
+        "nup.huawei.com",
+        "npu-huawei.com",
+        "huawei.com.npu",
+        "npu",
+        "ascend.huawei.com",
+    ],
+)
 def test_a_class_that_looks_like_ours_gets_a_warning(name):
     (warning,) = mistakes.warnings(job(), Evidence(claim_templates=known(template(request(device_class=name)))))
-    assert f"DeviceClass '{name}'" in warning and warning.endswith("deviceClassName: npu.huawei.com.")
+    assert f"DeviceClass '{name}'" in warning and "deviceClassName: npu.huawei.com." in warning
 
 
-@pytest.mark.parametrize("name", ["rdma.huawei.com", "dpu.huawei.com", "gpu.nvidia.com", "npu.example.com"])
+@pytest.mark.parametrize("name", ["rdma.huawei.com", "dpu.huawei.com", "gpu.nvidia.com", "npu.example.com", "input"])
 def test_the_class_of_another_device_gets_none(name):
     assert not mistakes.warnings(job(), Evidence(claim_templates=known(template(request(device_class=name)))))
 

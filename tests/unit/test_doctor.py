@@ -158,11 +158,21 @@ def node_annotation_with_a_misspelt_prefix(it):
     it.nodes[0]["metadata"]["annotations"] = {"a5operator.io/shared-npu": "0"}
 
 
-@finds("node-keys", "warning", "quarantine-3'", "the annotation a5-operator.io/quarantine-npu-ID.")
+@finds("node-keys", "warning", "quarantine-3'", "a5ctl npu quarantine NODE NPU")
 def misspelt_quarantine_among_right_and_foreign_keys(it):
     names = ("quarantine-3", "quarantine-npu-2", "release-npu-1", "shared-npus", "stack", "derived-product", "owner")
     it.nodes[0]["metadata"]["annotations"] = {f"{keys.GROUP}/{name}": "x" for name in names} | {"a.io/interface": "x"}
     it.nodes[0]["metadata"]["labels"] |= {keys.SHARED_NPUS: "all", keys.INTERFACE: "device-plugin"}
+
+
+@finds("node-keys", "warning", "quarantine-npu-0-3'", "a5ctl npu quarantine NODE NPU")
+def quarantine_of_a_range(it):
+    it.nodes[0]["metadata"]["annotations"] = {f"{keys.GROUP}/quarantine-npu-0-3": "hot"}
+
+
+@finds("node-keys", "warning", "The label 'a5-operator.io/release-npu-0'", "a5ctl npu release NODE NPU")
+def release_as_label(it):
+    it.nodes[0]["metadata"]["labels"][f"{keys.GROUP}/release-npu-0"] = "1"
 
 
 @finds("kubernetes", "error", "v1.29.9 is too old", "1.30")

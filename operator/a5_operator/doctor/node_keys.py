@@ -6,16 +6,17 @@ from a5_operator.api import keys
 from a5_operator.doctor.facts import Facts, Source, name_of
 from a5_operator.doctor.findings import Severity, Symptom
 from a5_operator.errors import quoted
-from a5_operator.health.admin_requests import QUARANTINE, RELEASE
+from a5_operator.health import admin_requests
 from a5_operator.workloads import spelling
 
 _LABEL, _ANNOTATION = "label", "annotation"
-_FOLLOWED_BY_AN_ID = (QUARANTINE, RELEASE)
+_COMMANDS = {admin_requests.QUARANTINE: "quarantine", admin_requests.RELEASE: "release"}
+"""By the prefix of the annotations that each one writes."""
 _READ_AS = {
     keys.INTERFACE: (_LABEL,),
     keys.PAUSED: (_LABEL,),
     keys.SHARED_NPUS: (_ANNOTATION, _LABEL),
-    **dict.fromkeys((keys.STACK, keys.STACK_POSITION, *_FOLLOWED_BY_AN_ID), (_ANNOTATION,)),
+    **dict.fromkeys((keys.STACK, keys.STACK_POSITION, *_COMMANDS), (_ANNOTATION,)),
 }
 
 
@@ -28,8 +29,11 @@ def ignored(facts: Facts) -> Iterator[Symptom]:
 
 
 def _fix(written: str, kind: str) -> str | None:
-    stem = next(filter(written.startswith, _FOLLOWED_BY_AN_ID), written)
-    key = spelling.meant(stem, frozenset(_READ_AS))
-    if key is None or key not in _READ_AS or (key == stem and kind in _READ_AS[key]):
+    if kind == _ANNOTATION and admin_requests.parse({written: ""}) != admin_requests.AdminRequests():
         return None
-    return f"Replace it with the {_READ_AS[key][0]} {key}{'ID' if key in _FOLLOWED_BY_AN_ID else ''}."
+    key = next(filter(written.startswith, _COMMANDS), None) or spelling.meant(written, frozenset(_READ_AS))
+    if key in _COMMANDS:
+        return f"Remove it, and run: a5ctl npu {_COMMANDS[key]} NODE NPU"
+    if key not in _READ_AS or (key == written and kind in _READ_AS[key]):
+        return None
+    return f"Replace it with the {_READ_AS[key][0]} {key}."

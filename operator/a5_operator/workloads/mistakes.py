@@ -452,7 +452,8 @@ def _of_device_classes(template: Place, known: Known) -> Iterator[Mistake]:
             yield Mistake(
                 f"{template.path}spec names {source}, which asks for the DeviceClass {quoted(name)}, so its pods get "
                 "no gang or rank table.",
-                f"For NPUs, make the {source.kind} again with deviceClassName: {keys.DRA_DRIVER}.",
+                f"For NPUs, write deviceClassName: {keys.DRA_DRIVER}. Then delete the {source.kind} and the workload, "
+                "and create both again.",
             )
 
 

@@ -58,8 +58,9 @@ def is_like_share(resource: str) -> bool:
 
 def is_like_npu_class(device_class: str) -> bool:
     """Whether this other DeviceClass is a misspelling of ours, or may be an admin's own class of NPUs."""
-    name, _, vendor = device_class.partition(".")
-    return is_like_npu(f"{vendor}/{name}")
+    words = re.split("[-_./]", device_class[:_MAX_LENGTH].strip().lower())
+    is_huawei = "." not in device_class or any(_is_like(word, "huawei") for word in words)
+    return is_huawei and any(word.startswith(("npu", "ascend")) or sorted(word) == sorted("npu") for word in words)
 
 
 def _is_like(text: str, right: str) -> bool:
