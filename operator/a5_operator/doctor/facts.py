@@ -15,6 +15,7 @@ from a5_operator.api.reasons import Reason
 from a5_operator.errors import UserError
 from a5_operator.fabric.products import Product
 from a5_operator.placement import nodeinfo, nodes
+from a5_operator.workloads.mistakes import flags_of
 
 NAME = keys.OPERATOR
 """The name of the chart, and of the operator's Deployment and Lease."""
@@ -147,7 +148,7 @@ def is_injected(configuration: Json) -> bool:
 
 
 def has_dra(deployment: Json) -> bool:
-    return any("--dra" in each.get("args", ()) for each in deployment["spec"]["template"]["spec"]["containers"])
+    return "--dra" in flags_of(deployment)
 
 
 def name_of(body: Json) -> str:

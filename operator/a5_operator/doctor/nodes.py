@@ -19,6 +19,7 @@ from a5_operator.placement import fit, nodes
 from a5_operator.placement.nodeinfo import Hardware
 from a5_operator.placement.request import Request
 from a5_operator.workloads import needs
+from a5_operator.workloads.mistakes import flags_of
 
 _MINDCLUSTER_OPERATOR = "ascend-operator-manager"
 _CONDITIONS: dict[str, tuple[str, str]] = {
@@ -260,8 +261,7 @@ def mindcluster(facts: Facts) -> Iterator[Symptom]:
         if node := pod["spec"].get("nodeName"):
             yield Symptom(Severity.NOTE, "MindCluster's device plugin runs here.", fix, node)
     deployment = facts.named(Source.DEPLOYMENTS, NAME)
-    containers = deployment["spec"]["template"]["spec"]["containers"] if deployment else ()
-    wanted = any("--ascend-job" in container.get("args", ()) for container in containers)
+    wanted = deployment is not None and "--ascend-job" in flags_of(deployment)
     for pod in facts[Source.MINDCLUSTER_OPERATORS]:
         if is_live(pod) and name_of(pod).startswith(_MINDCLUSTER_OPERATOR):
             scale = f"kubectl -n {pod['metadata']['namespace']} scale deployment {_MINDCLUSTER_OPERATOR} --replicas=0"

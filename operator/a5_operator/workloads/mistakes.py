@@ -82,11 +82,16 @@ def warnings(body: Json, evidence: Evidence) -> list[str]:
     return texts[:fitting] + ([f"{name} has at least {rest}. Fix these, and try again."] if texts[fitting:] else [])
 
 
+def flags_of(deployment: Json) -> set[str]:
+    """The operator's flags tell which of the chart's features are on."""
+    return {flag for each in deployment["spec"]["template"]["spec"]["containers"] for flag in each.get("args", ())}
+
+
 def of_install(deployments: Iterable[Json]) -> Evidence:
     """From the chart's Deployments. Without the operator's, anything that a chart value could make right is right."""
     for body in deployments:
         if body["metadata"]["name"] == keys.OPERATOR:
-            flags = {flag for each in body["spec"]["template"]["spec"]["containers"] for flag in each.get("args", ())}
+            flags = flags_of(body)
             return Evidence("--mindcluster" in flags, "--replace-volcano" in flags, dra="--dra" in flags)
     return Evidence()
 
