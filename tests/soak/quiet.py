@@ -29,6 +29,8 @@ class Scene:
     shown: dict[str, offers.Shown] = field(default_factory=dict)
     claims: dict[str, str] = field(default_factory=dict)
     """The UID of each allocated claim, by the UID of its pod."""
+    last_pods: dict[str, dict[str, str]] = field(default_factory=dict)
+    """When each Job's newest pod was created, by the Job's name and then its UID. Deleted Jobs are in it too."""
 
     @property
     def granted(self):
@@ -82,6 +84,8 @@ def _state(scene, workload, table):
     if condition(workload, "Complete")[0]:
         _require(reason == "Finished" and not promised(table), "is complete")
         return "finished"
+    if table is None and _is_stuck_behind_namesake(scene, workload):
+        return "without pods, through a bug of the Job controller"
     match reason:
         case "Published":
             _require(len(live) + succeeded == size, f"has {len(live)} of {size} pods")
@@ -106,6 +110,17 @@ def _state(scene, workload, table):
         case _:
             raise Untrue("has not come to rest")
     return reason
+
+
+def _is_stuck_behind_namesake(scene, workload):
+    """The Job controller waits in vain for a deleted Job's last pods if their name has a new Job by then.
+
+    That Job gets no pod: https://github.com/kubernetes/kubernetes/issues/131917
+    """
+    metadata = workload["metadata"]
+    last_pods = scene.last_pods.get(metadata["name"], {})
+    is_overtaken = any(created >= metadata["creationTimestamp"] for created in last_pods.values())
+    return is_overtaken and metadata["uid"] not in last_pods
 
 
 def _one_attempt(commands, pods):

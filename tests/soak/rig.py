@@ -64,6 +64,7 @@ class Rig:
         """By name, as the watch has them."""
         self._interfaces = {}
         self._slices = {}
+        self._last_pods = {}
         self._holders = []
         """The containers that may still run, each with its pod's worker."""
         self.starts = []
@@ -170,7 +171,9 @@ class Rig:
             for worker in self.sandbox.workers()
             if any(child.running for child in worker.children.values())
         }
-        return quiet.Scene(workloads, pods, tables, nodes, running, time.time(), self.journal.live(), shown, claims)
+        return quiet.Scene(
+            workloads, pods, tables, nodes, running, time.time(), self.journal.live(), shown, claims, self._last_pods
+        )
 
     def _shown(self, machine, allocatable):
         cdi_files = {file.stem.rpartition("_")[2] for file in machine.cdi_files()}
@@ -285,6 +288,9 @@ class Rig:
         account = self._accounts_by_pod[pod["metadata"]["uid"]] = self.account_of(pod)
         if pod["status"].get("reason") == "UnexpectedAdmissionError":
             account.not_ours.add(pod["metadata"]["uid"])
+        for job in (owner for owner in pod["metadata"].get("ownerReferences", ()) if owner["kind"] == "Job"):
+            last_pods = self._last_pods.setdefault(job["name"], {})
+            last_pods[job["uid"]] = max(last_pods.get(job["uid"], ""), pod["metadata"]["creationTimestamp"])
 
     async def _follow(self, query, handle):
         """One watch has all of a kind's changes in order, so each step is a state that the cluster was in."""

@@ -289,6 +289,16 @@ def test_a_pod_on_a_node_that_its_job_avoids_needs_a_new_place_too(seconds_left,
     assert (quiet.review(found)[1] == []) is may_wait
 
 
+@pytest.mark.parametrize(
+    ("last_pods", "is_excused"),
+    [({"old": "12:05"}, True), ({"old": "12:04"}, False), ({"old": "12:05", "new": "12:06"}, False), ({}, False)],
+)
+def test_a_job_may_never_get_a_pod_only_if_a_deleted_namesake_got_one_after_it_came(last_pods, is_excused):
+    found = scene(bound=False, pods=[], tables=[], last_pods={"train": last_pods})
+    found.workloads[0]["metadata"] |= {"uid": "new", "creationTimestamp": "12:05"}
+    assert (quiet.review(found)[1] == []) is is_excused
+
+
 def test_a_job_may_wait_only_behind_one_on_its_own_interface():
     assert "Job train would fit" not in " ".join(quiet.review(behind(PLUGIN))[1])
     assert "Job train would fit" in " ".join(quiet.review(behind(CLAIM))[1])
