@@ -420,7 +420,8 @@ class Faults:
         for file in (files := list(machine.share_mode_directory.iterdir())):
             file.unlink(missing_ok=True)
         await asyncio.sleep(random.uniform(0, 1.5))
-        await self._users.unlabelled(SHARE)
+        with contextlib.suppress(ApiError):  # The API server may restart between the write and its answer.
+            await self._users.unlabelled(SHARE)
         return bool(files)
 
     async def _fail_node(self, random):
