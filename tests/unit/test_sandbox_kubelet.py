@@ -2,7 +2,9 @@
 
 import asyncio
 import itertools
+import tempfile
 from ipaddress import IPv4Address
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +13,7 @@ from a5_operator.agent.deviceplugin.protocol import deviceplugin_pb2, deviceplug
 from a5_operator.agent.dra.protocol import dra_pb2, dra_pb2_grpc
 from a5_operator.agent.kubelet import sockets
 from a5_operator.api import keys
-from a5_operator.sandbox.device_manager import DeviceError, Endpoint
+from a5_operator.sandbox.device_manager import DeviceError, DeviceManager, Endpoint, Grant
 from a5_operator.sandbox.kubelet import Kubelet
 from a5_operator.sandbox.plugin_watcher import PluginError, PluginWatcher
 
@@ -49,3 +51,16 @@ async def test_a_call_on_a_channel_that_has_just_closed_fails_like_any_other(tmp
         await endpoint.call("Allocate", deviceplugin_pb2.AllocateRequest())
     with pytest.raises(PluginError, match="has closed"):
         await watcher.call(keys.DRA_DRIVER, "NodePrepareResources", dra_pb2.ClaimsRequest())
+
+
+async def test_no_container_starts_unheld_until_a_restarted_kubelet_has_admitted_its_pods_again():
+    grant = Grant({keys.RESOURCE: ["npu-0"]}, deviceplugin_pb2.ContainerEdits(), True)
+    with tempfile.TemporaryDirectory(dir="/tmp") as short:  # A socket's path is limited to 107 bytes.
+        devices = DeviceManager(Path(short), None)
+        await devices.start()
+        await devices.stop()
+        with pytest.raises(DeviceError, match="kubelet is restarting"):
+            await devices.pre_start(grant)
+        await devices.start()
+        assert not await devices.pre_start(grant), "no plugin has registered yet"
+        await devices.stop()

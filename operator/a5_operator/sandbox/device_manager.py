@@ -114,6 +114,7 @@ class DeviceManager:
         self._pods: dict[str, _PodDevices] = {}
         self._server: grpc.aio.Server | None = None
         self._random = random.Random(0)
+        self._is_stopped = False
 
     @property
     def health(self) -> dict[str, str]:
@@ -136,6 +137,7 @@ class DeviceManager:
         }
 
     async def start(self) -> None:
+        self._is_stopped = False
         for socket in self._sockets:
             socket.parent.mkdir(parents=True, exist_ok=True)
         for socket in self._plugins.iterdir():
@@ -149,6 +151,7 @@ class DeviceManager:
 
     async def stop(self) -> None:
         """Allocations survive, as they do in kubelet's checkpoint."""
+        self._is_stopped = True
         for endpoint in self.endpoints.values():
             await endpoint.disconnect()
             endpoint.options = pb.Options()
@@ -203,6 +206,9 @@ class DeviceManager:
 
     async def pre_start(self, grant: Grant) -> bool:
         """Calls PreStartContainer on each plugin that requires it, and returns whether any was called."""
+        if self._is_stopped:
+            # The pods' workers run on here, while a real kubelet that is down starts nothing.
+            raise DeviceError("kubelet is restarting")
         # A real kubelet also skips the call between its own restart and the plugin's registration.
         required = [resource for resource in grant.devices if self.endpoints[resource].options.pre_start_required]
         for resource in required:
