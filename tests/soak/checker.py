@@ -101,6 +101,12 @@ class History:
         unequal = self._digests.setdefault(tuple(allocation[1:] for allocation in allocations), digest) != digest
         return [f"{name} has the NPUs of an earlier table, and other bytes"] * unequal
 
+    def changed_under(self, pods):
+        """`pods` has the names, by UID, of pods that read a table only once. Yields those that were given another."""
+        for uid, name in pods.items():
+            if len({digest for _, digest in self._listing[uid]}) > 1:
+                yield f"pod {name} ({uid}) was kept while its table's bytes changed"
+
     def has_generation(self, uids, digest):
         """Whether one generation with these bytes lists all these pods."""
         listing = self._listing[min(uids)]

@@ -65,6 +65,8 @@ class Rig:
         self._interfaces = {}
         self._slices = {}
         self._last_pods = {}
+        self.pods_with_one_table = {}
+        """The names, by UID, of the started pods that do not restart in place."""
         self._holders = []
         """The containers that may still run, each with its pod's worker."""
         self.starts = []
@@ -197,6 +199,8 @@ class Rig:
             file = Path(env["RANK_TABLE_FILE"])
             table = file.read_bytes() if file.is_file() and not file.is_symlink() else None
             self.starts.append(checker.Started(holder.name, holder.uid, holder.node, holder.npus, env, table, in_gap))
+            if not recovery.is_in_place(start.pod):
+                self.pods_with_one_table[holder.uid] = holder.name
             if table is None:  # This needs no history, and spares a quiet period that would not come to rest.
                 self.violations += self.history.judge(self.starts[-1])
         self.counts[f"{'labelled' if is_labelled else 'unlabelled'} containers started through {holder.through}"] += 1

@@ -134,7 +134,7 @@ class Soak:
 
     def _judge(self):
         rig, report = self._rig, self.report
-        found = [*rig.violations, *self._judge_recovery()]
+        found = [*rig.violations, *self._judge_recovery(), *rig.history.changed_under(rig.pods_with_one_table)]
         for started in rig.starts[report.starts :]:
             found += rig.history.judge(started)
         if sum(started.name.startswith(users.BYSTANDER) for started in rig.starts) != 2:

@@ -45,6 +45,14 @@ def verdict(started, published):
     return " ".join(history.judge(started))
 
 
+@pytest.mark.parametrize(("digest", "violations"), [(START.digest, 0), ("sha256:other", 1)])
+def test_a_pod_that_does_not_restart_in_place_has_one_table_for_life(digest, violations):
+    history = checker.History(WIRING)
+    history.add(table())
+    history.add(table(generation=2, digest=digest))
+    assert len([*history.changed_under({"a": "train-0"})]) == violations
+
+
 def test_a_right_start_passes():
     assert verdict(START, table()) == ""
 
